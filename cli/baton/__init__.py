@@ -1,0 +1,1 @@
+"""Baton serves a language model on separate prefill and decode vLLM engines."""

@@ -1,0 +1,1 @@
+"""The InferencePool model and what Baton knows about vLLM. Internal."""

@@ -1,0 +1,29 @@
+"""Names and ports that the operator, the router and the tools must agree on."""
+
+from typing import Literal
+
+# An aggregated pool has decode engines only.
+Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = ("prefill", "decode")
+
+GROUP = "baton.dev"
+VERSION = "v1alpha1"
+KIND = "InferencePool"
+PLURAL = "inferencepools"
+SHORT_NAME = "pdpool"
+
+POOL_LABEL = f"{GROUP}/pool"
+ROLE_LABEL = f"{GROUP}/role"  # a Role, or ROUTER on router pods
+REVISION_LABEL = f"{GROUP}/revision"
+ROUTER = "router"
+
+DRAIN_ANNOTATION = f"{GROUP}/drain"  # "true" on an engine pod
+PAUSE_ANNOTATION = f"{GROUP}/paused"  # "true" on a pool
+
+ENGINE_CONTAINER = "vllm"
+ROUTER_CONTAINER = "router"
+
+ROUTER_PORT = 8000
+ADMIN_PORT = 9000
+ENGINE_PORTS: dict[Role, int] = {"prefill": 8100, "decode": 8200}
+SIDE_CHANNEL_PORT = 5600  # plus the data-parallel rank
