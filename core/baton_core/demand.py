@@ -1,0 +1,68 @@
+"""The load that one router has been offered, which it exports as `baton_demand_*` and the autoscaler adds up.
+
+Work is counted when it arrives, not when it is served: a pool that is too small serves exactly its capacity, which
+says nothing of how much more it needs.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from baton_core.metrics import total
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """`FIGURES` says what each field means."""
+
+    requests: float = 0
+    prefill_seconds: float = 0
+    active_requests: float = 0
+    prefill_waiting_seconds: float = 0
+    prefill_queued_tokens: float = 0
+    prefill_queued_requests: float = 0
+    decode_queued_requests: float = 0
+    decode_queued_tokens: float = 0
+    decode_kv_tokens: float = 0
+
+
+class Figure(NamedTuple):
+    field: str
+    kind: Literal["counter", "gauge"]
+    help: str
+
+    @property
+    def name(self) -> str:
+        """The name on the metrics page."""
+        return f"baton_demand_{self.field}" + ("_total" if self.kind == "counter" else "")
+
+
+FIGURES = (
+    Figure("requests", "counter", "Requests that have arrived."),
+    Figure("prefill_seconds", "counter", "Engine time that their prompts need. Its rate is a number of busy engines."),
+    Figure("active_requests", "gauge", "Requests that are waiting or being served."),
+    Figure("prefill_waiting_seconds", "gauge", "Engine time needed by prompts in the router's queue or in prefill."),
+    Figure("prefill_queued_tokens", "gauge", "Prompt tokens in the router's queue that wait for a prefill engine."),
+    Figure("prefill_queued_requests", "gauge", "Requests in the router's queue that wait for a prefill engine."),
+    Figure("decode_queued_requests", "gauge", "Requests in the router's queue that wait for room on a decode engine."),
+    Figure("decode_queued_tokens", "gauge", "KV cache tokens that those requests need."),
+    Figure("decode_kv_tokens", "gauge", "KV cache tokens needed by all requests that are waiting or being served."),
+)
+
+
+def read_demand(page: bytes) -> Demand | None:
+    """The demand on a router's metrics page, or None if any figure is missing or not a number."""
+    values = {}
+    for figure in FIGURES:
+        value = total(page, figure.name)
+        if value is None or not math.isfinite(value):
+            return None
+        values[figure.field] = value
+    return Demand(**values)
+
+
+def add_up(demands: Iterable[Demand]) -> Demand:
+    """The demand on several routers together."""
+    each = list(demands)
+    return Demand(**{figure.field: sum(getattr(demand, figure.field) for demand in each) for figure in FIGURES})
