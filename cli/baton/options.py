@@ -1,0 +1,83 @@
+"""The flags that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from baton_core.scheduling import Objectives
+    from baton_lab.workloads import Workload
+
+_Callback = Callable[..., None]
+
+_PRESETS = ("chat", "agent")
+_WORKLOAD_FLAGS: dict[str, tuple[Any, str, str]] = {
+    "trace": (str, "FILE", "Replay a Mooncake JSONL, Azure CSV or ShareGPT file, plain or gzipped."),
+    "rate": (float, "N", "Requests per second. A trace's time is compressed to match.  [default: the trace's, or 1]"),
+    "concurrency": (int, "N", "Instead of a rate: users who each send a request when their last has finished."),
+    "cv": (float, "N", "Variation of the gaps between arrivals: 0 even, 1 Poisson, more is bursty.  [default: 1]"),
+    "requests": (int, "N", "Stop after this many requests.  [default: the whole trace, or 100, or 5 per user]"),
+    "duration": (str, "TIME", "Start no conversation after this long, such as 5m."),
+    "input_tokens": (str, "N[-M]", "Length of a first prompt, its prefix included.  [default: 1024]"),
+    "output_tokens": (str, "N[-M]", "Length of each answer.  [default: 128]"),
+    "prefix_tokens": (int, "N", "How much of each prompt is a shared prefix.  [default: 0]"),
+    "prefixes": (int, "N", "How many different shared prefixes there are.  [default: 1]"),
+    "turns": (str, "N[-M]", "Requests in a conversation, whose context keeps growing.  [default: 1]"),
+    "turn_tokens": (str, "N[-M]", "New tokens in each later turn.  [default: 256]"),
+    "pause": (str, "TIME", "Mean time from an answer to the next turn, such as 2s."),
+    "max_length": (int, "N", "Cut requests so that prompt and answer fit in this many tokens."),
+    "seed": (int, "N", "The same seed gives the same run.  [default: 0]"),
+}
+
+
+def workload_options(*, without: tuple[str, ...] = ()) -> Callable[[_Callback], _Callback]:
+    """Adds the workload flags, less those that the command has its own of, and passes them on as `workload`."""
+    names = [name for name in _WORKLOAD_FLAGS if name not in without]
+
+    def decorate(callback: _Callback) -> _Callback:
+        @functools.wraps(callback)
+        def with_workload(workload: str | None, **arguments: Any) -> None:
+            flags = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            callback(workload=_workload(workload, flags), **arguments)
+
+        decorated: _Callback = with_workload
+        for name in reversed(names):
+            kind, metavar, text = _WORKLOAD_FLAGS[name]
+            decorated = click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)(decorated)
+        text = "A ready-made workload, or a YAML file that describes one. The flags below override it."
+        return click.option("--workload", metavar="chat|agent|FILE", help=text)(decorated)
+
+    return decorate
+
+
+def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
+    from baton_core.documents import parse, read_document
+    from baton_lab.workloads import Workload
+
+    base = Workload()
+    if source in _PRESETS:
+        flags["preset"] = source
+    elif source is not None:
+        if not Path(source).exists():
+            raise click.BadParameter(f"{source!r} is not chat, agent or a file", param_hint="--workload")
+        base = parse(Workload, read_document(Path(source)), source).beside(Path(source))
+    return base.changed(**flags)
+
+
+def objective_options(callback: _Callback) -> _Callback:
+    """Adds `--ttft` and `--tpot`. Give them to `objectives_from`."""
+    text = "The objective for the {}, such as {}.  [default: the pool's, or {}]"
+    ttft = click.option("--ttft", metavar="TIME", help=text.format("time to the first token", "500ms", "3s"))
+    tpot = click.option("--tpot", metavar="TIME", help=text.format("mean time per later token", "30ms", "50ms"))
+    return ttft(tpot(callback))
+
+
+def objectives_from(ttft: str | None, tpot: str | None, base: "Objectives | None" = None) -> "Objectives":
+    from baton_core.documents import parse
+    from baton_core.scheduling import Objectives
+
+    given = {name: value for name, value in {"ttft": ttft, "tpot": tpot}.items() if value is not None}
+    return parse(Objectives, (base.model_dump() if base else {}) | given, "the objectives")

@@ -1,0 +1,72 @@
+"""One request of a workload.
+
+A prompt is described, not stored, so that an hour of long prompts fits in memory. It is a row of parts, each the start
+of an endless text that the part's id stands for. The simulator derives cache blocks from the parts and the load
+generator derives words from them, so both see the same shared prefixes.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+BLOCK_TOKENS = 256
+CHARACTERS_PER_TOKEN = 4
+MAX_TOKENS = 10_000_000
+MAX_REQUESTS = 2_000_000
+
+# As `Request.after`: wait for whichever user of a closed loop is free first.
+ANY = -1
+
+
+class Part(NamedTuple):
+    id: int
+    tokens: int
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    at: float
+    """Seconds from the start of the run or, with `after`, from the end of the request that this one waits for."""
+    input_tokens: int
+    output_tokens: int
+    parts: tuple[Part, ...] = ()
+    """What the prompt is made of. Without parts it shares nothing with any other."""
+    after: int | None = None
+    """The index of the turn that this one follows, or `ANY`."""
+    text: tuple[Message, ...] = ()
+    """The recorded conversation, where the trace has one."""
+
+    @property
+    def is_follow_up(self) -> bool:
+        return self.after is not None and self.after != ANY
+
+    def blocks(self, block_tokens: int = BLOCK_TOKENS) -> list[int]:
+        """An id for each full block of the prompt. Two ids are equal when the prompts agree up to that block's end."""
+        ids: list[int] = []
+        start = chain = 0
+        for part in self.parts:
+            chain = hash((chain, start, part.id)) & (2**62 - 1)
+            start += part.tokens
+            ids.extend(range(chain + len(ids), chain + start // block_tokens))
+        return ids
+
+    def shortened(self, max_length: int) -> "Request":
+        """This request cut to fit a model's context. A long prompt leaves the answer at most half of it."""
+        if self.input_tokens + self.output_tokens <= max_length:
+            return self
+        output_tokens = min(self.output_tokens, max(max_length // 2, max_length - self.input_tokens))
+        input_tokens = room = min(self.input_tokens, max_length - output_tokens)
+        parts = []
+        for part in self.parts:
+            if room > 0:
+                parts.append(Part(part.id, min(part.tokens, room)))
+            room -= part.tokens
+        text = tuple(
+            Message(message.role, message.content[: part.tokens * CHARACTERS_PER_TOKEN])
+            for message, part in zip(self.text, parts, strict=False)
+        )
+        return Request(self.at, input_tokens, output_tokens, tuple(parts), self.after, text)
