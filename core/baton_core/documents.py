@@ -1,0 +1,161 @@
+"""Reads the YAML and JSON files that users write, and says exactly what is wrong with a bad one."""
+
+import difflib
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from baton_core.errors import InputError
+
+MAX_BYTES = 1024 * 1024
+MAX_VALUES = 200_000  # once aliases are expanded
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class _JsonValues(SafeConstructor):
+    """Leaves dates as text, as Kubernetes does."""
+
+
+_JsonValues.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+def read_document(path: Path | str) -> dict[str, Any]:
+    """The one mapping in a YAML 1.2 or JSON file. An empty file gives an empty mapping."""
+    documents = read_documents(path)
+    if len(documents) > 1:
+        raise InputError(f"{path}: holds {len(documents)} YAML documents, but one is expected")
+    return documents[0] if documents else {}
+
+
+def read_documents(path: Path | str) -> list[dict[str, Any]]:
+    """Every mapping in a file that may hold several, separated by `---`."""
+    text = _read_text(Path(path))
+    try:
+        documents = [document for document in _load(text) if document is not None]
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        # The rest of ruamel's message quotes values from the file, which may be secrets.
+        problem = str(error.problem).partition(" with value")[0]
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
+        raise InputError(f"{path}{line}: not valid YAML: {problem}{hint}") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deeply") from None
+    if not all(isinstance(document, dict) for document in documents):
+        raise InputError(f"{path}: expected fields such as `name: value` at the top level")
+    _check_size(documents, path)
+    return documents
+
+
+def to_yaml(*documents: object) -> str:
+    """YAML that reads the same in version 1.1, which kubectl and PyYAML use, as in 1.2."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = (1, 1)  # quotes "3:1" and "no"
+    yaml.default_flow_style = False
+    yaml.width = 4096
+    yaml.representer.sort_base_mapping_type_on_output = False
+    texts = []
+    for document in documents:
+        stream = io.StringIO()
+        yaml.dump(json.loads(json.dumps(document)), stream)  # the copy shares no parts, so it needs no anchors
+        texts.append(stream.getvalue().partition("---")[2].lstrip())
+    return "---\n".join(texts)
+
+
+def parse(model: type[Model], data: object, source: Path | str) -> Model:
+    """Validate what a user wrote. The error has one line per mistake, each naming its field."""
+    try:
+        return model.model_validate(data, by_alias=True, by_name=False)
+    except ValidationError as error:
+        problems = list(dict.fromkeys(line for detail in error.errors() for line in _explain(model, detail)))
+        separator = "\n  " if len(problems) > 1 else " "
+        raise InputError(separator.join([f"{source}:", *problems])) from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: is larger than the limit of 1 MiB")
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _load(text: str) -> list[Any]:
+    try:
+        return [json.loads(text)]  # JSON may be indented with tabs, which YAML refuses
+    except json.JSONDecodeError:
+        yaml = YAML(typ="safe", pure=True)
+        yaml.Constructor = _JsonValues
+        return list(yaml.load_all(text))
+
+
+def _check_size(documents: list[Any], path: Path | str) -> None:
+    values = list(documents)
+    for value in values:
+        if isinstance(value, dict | list):
+            values.extend(value.values() if isinstance(value, dict) else value)
+        if len(values) > MAX_VALUES:
+            raise InputError(f"{path}: holds more than {MAX_VALUES:,} values once its aliases are expanded")
+
+
+def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
+    location, given = detail["loc"], detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            message = "unknown field" + _suggest_field(model, location)
+        case "missing":
+            message = "is required"
+        case "value_error":
+            message = str(detail["ctx"]["error"])
+        case "string_type" if isinstance(given, int | float):
+            message = "must be text: put it in quotes"
+        case "model_type" | "dict_type":
+            message = "must be a mapping of fields"
+        case "tuple_type" | "list_type":
+            message = "must be a list"
+        case _:
+            message = detail["msg"].replace("Input should", "must").replace("String should", "must")
+    field = _dotted(location)
+    return [f"{field}: {line}" if field else line for line in message.splitlines()]
+
+
+def _dotted(location: Sequence[int | str]) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
+
+
+def _suggest_field(model: type[BaseModel], location: Sequence[int | str]) -> str:
+    """The nearest name beside the unknown one, or else the places where that very name belongs."""
+    *parent, name = (part for part in location if isinstance(part, str))
+    paths = list(_field_paths(model))
+    siblings = {path[-1].lower(): path[-1] for path in paths if list(path[:-1]) == parent}
+    elsewhere = [_dotted(path) for path in paths if path[-1] == name]
+    spelling = name.lower().replace("_", "").replace("-", "")
+    close = difflib.get_close_matches(spelling, siblings, n=1, cutoff=0.8 if elsewhere else 0.6)
+    guesses = [siblings[close[0]]] if close else elsewhere[:3]
+    return f"; did you mean {' or '.join(guesses)}?" if guesses else ""
+
+
+def _field_paths(annotation: object, seen: tuple[object, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel) and annotation not in seen:
+        for name, field in annotation.model_fields.items():
+            yield (field.alias or name,)
+            yield from ((field.alias or name, *path) for path in _field_paths(field.annotation, (*seen, annotation)))
+    for argument in get_args(annotation):
+        yield from _field_paths(argument, seen)
