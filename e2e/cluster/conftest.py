@@ -1,0 +1,115 @@
+"""Fixtures for tests on a real cluster. Run them with run.sh."""
+
+import contextlib
+import os
+import subprocess
+import uuid
+from pathlib import Path
+
+import pytest
+
+from e2e.cluster.kube import OPERATOR_NAMESPACE, Namespace, install_chart, kubectl, run
+
+CRD = "crd/inferencepools.baton.dev"
+OWN_CONTEXT = os.environ.get("BATON_TEST_CONTEXT")
+
+
+class Node:
+    """What only the test cluster of cluster.sh offers."""
+
+    def _script(self, *args):
+        run(Path(__file__).with_name("cluster.sh"), *args)
+
+    def set_gpus(self, count):
+        self._script("fake-gpus", count)
+
+    def load_image(self, image):
+        self._script("load-image", image)
+
+
+@pytest.fixture(scope="session")
+def proxy(tmp_path_factory):
+    """Chooses the cluster, which is never simply the current context. Yields `kubectl proxy`'s URL if one is needed."""
+    if not OWN_CONTEXT:
+        if "TEST_CLUSTER_NODE" not in os.environ:
+            pytest.exit("Run the cluster tests with e2e/cluster/run.sh.", returncode=2)
+        yield None
+        return
+    if "BATON_TEST_IMAGE" not in os.environ:
+        pytest.exit("Set BATON_TEST_IMAGE to a Baton image that the cluster can pull, as REPOSITORY:TAG.", returncode=2)
+    kubeconfig = tmp_path_factory.mktemp("cluster") / "kubeconfig"
+    kubeconfig.write_text(kubectl("config", "view", "--minify", "--flatten", "--context", OWN_CONTEXT))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(kubeconfig))
+        if kubectl("get", CRD, "--ignore-not-found"):
+            pytest.exit(f"{OWN_CONTEXT} already has Baton, and the tests would disturb its pools.", returncode=2)
+        with subprocess.Popen(["kubectl", "proxy", "--port=0"], stdout=subprocess.PIPE, text=True) as process:
+            yield "http://" + process.stdout.readline().split()[-1]
+            process.terminate()
+    kubeconfig.unlink()
+
+
+@pytest.fixture(scope="session")
+def image(proxy):
+    return os.environ["BATON_TEST_IMAGE"] if OWN_CONTEXT else "localhost/baton:dev"
+
+
+@pytest.fixture(scope="session")
+def chart(image):
+    """The release `baton`, whose operator is deployment/baton in OPERATOR_NAMESPACE."""
+    try:
+        install_chart(image)
+        yield
+    finally:
+        if OWN_CONTEXT:
+            run("helm", "uninstall", "baton", "--namespace", OPERATOR_NAMESPACE, "--ignore-not-found")
+            kubectl("delete", CRD, f"namespace/{OPERATOR_NAMESPACE}", "--ignore-not-found", "--wait=false")
+
+
+@pytest.fixture(scope="session")
+def node(proxy):
+    if OWN_CONTEXT:
+        pytest.skip("needs the test cluster's own node")
+    return Node()
+
+
+@pytest.fixture(scope="session")
+def cpu_vllm_image(node):
+    """An image whose `vllm` is the CPU build, given the host directory of the real-engine tests at /engines."""
+    node.load_image("localhost/cpu-vllm:dev")
+    return "localhost/cpu-vllm:dev"
+
+
+@contextlib.contextmanager
+def _new_namespace(proxy):
+    namespace = Namespace(f"baton-test-{uuid.uuid4().hex[:6]}", proxy)
+    kubectl("create", "namespace", namespace.name)
+    try:
+        yield namespace
+    finally:
+        # The next test needs the CPU and the GPUs now, not after a graceful drain.
+        namespace.kubectl("delete", "pdpool,statefulsets,deployments", "--all", "--wait=false")
+        namespace.kubectl("delete", "pods", "--all", "--now", "--wait=false")
+        kubectl("delete", "namespace", namespace.name, "--wait=false")
+
+
+@pytest.fixture
+def namespace(chart, proxy):
+    with _new_namespace(proxy) as new:
+        yield new
+
+
+@pytest.fixture(scope="module")
+def module_namespace(chart, proxy):
+    """For tests that share a pool."""
+    with _new_namespace(proxy) as new:
+        yield new
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed:
+        for namespace in [value for value in item.funcargs.values() if isinstance(value, Namespace)]:
+            report.sections.append((f"namespace {namespace.name}", namespace.describe()))
+    return report
