@@ -1,0 +1,10 @@
+"""Decides which engines serve a request, and when.
+
+Nothing here does I/O or reads a clock of its own, so the router and the simulator run the very same code.
+"""
+
+from baton_router.scheduling.ledger import Engine, Job, Placement
+from baton_router.scheduling.scheduler import Scheduler
+from baton_router.scheduling.waiting import QueueFull
+
+__all__ = ["Engine", "Job", "Placement", "QueueFull", "Scheduler"]

@@ -1,0 +1,42 @@
+"""What every policy is given, and what it must answer."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from baton_core.scheduling import Objectives, Scheduling
+from baton_router.scheduling.fleet import Fleet
+from baton_router.scheduling.ledger import Job, Placement
+from baton_router.scheduling.prefixes import PrefixIndex
+from baton_router.scheduling.speeds import Speeds
+from baton_router.scheduling.waiting import Queue
+
+
+@dataclass
+class Policy(ABC):
+    settings: Scheduling
+    objectives: Objectives
+    fleet: Fleet
+    prefixes: PrefixIndex
+    speeds: Speeds
+    rng: random.Random
+    wake_at: float | None = None  # when time alone may release a job that `release` held back
+
+    def rank(self, job: Job, now: float) -> float:
+        """A job's place among those of its priority. The lowest goes first."""
+        return job.waiting_since
+
+    def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
+        """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for."""
+        for job in list(queue):
+            if placement := self.place(job, now):
+                yield job, placement
+
+    @abstractmethod
+    def place(self, job: Job, now: float) -> Placement | None:
+        """The best engines for a job, or None if no engine can take it."""
+
+    @abstractmethod
+    def costs(self, job: Job, now: float) -> dict[str, dict[str, float | None]]:
+        """The figures on which the choice rests, by engine name."""

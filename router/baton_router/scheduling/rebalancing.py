@@ -1,0 +1,64 @@
+"""Chooses requests to move off a decode engine that is short of KV room."""
+
+from collections.abc import Callable
+
+from baton_core.scheduling import Rebalance
+from baton_router.scheduling.fleet import Fleet
+from baton_router.scheduling.ledger import Engine, Job
+
+_MOVE_SECONDS = 10  # a move that the caller gave up stops counting against the limit after this long
+
+_ORDERS: dict[str, Callable[[Job], float]] = {
+    "shortest": lambda job: job.tokens + job.generated,
+    "longest": lambda job: -job.tokens - job.generated,
+    "latest": lambda job: -job.placed_at,
+    "waiting": lambda job: job.placed_at,
+}
+
+
+class Rebalancer:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._chosen_at: dict[Job, float] = {}
+
+    def choose(self, settings: Rebalance, wanted_tokens: float, now: float) -> list[Job]:
+        """The jobs to move now. `wanted_tokens` is the size of a waiting request that fits nowhere, or zero."""
+        self._chosen_at = {job: at for job, at in self._chosen_at.items() if not job.finished}
+        moving = [job for job, at in self._chosen_at.items() if now - at < _MOVE_SECONDS]
+        shares = {engine: engine.kv_share for engine in self._fleet.usable["decode"] if engine.capacity_tokens}
+        if not shares:
+            return []
+        # Room for a waiting request is made where the least has to move.
+        emptiest = min(shares, key=shares.__getitem__)
+        shares[emptiest] += wanted_tokens / (emptiest.capacity_tokens or 1)
+        for job in moving:
+            if job.placement and (source := job.placement.decode) in shares:
+                shares[source] -= _share(job, source)
+        chosen: list[Job] = []
+        for source in sorted(shares, key=shares.__getitem__, reverse=True):
+            if shares[source] > settings.threshold:
+                chosen += self._relieve(source, shares, settings, settings.concurrency - len(moving) - len(chosen))
+        self._chosen_at.update(dict.fromkeys(chosen, now))
+        return chosen
+
+    def _relieve(self, source: Engine, shares: dict[Engine, float], settings: Rebalance, limit: int) -> list[Job]:
+        targets = [engine for engine in self._fleet.receivers(source) if engine in shares]
+        if not targets or limit <= 0:
+            return []
+        jobs = [job for job in source.jobs if job.movable and job not in self._chosen_at and job not in source.reserved]
+        jobs = [job for job in jobs if (job.generated == 0) == (settings.order == "waiting")]
+        chosen: list[Job] = []
+        for job in sorted(jobs, key=_ORDERS[settings.order]):
+            if len(chosen) == limit or shares[source] <= settings.threshold:
+                break
+            target = min(targets, key=shares.__getitem__)
+            # The target stays under the threshold, so the job has no cause to move back.
+            if shares[target] + _share(job, target) < settings.threshold:
+                shares[source] -= _share(job, source)
+                shares[target] += _share(job, target)
+                chosen.append(job)
+        return chosen
+
+
+def _share(job: Job, engine: Engine) -> float:
+    return (job.tokens + job.generated) / (engine.capacity_tokens or 1)
