@@ -55,8 +55,8 @@ class PoolStatus(Schema):
     """The prefill engines."""
     decode: RoleStatus = RoleStatus()
     """The decode engines."""
-    default_engine_image: str | None = None
-    """The image used while `spec.engine.image` is unset. A pool keeps it when Baton is upgraded."""
+    default_engine_image: dict[str, str] | None = None
+    """By device, the image used while `spec.engine.image` is unset. A pool keeps it when Baton is upgraded."""
     autoscaling: AutoscalingStatus | None = None
     """The autoscaler's targets and latest decisions."""
 

@@ -1,0 +1,159 @@
+"""The Kubernetes API, as plain dictionaries. The operator and the command line reach a cluster only through here."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from kubernetes_asyncio import client, config
+
+from baton_core.errors import BatonError
+from baton_operator.kinds import RESOURCES, Object
+
+FIELD_MANAGER = "baton"
+_TIMEOUT_SECONDS = 30.0
+_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+
+
+class ApiError(BatonError):
+    """The API server refused a request. `status` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Cluster:
+    """A `kind` is a key of `kinds.RESOURCES`. A namespace of None means all, or a kind that has none."""
+
+    def __init__(self, api: Any, namespace: str) -> None:
+        self.namespace = namespace  # of the kubeconfig's context, or of this pod
+        self.answered_at = time.monotonic()
+        self._api = api
+
+    async def get(self, kind: str, namespace: str | None, name: str) -> Object | None:
+        try:
+            return await self._json("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return None
+
+    async def list(self, kind: str, namespace: str | None, *, labels: str = "", fields: str = "") -> list[Object]:
+        query = {"labelSelector": labels, "fieldSelector": fields}
+        listing = await self._json("GET", _path(kind, namespace), query=query)
+        return [{"apiVersion": listing["apiVersion"], "kind": kind, **item} for item in listing["items"]]
+
+    async def create(self, manifest: Object) -> Object:
+        return await self._json("POST", _path(manifest["kind"], manifest["metadata"].get("namespace")), body=manifest)
+
+    async def apply(self, manifest: Object, *, subresource: str = "") -> Object:
+        """Server-side apply, taking over any field that someone else has set to another value."""
+        return await self._json(
+            "PATCH",
+            _path_of(manifest, subresource),
+            query={"fieldManager": FIELD_MANAGER, "force": "true"},
+            body=manifest,
+            content_type="application/apply-patch+yaml",
+        )
+
+    async def patch(self, target: Object, changes: Object) -> Object:
+        """A JSON merge patch: None removes a field, and a list replaces a list."""
+        return await self._json("PATCH", _path_of(target), body=changes, content_type="application/merge-patch+json")
+
+    async def delete(self, target: Object, *, force: bool = False) -> None:
+        """Given a UID, this deletes that very object and never a successor with its name."""
+        options: Object = {"propagationPolicy": "Background"}
+        if uid := target["metadata"].get("uid"):
+            options["preconditions"] = {"uid": uid}
+        if force:
+            options["gracePeriodSeconds"] = 0
+        try:
+            await self.request("DELETE", _path_of(target), body=options)
+        except ApiError as error:
+            if error.status not in (404, 409):
+                raise
+
+    async def logs(self, namespace: str, pod: str, container: str, *, previous: bool = False, lines: int = 400) -> str:
+        query = {"container": container, "previous": str(previous).lower(), "tailLines": str(lines)}
+        return (await self.request("GET", _path("Pod", namespace, pod) + "/log", query=query)).decode(errors="replace")
+
+    async def proxy(self, namespace: str, pod: str, port: int, path: str, *, body: Object | None = None) -> bytes:
+        """GET a path on a pod's port through the API server, or POST `body` to it."""
+        url = f"{_path('Pod', namespace, pod)}:{port}/proxy{path}"
+        return await self.request("GET" if body is None else "POST", url, body=body)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: Object | None = None,
+        content_type: str = "application/json",
+        timeout_seconds: float = _TIMEOUT_SECONDS,
+    ) -> bytes:
+        try:
+            response = await self._api.call_api(
+                path,
+                method,
+                query_params=[(name, value) for name, value in (query or {}).items() if value],
+                header_params={"Content-Type": content_type},
+                body=body,
+                auth_settings=["BearerToken"],
+                _preload_content=False,
+                _request_timeout=timeout_seconds,
+            )
+            async with response:
+                content: bytes = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = str(error) or "timed out"
+            raise ApiError(0, f"no answer from the API server at {self._api.configuration.host}: {cause}") from error
+        if response.status >= 400:
+            raise ApiError(response.status, _refusal(response.status, content))
+        self.answered_at = time.monotonic()
+        return content
+
+    async def _json(self, method: str, path: str, **options: Any) -> Object:
+        reply: Object = json.loads(await self.request(method, path, **options))
+        return reply
+
+
+@asynccontextmanager
+async def connect(context: str | None = None) -> AsyncIterator[Cluster]:
+    """Connect as kubectl would: by the kubeconfig, or else as this pod's service account."""
+    configuration = client.Configuration()
+    try:
+        loader = await config.load_kube_config(context=context, client_configuration=configuration)
+        namespace = loader.current_context["context"].get("namespace", "default")
+    except config.ConfigException as error:
+        if context or not _OWN_NAMESPACE.exists():
+            raise BatonError(f"no Kubernetes cluster to talk to: {error}") from error
+        config.load_incluster_config(configuration)
+        namespace = _OWN_NAMESPACE.read_text().strip()
+    async with client.ApiClient(configuration) as api:
+        yield Cluster(api, namespace)
+
+
+def _path(kind: str, namespace: str | None, name: str = "") -> str:
+    api_version, plural = RESOURCES[kind]
+    parts = ["apis" if "/" in api_version else "api", api_version]
+    if namespace:
+        parts += ["namespaces", quote(namespace, safe="")]
+    return "/" + "/".join(filter(None, [*parts, plural, quote(name, safe="")]))
+
+
+def _path_of(target: Object, subresource: str = "") -> str:
+    path = _path(target["kind"], target["metadata"].get("namespace"), target["metadata"]["name"])
+    return f"{path}/{subresource}" if subresource else path
+
+
+def _refusal(status: int, content: bytes) -> str:
+    try:
+        return str(json.loads(content)["message"])
+    except (ValueError, KeyError, TypeError):
+        return f"HTTP {status}: {content.decode(errors='replace').strip()[:500]}"
