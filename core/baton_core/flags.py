@@ -7,16 +7,18 @@ import re
 from collections.abc import Iterable
 
 # Only the one-letter flags can have their value attached, as in `-n2`.
-NAME_PATTERN = "^(--[a-zA-Z][-a-zA-Z0-9_]*|-[nqr]|-[a-zA-Z]+)"
+_NAME = r"^-[nqr]|^-[-\w]+"
 
 # Both roles must render prompts and lay out the KV cache alike (docs/vllm.md, sections 1 and 6).
 SHARED = """
     --chat-template --chat-template-content-format --default-chat-template-kwargs --trust-request-chat-template
     --tokenizer --tokenizer-mode --tokenizer-revision --skip-tokenizer-init --code-revision --trust-remote-code
     --tool-call-parser --tool-parser-plugin --enable-auto-tool-choice --exclude-tools-when-tool-choice-none
-    --reasoning-parser --reasoning-parser-plugin --mm-processor-kwargs --media-io-kwargs --interleave-mm-strings
+    --reasoning-parser --reasoning-parser-plugin --tool-strict-level
+    --mm-processor-kwargs --media-io-kwargs --interleave-mm-strings
     --hf-overrides --hf-config-path --dtype --quantization -q --kv-cache-dtype --max-model-len --load-format
     --block-size --attention-backend --attention-config -ac --speculative-config -sc
+    --spec-method --spec-model --spec-tokens --quantization-config
     --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager
 """
 PARSERS = "--tool-call-parser --reasoning-parser"
@@ -24,8 +26,14 @@ PARSERS = "--tool-call-parser --reasoning-parser"
 
 def names(arg: str, flags: str) -> bool:
     """Whether one argument is a spelling of any of these flags, which are separated by white space."""
-    name = re.match(NAME_PATTERN, arg)
+    name = re.match(_NAME, arg, re.ASCII)
     return name is not None and any(flag.startswith(name[0].replace("_", "-")) for flag in flags.split())
+
+
+def names_in_cel(arg: str, flags: str) -> str:
+    """`names` as a CEL expression. `indexOf` on a constant is the one search that the API server prices low."""
+    name = f"{arg}.find(r'{_NAME}').replace('_', '-')"
+    return rf"({arg}.matches(r'^-[-\w]') && ' {' '.join(flags.split())}'.indexOf(' ' + {name}) >= 0)"
 
 
 def given(args: Iterable[str], flags: str) -> bool:
@@ -36,7 +44,7 @@ def select(args: Iterable[str], flags: str) -> list[list[str]]:
     """Each use of these flags, with the values that follow it."""
     uses: list[list[str]] = []
     for arg in args:
-        if uses and not re.match(NAME_PATTERN, arg):
+        if uses and not re.match(_NAME, arg, re.ASCII):
             uses[-1].append(arg)
         else:
             uses.append([arg])

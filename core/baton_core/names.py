@@ -5,6 +5,7 @@ from typing import Literal
 # An aggregated pool has decode engines only.
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = ("prefill", "decode")
+NAMED_RATIOS = {"agentic": "3:1", "chat": "1:2"}  # prefill to decode
 
 GROUP = "baton.dev"
 VERSION = "v1alpha1"
@@ -15,6 +16,7 @@ SHORT_NAME = "pdpool"
 POOL_LABEL = f"{GROUP}/pool"
 ROLE_LABEL = f"{GROUP}/role"  # a Role, or ROUTER on router pods
 REVISION_LABEL = f"{GROUP}/revision"
+ROUTES_LABEL = f"{GROUP}/routes"  # "true" on each pod that runs a router, as a sidecar or by itself
 ROUTER = "router"
 
 DRAIN_ANNOTATION = f"{GROUP}/drain"  # "true" on an engine pod

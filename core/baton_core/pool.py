@@ -20,12 +20,13 @@ from baton_core.kubernetes import (
     SecretKey,
     Volume,
 )
-from baton_core.names import KIND, ROLES, Role
+from baton_core.names import KIND, NAMED_RATIOS, ROLES, Role
 from baton_core.routing import Routing
+from baton_core.rules import violations
 from baton_core.scheduling import Objectives
 from baton_core.schema import Duration, Schema
+from baton_core.status import PoolStatus
 
-NAMED_RATIOS = {"agentic": "3:1", "chat": "1:2"}
 _RATIO = rf"^([1-9][0-9]?:[1-9][0-9]?|{'|'.join(NAMED_RATIOS)})$"
 
 
@@ -264,11 +265,13 @@ class InferencePool(Schema):
     metadata: Metadata
     spec: PoolSpec
     """What to run."""
-    status: FreeForm | None = None
+    status: PoolStatus | None = None
     """What the operator last saw."""
 
     @model_validator(mode="after")
     def _keeps_the_rules(self) -> Self:
+        if broken := violations(self):
+            raise ValueError("\n".join(broken))
         return self
 
     def manifest(self) -> dict[str, Any]:

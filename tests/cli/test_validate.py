@@ -1,0 +1,83 @@
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from baton.main import main
+from tests.core.pools import BAD, GOOD, manifest
+
+EXAMPLES = sorted(
+    path
+    for path in (Path(__file__).parents[2] / "examples").glob("*.yaml")
+    if "\nkind: InferencePool" in path.read_text()
+)
+
+
+@pytest.fixture
+def validate(tmp_path):
+    def run(*pools):
+        files = [tmp_path / f"{index}.yaml" for index in range(len(pools))]
+        for file, pool in zip(files, pools, strict=True):
+            file.write_text(pool if isinstance(pool, str) else json.dumps(pool))
+        return CliRunner().invoke(main, ["validate", *map(str, files)], catch_exceptions=False)
+
+    return run
+
+
+@pytest.mark.parametrize(("field", "pool"), BAD.values(), ids=BAD)
+def test_a_bad_pool_is_refused_by_its_field(validate, field, pool):
+    result = validate(pool)
+    assert result.exit_code == 1
+    assert f" {field}: " in result.stderr
+    assert "hunter2" not in result.output
+
+
+@pytest.mark.parametrize("pool", GOOD.values(), ids=GOOD)
+def test_a_good_pool_is_accepted(validate, pool):
+    assert validate(pool).exit_code == 0
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_every_example_is_valid(validate, example):
+    assert "is valid" in validate(example.read_text()).stdout
+
+
+@pytest.mark.parametrize(
+    ("spec", "hint"),
+    [
+        ({"decode": {"replica": 2}}, "spec.decode.replica: unknown field; did you mean replicas?"),
+        ({"decode": {"tensor-parallel-size": 2}}, "did you mean tensorParallel?"),
+        ({"Router": {}}, "did you mean router?"),
+        ({"engine": {"env": [{"name": "A", "valeu": "b"}]}}, "env[0].valeu: unknown field; did you mean value?"),
+        ({"ttft": "3s"}, "did you mean spec.objectives.ttft?"),
+        ({"ratio": 181}, "read 3:1 as 181"),
+    ],
+)
+def test_a_likely_mistake_gets_a_hint(validate, spec, hint):
+    assert hint in validate(manifest(**spec)).stderr
+
+
+@pytest.mark.parametrize(
+    ("spec", "warned"),
+    [
+        ({}, ["spec.model.revision"]),
+        ({"model": {"revision": "main"}}, ["spec.model.revision"]),
+        ({"model": {"revision": "12fd25f7"}, "engine": {"image": "registry:5000/vllm"}}, ["spec.engine.image"]),
+        ({"model": {"name": "/models/a"}, "engine": {"image": "vllm:latest"}}, ["spec.engine.image"]),
+        ({"model": {"weights": {"claimName": "a"}}, "engine": {"image": "vllm:v0.32.0"}}, []),
+        ({"engine": {"simulate": True, "image": "vllm:latest@sha256:ab"}}, []),
+        ({"engine": {"simulate": True}, "replicas": 1}, ["spec.replicas"]),
+    ],
+)
+def test_what_is_not_pinned_gets_a_warning(validate, spec, warned):
+    result = validate(manifest(**spec))
+    assert result.exit_code == 0
+    assert [line.split(": ")[2] for line in result.stderr.splitlines()] == warned
+
+
+def test_one_bad_file_does_not_hide_the_others(validate):
+    result = validate("spec: [", manifest(replicas=8, ratio="3:1", decode={"tensorParallel": 4}))
+    assert result.exit_code == 1
+    assert "0.yaml, line 1" in result.stderr
+    assert "6 prefill and 2 decode; GPUs: 14" in result.stdout

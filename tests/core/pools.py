@@ -1,0 +1,133 @@
+"""Pools that `baton validate` and the API server must judge alike. e2e/cluster/test_validation.py uses them too."""
+
+
+def manifest(name="test", **spec):
+    spec = spec | {"model": {"name": "org/model"} | spec.get("model", {})}
+    return {"apiVersion": "baton.dev/v1alpha1", "kind": "InferencePool", "metadata": {"name": name}, "spec": spec}
+
+
+def _args(*args, part="engine", **spec):
+    return manifest(**spec | {part: spec.get(part, {}) | {"args": list(args)}})
+
+
+def _scaled(mode="Deployment", spec=None, **autoscaling):
+    return manifest(router={"mode": mode}, autoscaling={"maxReplicas": 8} | autoscaling, **spec or {})
+
+
+SIDECAR = {"mode": "Sidecar"}
+EXPANDABLE = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "max_split_size_mb:64,expandable_segments:True"}]
+CLASHES = [
+    *("--port", "--port=1", "--host", "--config", "--kv-transfer-config", "--kv_transfer_config.kv_role=kv_both"),
+    *("--tensor-parallel-size", "--tensor_parallel_size=2", "--tensor-par", "-tp", "-tp=2", "-dp", "-dpl", "-n2"),
+    *("--pipeline-parallel-size", "-pp", "-pcp", "--served_model-name", "--model", "--api-key=hunter2", "--hf-token"),
+]
+
+# What is wrong: the field that the refusal must name, and the pool.
+BAD = {
+    "no model": ("spec.model", manifest() | {"spec": {}}),
+    "model that looks like a flag": ("spec.model.name", manifest(model={"name": "--help"})),
+    "misspelt field": ("spec.decode.replica", manifest(decode={"replica": 2})),
+    "snake case": ("spec.decode.tensor_parallel", manifest(decode={"tensor_parallel": 2})),
+    "long name": ("metadata.name", manifest("x" * 45)),
+    "dotted name": ("metadata.name", manifest("llama-3.1")),
+    "name that starts with a digit": ("metadata.name", manifest("70b")),
+    "negative count": ("spec.prefill.replicas", manifest(prefill={"replicas": -1})),
+    "count as text": ("spec.replicas", manifest(replicas="3")),
+    "ratio read as base 60": ("spec.ratio", manifest(ratio=181)),
+    "ratio with a zero": ("spec.ratio", manifest(ratio="3:0")),
+    "two kinds of count": ("spec.replicas", manifest(replicas=4, decode={"replicas": 1})),
+    "ratio and role count": ("spec.replicas", manifest(ratio="chat", prefill={"replicas": 0})),
+    "aggregated with prefill": ("spec.topology", manifest(topology="Aggregated", prefill={"replicas": 1})),
+    "aggregated with ratio": ("spec.topology", manifest(topology="Aggregated", ratio="1:1")),
+    "duration with no unit": ("spec.objectives.ttft", manifest(objectives={"ttft": "3"})),
+    "zero duration": ("spec.drainTimeout", manifest(drainTimeout="0s")),
+    "memory in GB": ("spec.decode.memory", manifest(decode={"memory": "16GB"})),
+    "unquoted fraction of a CPU": ("spec.decode.cpu", manifest(decode={"cpu": 0.5})),
+    "memory fraction in percent": ("spec.decode.gpuMemoryFraction", manifest(decode={"gpuMemoryFraction": 90})),
+    "no memory fraction": ("spec.decode.gpuMemoryFraction", manifest(decode={"gpuMemoryFraction": 0})),
+    "volume from nowhere": ("spec.model.weights", manifest(model={"weights": {"subPath": "llama"}})),
+    "volume from two places": ("spec.model.cache", manifest(model={"cache": {"claimName": "a", "hostPath": "/a"}})),
+    "adapters of one name": ("spec.model.adapters", manifest(model={"adapters": [{"name": "a", "path": "b"}] * 2})),
+    "adapter named as the model": (
+        "spec.model.adapters",
+        manifest(model={"servedName": "a", "adapters": [{"name": "a", "path": "b"}]}),
+    ),
+    "tensor parallel 2 and 3": (
+        "spec.decode.tensorParallel",
+        manifest(prefill={"tensorParallel": 2}, decode={"tensorParallel": 3}),
+    ),
+    "more pods than GPUs": ("spec.decode.nodes", manifest(decode={"nodes": 2})),
+    "ranks that straddle pods": (
+        "spec.prefill.nodes",
+        manifest(prefill={"nodes": 2, "tensorParallel": 2, "dataParallel": 3}),
+    ),
+    **{arg: ("spec.engine.args[1]", _args("--enforce-eager", arg)) for arg in CLASHES},
+    "clash in a role": ("spec.decode.args[0]", _args("--port=1", part="decode")),
+    "number in args": ("spec.engine.args[1]", _args("--block-size", 32)),
+    "flag and value in one item": ("spec.engine.args[0]", _args("--block-size 32")),
+    "template for one role": ("spec.prefill.args[0]", _args("--chat_template=/t.jinja", part="prefill")),
+    "parser for one role": ("spec.decode.args[0]", _args("--tool-call-parser", "hermes", part="decode")),
+    "block size for one role": ("spec.decode.args[0]", _args("--block-size", "64", part="decode")),
+    "short quantization flag for one role": ("spec.decode.args[0]", _args("-qfp8", part="decode")),
+    "length set twice": ("spec.engine.args", _args("--max_model_len=9", model={"maxLength": 8})),
+    "batch set twice": ("spec.decode.args", _args("--max-num-seqs", "4", part="decode", decode={"maxSequences": 8})),
+    "batch set for all and for one": ("spec.engine.args", _args("--max-num-seqs=4", prefill={"maxSequences": 8})),
+    "side channel in env": (
+        "spec.prefill.env[0].name",
+        manifest(prefill={"env": [{"name": "VLLM_NIXL_SIDE_CHANNEL_HOST", "value": "0.0.0.0"}]}),
+    ),
+    "variable with two values": (
+        "spec.engine.env[0].valueFrom",
+        manifest(engine={"env": [{"name": "A", "value": "b", "valueFrom": {"fieldRef": {"fieldPath": "c"}}}]}),
+    ),
+    "memory that moves": ("spec.decode.env", manifest(decode={"env": EXPANDABLE})),
+    "sidecar by default size": ("spec.router.mode", manifest(router=SIDECAR)),
+    "sidecar at 3:1": ("spec.router.mode", manifest(router=SIDECAR, ratio="agentic", replicas=6)),
+    "sidecar in one aggregated engine": ("spec.router.mode", manifest(router=SIDECAR, topology="Aggregated")),
+    "sidecar that is only advised": ("spec.router.mode", _scaled("Sidecar", recommendOnly=True)),
+    "sidecar that sleeps": ("spec.autoscaling.minReplicas", _scaled("Sidecar", minReplicas=0)),
+    "sidecar with no room": ("spec.autoscaling.maxReplicas", _scaled("Sidecar", maxReplicas=2)),
+    "sidecar with no decode room": (
+        "spec.autoscaling.decode.maxReplicas",
+        _scaled("Sidecar", decode={"maxReplicas": 1}),
+    ),
+    "bounds crossed": ("spec.autoscaling.maxReplicas", _scaled(minReplicas=9)),
+    "no room for both roles": ("spec.autoscaling.maxReplicas", _scaled(maxReplicas=1)),
+    "role bounds crossed": (
+        "spec.autoscaling.prefill.maxReplicas",
+        _scaled(prefill={"minReplicas": 3, "maxReplicas": 2}),
+    ),
+    "minimum out of reach": (
+        "spec.autoscaling.minReplicas",
+        _scaled(minReplicas=5, prefill={"maxReplicas": 2}, decode={"maxReplicas": 2}),
+    ),
+    "budget too small": ("spec.autoscaling.gpuBudget", _scaled(spec={"decode": {"tensorParallel": 4}}, gpuBudget=4)),
+    "thresholds crossed": ("spec.autoscaling.thresholds", _scaled(thresholds={"decodeLowUsage": 1})),
+}
+
+GOOD = {
+    "only a model": manifest(),
+    "longest name": manifest("x" * 44),
+    "stopped": manifest(replicas=0, router=SIDECAR),
+    "fields with no value": manifest(prefill=None, engine={"args": None}),
+    "quantities": manifest(decode={"cpu": 4, "memory": "1.5Gi", "gpuMemoryFraction": 1}, prefill={"cpu": "500m"}),
+    "wider prefill": manifest(prefill={"tensorParallel": 8}, decode={"tensorParallel": 2}),
+    "aggregated ignores prefill's layout": manifest(
+        topology="Aggregated", prefill={"tensorParallel": 2, "replicas": 0}, decode={"tensorParallel": 3}
+    ),
+    "a rank over two pods": manifest(decode={"nodes": 4, "tensorParallel": 16, "dataParallel": 2}),
+    "flags whose fields are unset": _args("--dtype", "half", "--max-model-len", "-1", "--max-num-seqs=4", "-O3"),
+    "flags that resemble Baton's": _args("--model-impl=vllm", "--config-format", "hf", "--master-port=1", "-dpp=2"),
+    "values that resemble flags": _args("--chat-template", "a --port b", "--middleware=--port", "", "-"),
+    "tuning for one role": _args("--all2all-backend=deepep_low_latency", "-cc.mode=3", part="decode"),
+    "memory that stays": _args("--enable-cumem-allocator", decode={"env": EXPANDABLE}),
+    "memory that moves with no transfer": manifest(topology="Aggregated", decode={"env": EXPANDABLE}),
+    "overlay": manifest(engine={"podTemplate": {"spec": {"containers": [{"name": "vllm", "tty": True}]}}}),
+    "sidecar": manifest(router=SIDECAR, decode={"replicas": 2}),
+    "sidecar at 3:1": manifest(router=SIDECAR, ratio="3:1", replicas=7),
+    "sidecar by ratio alone": manifest(router=SIDECAR, ratio="chat"),
+    "sidecar in two aggregated engines": manifest(router=SIDECAR, topology="Aggregated", replicas=2),
+    "sidecar with autoscaling": _scaled("Sidecar", maxReplicas=3, gpuBudget=3),
+    "one aggregated engine at most": _scaled(spec={"topology": "Aggregated"}, minReplicas=0, maxReplicas=1),
+    "one role unbounded": _scaled(minReplicas=5, decode={"maxReplicas": 1}),
+}
