@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -73,21 +73,33 @@ def percentiles(values: Iterable[float | None], counts: Sequence[int] | None = N
     return Percentiles(mean=float(np.average(known, weights=counts)), p50=p50, p90=p90, p99=p99, max=known.max())
 
 
+@dataclass
 class Gaps:
-    """The times between tokens, kept as counts to the nearest 10 microseconds because there is one for every token."""
+    """The times between tokens. There is one for every token, so they are counted, to the nearest 10 microseconds."""
 
-    def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()
+    counts: dict[int, int] = field(default_factory=dict)
 
     def add(self, seconds: float, count: int = 1) -> None:
-        self._counts[round(seconds * 1e5)] += count
+        microseconds = round(seconds * 1e5) * 10
+        self.counts[microseconds] = self.counts.get(microseconds, 0) + count
 
     def update(self, other: "Gaps") -> None:
-        self._counts.update(other._counts)
+        for microseconds, count in other.counts.items():
+            self.add(microseconds / 1e6, count)
 
     def percentiles(self) -> Percentiles | None:
-        counts = +self._counts
-        return percentiles((step / 1e5 for step in counts), list(counts.values()))
+        counts = {microseconds / 1e6: count for microseconds, count in self.counts.items() if count}
+        return percentiles(counts, list(counts.values()))
+
+
+@dataclass
+class Run:
+    """One playing of a workload."""
+
+    records: list[Record] = field(default_factory=list)
+    gaps: Gaps = field(default_factory=Gaps)
+    warnings: list[str] = field(default_factory=list)
+    """Reasons to doubt the figures."""
 
 
 class Summary(Schema):
