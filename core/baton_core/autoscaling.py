@@ -92,12 +92,12 @@ class Decision(Schema):
 
 
 class AutoscalingStatus(Schema):
+    in_effect: bool = True
+    """False when the targets are only recommendations."""
     prefill: RoleScale = RoleScale()
     """The size of the prefill role."""
     decode: RoleScale = RoleScale()
     """The size of the decode role."""
-    idle_since: datetime | None = None
-    """Since when the pool has had no request."""
     decisions: tuple[Decision, ...] = ()
     """The latest decisions, newest first."""
 

@@ -19,8 +19,9 @@ class Demand:
     requests: float = 0
     prefill_seconds: float = 0
     active_requests: float = 0
+    idle_seconds: float = 0
     prefill_waiting_seconds: float = 0
-    prefill_queued_tokens: float = 0
+    prefill_waiting_tokens: float = 0
     prefill_queued_requests: float = 0
     decode_queued_requests: float = 0
     decode_queued_tokens: float = 0
@@ -42,12 +43,13 @@ FIGURES = (
     Figure("requests", "counter", "Requests that have arrived."),
     Figure("prefill_seconds", "counter", "Engine time that their prompts need. Its rate is a number of busy engines."),
     Figure("active_requests", "gauge", "Requests that are waiting or being served."),
+    Figure("idle_seconds", "gauge", "Time since the router last had a request, or since it started."),
     Figure("prefill_waiting_seconds", "gauge", "Engine time needed by prompts in the router's queue or in prefill."),
-    Figure("prefill_queued_tokens", "gauge", "Prompt tokens in the router's queue that wait for a prefill engine."),
+    Figure("prefill_waiting_tokens", "gauge", "The tokens of those prompts."),
     Figure("prefill_queued_requests", "gauge", "Requests in the router's queue that wait for a prefill engine."),
     Figure("decode_queued_requests", "gauge", "Requests in the router's queue that wait for room on a decode engine."),
     Figure("decode_queued_tokens", "gauge", "KV cache tokens that those requests need."),
-    Figure("decode_kv_tokens", "gauge", "KV cache tokens needed by all requests that are waiting or being served."),
+    Figure("decode_kv_tokens", "gauge", "KV cache tokens needed by the requests that are being served."),
 )
 
 
@@ -55,7 +57,10 @@ def read_demand(page: bytes) -> Demand | None:
     """The demand on a router's metrics page, or None if any figure is missing or not a number."""
     values = {}
     for figure in FIGURES:
-        value = total(page, figure.name)
+        try:
+            value = total(page, figure.name)
+        except ValueError:
+            return None
         if value is None or not math.isfinite(value):
             return None
         values[figure.field] = value
@@ -65,4 +70,5 @@ def read_demand(page: bytes) -> Demand | None:
 def add_up(demands: Iterable[Demand]) -> Demand:
     """The demand on several routers together."""
     each = list(demands)
-    return Demand(**{figure.field: sum(getattr(demand, figure.field) for demand in each) for figure in FIGURES})
+    sums = {figure.field: sum(getattr(demand, figure.field) for demand in each) for figure in FIGURES}
+    return Demand(**sums | {"idle_seconds": min((demand.idle_seconds for demand in each), default=0)})

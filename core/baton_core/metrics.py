@@ -20,6 +20,7 @@ class Sample:
     kv_capacity_tokens: float | None = None
     # Counters since the engine started.
     generated_tokens: float | None = None
+    computed_prompt_tokens: float | None = None  # neither cached nor pulled
     steps: float | None = None
     token_gaps: float | None = None
     token_gap_seconds: float | None = None
@@ -59,6 +60,9 @@ def read_samples(page: bytes) -> dict[int, Sample]:
     for name, field in _FIELDS.items():
         for labels, value in series(page, name):
             setattr(of(labels), field, value)
+    for labels, value in series(page, "vllm:prompt_tokens_by_source_total"):
+        if labels.get("source") == "local_compute":
+            of(labels).computed_prompt_tokens = value
     for labels, _ in series(page, "vllm:cache_config_info"):
         if labels.get("kv_cache_size_tokens", "").isdigit():
             of(labels).kv_capacity_tokens = float(labels["kv_cache_size_tokens"])

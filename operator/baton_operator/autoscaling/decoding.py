@@ -1,0 +1,35 @@
+"""Learns what decoding costs from the engines' own step times, so that no profile is needed.
+
+A decode engine is always busy, however light its load, so busy time says nothing. But a step takes a fixed time plus
+some for each request in it. The fixed part leaves a share of each step for requests, and the pool needs as many
+engines as it takes to fit their time into that share.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from baton_operator.autoscaling.history import Steps
+
+# Until the batch size has varied, assume that half of a step is fixed. This is that guess's weight beside the data's.
+_GUESS_WEIGHT = 2e-4
+
+
+class StepCost(NamedTuple):
+    fixed_seconds: float = 0.0
+    token_seconds: float = 0.0
+    mean_seconds: float = 0.0  # of the steps that were seen
+
+
+def fit_step_cost(steps: Sequence[Steps]) -> StepCost:
+    if not steps:
+        return StepCost()
+    total = sum(step.tokens for step in steps)
+    mean_seconds = sum(step.seconds * step.tokens for step in steps) / total
+    # Prompts that a decode engine reads itself lengthen its steps too, and must not be charged to decoding.
+    terms = np.array([(1.0, step.decoding, step.prompt_tokens) for step in steps] + [(1.0, 0.0, 0.0)])
+    seconds = np.array([step.seconds for step in steps] + [mean_seconds / 2])
+    weights = np.sqrt([step.tokens / total for step in steps] + [_GUESS_WEIGHT])
+    fixed, token, _ = np.linalg.lstsq(terms * weights[:, None], seconds * weights, rcond=None)[0]
+    return StepCost(max(0.0, float(fixed)), max(0.0, float(token)), mean_seconds)

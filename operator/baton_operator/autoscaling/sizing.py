@@ -1,0 +1,124 @@
+"""The `demand` policy: each role gets the engines that its load will need by the time a new one is ready.
+
+The answer comes from the whole load, not from the present size, so a shortage is answered once however long the
+engines take to start.
+"""
+
+import math
+from collections.abc import Sequence
+
+from baton_core.names import Role
+from baton_operator.autoscaling.decoding import fit_step_cost
+from baton_operator.autoscaling.forecast import RECENT_PERIODS, Forecast, Measure, forecast
+from baton_operator.autoscaling.history import KEPT_PERIODS, Period, demand_of
+from baton_operator.autoscaling.policy import Need, Situation
+
+_FULL = 0.8  # the share of a decode engine's KV cache or batch that is planned for
+_STEP_TARGET = 0.9  # of the TPOT objective
+_LEAST_STEP_SHARE = 0.2  # bounds the answer when even an empty step misses the objective
+_QUEUE_MARGIN = 4.0  # waits fall off exponentially with spare engines; exp(-4) of requests wait too long
+_SHRINK_BELOW = 0.9  # an engine goes only if the rest would be this full at most, so that noise cannot bring it back
+_MOST_HIDDEN = 4.0  # the most by which decode load is scaled up for requests that have not reached it
+_LESSON_PERIODS = 15 * KEPT_PERIODS
+
+
+class DemandPolicy:
+    def __init__(self) -> None:
+        self._lessons: dict[Role, tuple[float, float]] = {}  # how far a role's estimate fell short, and until when
+
+    def __call__(self, situation: Situation, role: Role) -> Need:
+        load, reason = _prefill(situation) if role == "prefill" else _decode(situation)
+        now, ready = situation.snapshot.now, len(situation.snapshot.of(role, "ready"))
+        if load <= ready and (wait_seconds := _stuck_seconds(situation, role)):
+            # The estimate is wrong. Remember by how much, or the new engine would soon look surplus.
+            if load:
+                self._lessons[role] = (ready + 0.5) / load, now + _LESSON_PERIODS * situation.settings.interval
+            waiting = situation.periods[-1].queued[role]
+            return Need(ready + 1, ready + 1, f"{waiting:.0f} requests are queued, for {wait_seconds:.1f} s each")
+        factor, until = self._lessons.get(role, (1.0, now))
+        if now < until:
+            load *= min(factor, _MOST_HIDDEN)
+            reason += ", and requests have lately queued at such a load"
+        replicas = max(math.ceil(load), min(situation.wanted[role], math.ceil(load / _SHRINK_BELOW)))
+        return Need(replicas, load, f"{reason}; with headroom, that takes {load:.1f} engines")
+
+
+def _prefill(situation: Situation) -> tuple[float, str]:
+    role: Role = "prefill" if situation.spec.disaggregated else "decode"
+    busy = _forecast(situation, role, _prefill_engines)
+    requests = sum(period.requests for period in situation.periods)
+    prompt_seconds = sum(period.prefill_seconds for period in situation.periods) / max(requests, 1)
+    slack_seconds = max(situation.spec.objectives.ttft - prompt_seconds, prompt_seconds)
+    spare = min(_QUEUE_MARGIN * prompt_seconds / slack_seconds, math.sqrt(busy.ahead))
+    waiting_seconds = demand_of(situation.snapshot).prefill_waiting_seconds
+    load = busy.ahead + spare + waiting_seconds / _catch_up_seconds(situation, role)
+    reason = f"prompts keep {busy.now:.1f} engines busy{_trend(situation, role, busy)}"
+    return load, f"{reason}, and {waiting_seconds:.0f} s of them are waiting"
+
+
+def _decode(situation: Situation) -> tuple[float, str]:
+    spec, periods = situation.spec, situation.periods
+    cost = fit_step_cost([steps for period in periods for steps in period.steps])
+    share = max(1 - cost.fixed_seconds / (_STEP_TARGET * spec.objectives.tpot), _LEAST_STEP_SHARE)
+    seats = (spec.decode.max_sequences or math.inf) * spec.decode.data_parallel
+
+    def served(span: Sequence[Period]) -> float:
+        work = cost.token_seconds * sum(period.generated_tokens for period in span) / _seconds(span)
+        work = work / spec.decode.data_parallel + (0 if spec.disaggregated else _prefill_engines(span))
+        kv_engines = sum(period.kv_engines for period in span) / len(span)
+        decoding = sum(period.decoding for period in span) / len(span)
+        return max(work / share, kv_engines / _FULL, decoding / seats / _FULL)
+
+    def offered(span: Sequence[Period]) -> float:
+        requests = sum(period.requests for period in span)
+        return served(span) * requests / _admitted(span) if requests else served(span)
+
+    need = _forecast(situation, "decode", offered)
+    last = periods[-1]
+    request_seconds = served(periods) * _seconds(periods) / _admitted(periods)
+    load = need.ahead + last.queued["decode"] * request_seconds / _catch_up_seconds(situation, "decode")
+    reason = (
+        f"{last.decoding:.0f} requests are decoding and {last.queued['decode']:.0f} waiting, "
+        f"with {demand_of(situation.snapshot).decode_kv_tokens:,.0f} KV tokens in use and "
+        f"steps of {cost.mean_seconds * 1000:.0f} ms against an objective of {spec.objectives.tpot * 1000:.0f} ms"
+        f"{_trend(situation, 'decode', need)}"
+    )
+    return (load, reason) if spec.disaggregated else max((load, reason), _prefill(situation))
+
+
+def _stuck_seconds(situation: Situation, role: Role) -> float:
+    """The wait in a role's queue, if it has stayed over the TTFT objective and no engine is coming to help."""
+    recent = situation.periods[-RECENT_PERIODS:]
+    if len(recent) < RECENT_PERIODS or situation.snapshot.of(role, "starting"):
+        return 0.0
+    queues = [period.queued[role] for period in recent]
+    wait_seconds = min(queues) * _seconds(recent) / _admitted(recent)
+    return wait_seconds if wait_seconds > situation.spec.objectives.ttft and queues[-1] >= queues[0] else 0.0
+
+
+def _forecast(situation: Situation, role: Role, measure: Measure) -> Forecast:
+    return forecast(situation.periods, measure, situation.startup_seconds[role] + situation.settings.interval)
+
+
+def _trend(situation: Situation, role: Role, load: Forecast) -> str:
+    if load.ahead <= 1.02 * load.now:
+        return ""
+    growth = load.ahead / load.now - 1
+    return f", rising by {growth:.0%} in the {situation.startup_seconds[role]:.0f} s that an engine takes to start"
+
+
+def _catch_up_seconds(situation: Situation, role: Role) -> float:
+    """How long a backlog may take to clear. Engines bought to clear it sooner would arrive to find it gone."""
+    return 2 * max(situation.startup_seconds[role], RECENT_PERIODS * situation.settings.interval)
+
+
+def _prefill_engines(span: Sequence[Period]) -> float:
+    return sum(period.prefill_seconds for period in span) / _seconds(span)
+
+
+def _admitted(span: Sequence[Period]) -> float:
+    return max(sum(period.admitted for period in span), sum(period.requests for period in span) / _MOST_HIDDEN, 1.0)
+
+
+def _seconds(span: Sequence[Period]) -> float:
+    return sum(period.seconds for period in span)

@@ -1,0 +1,59 @@
+"""The autoscaling step of a pool's reconcile."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from baton_core.autoscaling import AutoscalingStatus
+from baton_core.names import ROLES
+from baton_core.pool import InferencePool, PoolSpec
+from baton_operator.autoscaling.autoscaler import Autoscaler, Event, Scaling
+from baton_operator.autoscaling.scrape import Fetch, Pod, fetch_metrics, read_routers, take_snapshot
+
+_WAKE_POLL_SECONDS = 0.5
+
+
+class PoolScaler:
+    """Scrapes one pool and decides its size once per interval, however often it is reconciled."""
+
+    def __init__(self, fetch: Fetch = fetch_metrics) -> None:
+        self._fetch = fetch
+        self._autoscaler = Autoscaler()
+        self._last: Scaling | None = None
+        self._spec: PoolSpec | None = None
+        self._pods: Sequence[Pod] = ()
+        self._due_at = -math.inf
+
+    async def step(
+        self, pool: InferencePool, status: AutoscalingStatus | None, pods: Sequence[Pod], now: float
+    ) -> Scaling:
+        """Each event is returned once. `status` is read only the first time, since a cached copy may be behind."""
+        spec, last, self._pods = pool.spec, self._last, pods
+        assert spec.autoscaling, "only a pool with spec.autoscaling has an autoscaler"
+        if last and spec == self._spec and now < self._due_at:
+            return replace(last, events=[])
+        status = last.status if last else status
+        replicas = {role: status.role(role).target for role in ROLES} if status and status.in_effect else None
+        scaling = self._autoscaler.decide(spec, status, await take_snapshot(pods, replicas, now, self._fetch))
+        if scaling.condition.reason == "MetricsMissing" and not (last and last.condition == scaling.condition):
+            scaling.events.append(Event("Warning", scaling.condition.reason, scaling.condition.message))
+        self._last, self._spec, self._due_at = scaling, spec, now + spec.autoscaling.interval
+        return scaling
+
+    async def until_due(self, now: float) -> None:
+        """Returns when `step` has a decision to make: after the interval, or as soon as a sleeping pool is called."""
+        try:
+            async with asyncio.timeout(max(self._due_at - now, _WAKE_POLL_SECONDS)):
+                await self._until_called()
+        except TimeoutError:
+            pass
+        self._due_at = -math.inf
+
+    async def _until_called(self) -> None:
+        while True:
+            await asyncio.sleep(_WAKE_POLL_SECONDS)
+            if self._last and self._last.asleep:
+                routers = await read_routers(self._pods, self._fetch)
+                if any(demand and demand.active_requests for demand in routers.values()):
+                    return

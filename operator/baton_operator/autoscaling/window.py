@@ -1,0 +1,15 @@
+"""The scale-down window, in a form small enough for a status and that changes only when the wanted size does."""
+
+from datetime import datetime, timedelta
+
+from baton_core.autoscaling import Hold, RoleScale
+
+
+def holds_after(scale: RoleScale, wanted: int, now: datetime, window_seconds: float) -> tuple[Hold, ...]:
+    """The sizes above `wanted` that were wanted within the window, largest first."""
+    latest = now + timedelta(seconds=window_seconds)
+    # A window that has just been shortened applies at once.
+    holds = [Hold(replicas=hold.replicas, until=min(hold.until, latest)) for hold in scale.holds if hold.until > now]
+    holds.append(Hold(replicas=min(scale.wanted, scale.target), until=latest))
+    largest = {hold.replicas: hold for hold in holds if hold.replicas > wanted}
+    return tuple(largest[replicas] for replicas in sorted(largest, reverse=True))

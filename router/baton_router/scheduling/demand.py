@@ -1,0 +1,43 @@
+"""Measures the load offered to one router, for the autoscaler. It reads only the ledger, so any policy will do."""
+
+from collections.abc import Iterable, Sequence
+
+from baton_core.demand import Demand
+from baton_router.scheduling.ledger import Engine, Job
+
+
+class DemandMeter:
+    def __init__(self, now: float) -> None:
+        self._requests = 0
+        self._prefill_seconds = 0.0
+        self._active_at = now
+
+    def arrived(self, job: Job, now: float) -> None:
+        """Counts a job that is about to be queued or refused. A retry is not new demand."""
+        self._active_at = now
+        if job.arrived_at is None:
+            self._requests += 1
+            self._prefill_seconds += job.prefill_seconds
+
+    def finished(self, now: float) -> None:
+        self._active_at = now
+
+    def read(self, queue: Iterable[Job], engines: Sequence[Engine], now: float) -> Demand:
+        queued = list(queue)
+        for_decode = [job for job in queued if job.needs_room]
+        for_prefill = [job for job in queued if not job.needs_room]
+        unread = for_prefill + [job for engine in engines for job in engine.prefilling]
+        placed = {job for engine in engines for job in engine.jobs}
+        active = len(queued) + len(placed)
+        return Demand(
+            requests=self._requests,
+            prefill_seconds=self._prefill_seconds,
+            active_requests=active,
+            idle_seconds=0 if active else now - self._active_at,
+            prefill_waiting_seconds=sum(job.prefill_seconds for job in unread),
+            prefill_waiting_tokens=sum(job.uncached_tokens for job in unread),
+            prefill_queued_requests=len(for_prefill),
+            decode_queued_requests=len(for_decode),
+            decode_queued_tokens=sum(job.tokens for job in for_decode),
+            decode_kv_tokens=sum(job.tokens + job.generated for job in placed),
+        )
