@@ -1,0 +1,54 @@
+"""A pool that runs on this machine. Imported on demand, since one that is reached by URL needs none of this."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from baton.runner import Runner
+from baton_core.documents import parse
+from baton_core.errors import InputError
+from baton_core.pool import InferencePool
+
+_MODEL = ("revision", "dtype", "quantization", "kv_cache_dtype", "max_length", "load_format", "trust_remote_code")
+_ROLE = ("tensor_parallel", "data_parallel", "max_sequences", "gpu_memory_fraction")
+
+
+def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePool:
+    """The manifest that says the same as the keywords, checked like any other."""
+
+    def fields(*names: str) -> dict[str, Any]:
+        return {to_camel(name): settings[name] for name in names if settings.get(name) is not None}
+
+    adapters, args = settings.get("adapters") or {}, settings.get("args") or ()
+    if not isinstance(adapters, Mapping):
+        raise InputError("adapters must be a dict from each name to its path")
+    spec: dict[str, Any] = {
+        "model": {
+            "name": str(model),
+            "adapters": [{"name": name, "path": str(path)} for name, path in adapters.items()],
+            **fields(*_MODEL),
+        },
+        "engine": {"args": shlex.split(args) if isinstance(args, str) else list(map(str, args)), **fields("device")},
+        "decode": {"replicas": settings.get("decode"), **fields(*_ROLE)},
+        "router": fields("policy", "disaggregate"),
+    }
+    if settings.get("prefill") == 0:
+        spec["topology"] = "Aggregated"
+    else:
+        spec["prefill"] = {"replicas": settings.get("prefill"), **fields(*_ROLE)}
+    return parse(InferencePool, {"metadata": {"name": "local"}, "spec": spec}, "from_model")
+
+
+def runner_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Runner:
+    vllm, log_dir = settings.get("vllm"), settings.get("log_dir")
+    return Runner(
+        manifest,
+        port=settings.get("port"),
+        vllm=str(vllm) if vllm else None,
+        simulate=settings.get("simulate", False),
+        first_gpu=settings.get("first_gpu", 0),
+        log_dir=Path(log_dir) if log_dir else None,
+    )
