@@ -1,0 +1,133 @@
+"""The output file, which is also the only record of progress: a request is done once its line is there."""
+
+import fcntl
+import io
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import httpx
+import msgspec
+
+from baton.api.errors import RequestError, RequestTimeoutError
+from baton.batch.requests import Request
+from baton_core.errors import BatonError, InputError
+
+_LINE_START = b'{"id":"batch_req_'
+
+
+class Response(msgspec.Struct):
+    status_code: int
+    request_id: str
+    body: Any
+
+
+class Result(msgspec.Struct):
+    id: str
+    custom_id: str | int
+    response: Response | None
+    error: dict[str, str] | None
+
+    @classmethod
+    def of(cls, request: Request, answer: httpx.Response | RequestError) -> Self:
+        if isinstance(answer, RequestError):
+            code = "request_timeout" if isinstance(answer, RequestTimeoutError) else "request_failed"
+            return cls(request.result_id, request.custom_id, None, {"code": code, "message": str(answer)})
+        error = None
+        try:
+            body = msgspec.json.decode(answer.content)
+        except ValueError:
+            body, error = answer.text, {"code": "invalid_reply", "message": "the reply is not JSON"}
+        response = Response(answer.status_code, answer.headers.get("x-request-id", ""), body)
+        return cls(request.result_id, request.custom_id, response, error)
+
+    @property
+    def ok(self) -> bool:
+        return self.error is None and self.response is not None and self.response.status_code == 200
+
+
+class ResultFile:
+    """Locked while it is open, since two runs on one file would each send every request."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is not a regular file, which a batch needs in order to resume")
+        with self._reporting():
+            self._file = self._open(path)
+
+    def close(self) -> None:
+        with self._reporting(), self._file:
+            os.fsync(self._file.fileno())
+
+    def recover(self) -> Iterator[Result]:
+        """The results so far. After the last, removes a line that an interruption cut short."""
+        with self._reporting(), self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.isspace():
+                    continue
+                try:
+                    yield msgspec.json.decode(line, type=Result)
+                except ValueError:
+                    # After a power cut, the end of a file can read as zeros.
+                    if line.endswith(b"\n") or not _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)]):
+                        raise InputError(
+                            f"{self.path}:{number} is not a batch result: remove that line, or choose another output"
+                        ) from None
+                    self._file.truncate(file.tell() - len(line))
+                else:
+                    if not line.endswith(b"\n"):
+                        self._write(b"\n")
+
+    def drop_failures(self) -> None:
+        """Swaps in a copy without them, so that an interruption leaves either the old file or the new."""
+        target = self.path.resolve()
+        copy = target.with_name(f".{target.name}.partial")
+        with self._reporting():
+            copy.unlink(missing_ok=True)
+            file = self._open(copy)
+            try:
+                shutil.copymode(target, copy)
+                with copy.open("ab") as writer:
+                    writer.writelines(_encode(result) for result in self.recover() if result.ok)
+                os.fsync(file.fileno())
+                copy.replace(target)
+                self._file, file = file, self._file
+            finally:
+                file.close()
+                copy.unlink(missing_ok=True)
+
+    def append(self, result: Result) -> None:
+        with self._reporting():
+            self._write(_encode(result))
+
+    def _write(self, data: bytes) -> None:
+        if self._file.write(data) < len(data):
+            raise OSError("the disk is full, or the file is at its size limit")
+
+    def _open(self, path: Path) -> io.FileIO:
+        file = io.FileIO(path, "a")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise InputError(f"another batch is writing {self.path}") from None
+        return file
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BatonError(f"cannot write {self.path}: {error.strerror or error}") from None
+
+
+def _encode(result: Result) -> bytes:
+    """Escapes the characters that some readers take for the end of a line."""
+    line = msgspec.json.encode(result)
+    for character in "\x85\u2028\u2029":
+        line = line.replace(character.encode(), b"\\u%04x" % ord(character))
+    return line + b"\n"

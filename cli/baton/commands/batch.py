@@ -1,0 +1,64 @@
+"""`baton batch`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from baton.batch.run import Tally
+
+
+@click.command()
+@click.argument("source", metavar="INPUT", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The results.")
+@click.option("--url", default="http://127.0.0.1:8000", help="The pool. Its API key is read from BATON_API_KEY.")
+@click.option("--concurrency", default=256, help="Requests in flight.")
+@click.option("--timeout", default="1h", metavar="DURATION", help="The limit for one request, retries included.")
+@click.option("--retries", default=12, help="Further tries after a 429, a 503 or a lost connection.")
+@click.option("--retry-failed", is_flag=True, help="Drop the failed results from the output, and send those again.")
+def command(
+    source: Path, output: Path, url: str, concurrency: int, timeout: str, retries: int, retry_failed: bool
+) -> None:
+    """Run a file of requests in OpenAI's batch format.
+
+    After an interruption, run the same command again: it sends only the requests that have no result.
+    """
+    import asyncio
+    from contextlib import aclosing
+
+    from baton.api.connection import Connection, ConnectionSettings
+    from baton.api.errors import RequestError
+    from baton.batch.run import run_batch
+    from baton_core.schema import parse_duration
+
+    try:
+        timeout_seconds = parse_duration(timeout)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--timeout") from None
+    settings = ConnectionSettings(concurrency=concurrency, timeout=timeout_seconds, retries=retries)
+
+    async def run() -> "Tally":
+        async with aclosing(Connection(url, settings)) as pool:
+            return await run_batch(source, output, pool, retry_failed=retry_failed, report=_say)
+
+    try:
+        tally = asyncio.run(run())
+    except RequestError as error:
+        raise click.ClickException(f"{error}\nRun the same command again to resume.") from error
+    except KeyboardInterrupt:
+        _say("Interrupted. Run the same command again to resume.")
+        raise SystemExit(130) from None
+
+    earlier = f" ({tally.resumed:,} from an earlier run)" if tally.resumed else ""
+    _say(f"{output}: {tally.succeeded:,} succeeded, {tally.failed:,} failed{earlier}")
+    if tally.failed:
+        _say("Each failed result says why. Pass --retry-failed to send those again.")
+    if tally.bad_lines:
+        _say(f"Bad lines skipped: {tally.bad_lines:,}. Fix them and run the same command again.")
+    if tally.failed or tally.bad_lines:
+        raise SystemExit(1)
+
+
+def _say(message: str) -> None:
+    click.echo(message, err=True)
