@@ -92,7 +92,8 @@ class Sticky(Baseline):
 
     def shortcut(self, job: Job, match: Match, split: Placement) -> Placement | None:
         cached = match.on(split.decode)
-        return Placement(None, split.decode, SHORT) if cached and job.tokens - cached < 256 else None
+        lacks_no_block = cached and job.tokens - cached < job.tokens / len(job.blocks)
+        return Placement(None, split.decode, SHORT) if lacks_no_block else None
 
 
 class KvCost(Baseline):

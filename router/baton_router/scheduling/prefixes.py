@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine, Job
 
-_BLOCK_TOKENS = 256
-
 
 @dataclass(slots=True)
 class _Cache:
@@ -22,9 +20,8 @@ class _Cache:
 
 
 def _block_tokens(job: Job) -> int:
-    """The size of a job's blocks. The tail of its prompt, short of a whole block, has no hash."""
-    count = len(job.blocks)
-    return max(1, job.tokens // (count + 1), min(_BLOCK_TOKENS, job.tokens // count))
+    """The size of a job's blocks. The tail of its prompt, half a block on average, has no hash."""
+    return max(1, int(job.tokens / (len(job.blocks) + 0.5)))
 
 
 class Match:

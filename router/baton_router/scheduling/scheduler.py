@@ -9,6 +9,7 @@ from baton_core.handoff import LEASE_SECONDS
 from baton_core.metrics import Sample
 from baton_core.scheduling import Objectives, PolicyName, Scheduling
 from baton_router.scheduling import baselines
+from baton_router.scheduling.demand import DemandMeter
 from baton_router.scheduling.fleet import Fleet
 from baton_router.scheduling.ledger import Engine, Job, Placement, is_silent
 from baton_router.scheduling.policy import Policy
@@ -42,6 +43,7 @@ class Scheduler:
         self._prefixes = PrefixIndex()
         self._queue = Queue()
         self._rebalancer = Rebalancer(self._fleet)
+        self._meter = DemandMeter(clock())
         self._placements = 0
         self._sweep_at = 0.0
         self.configure(settings, objectives)
@@ -101,6 +103,7 @@ class Scheduler:
         """Queues a job. Its `on_placed` is called now, or from a later call of any method."""
         now = self._clock()
         self._admit(job, now)
+        self._meter.arrived(job, now)
         if len(self._queue) >= self._settings.max_queue:
             raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
         self._queue.put(job, self._policy.rank(job, now))
@@ -143,6 +146,7 @@ class Scheduler:
             return
         job.finished = True
         now = self._clock()
+        self._meter.finished(now)
         if job.placement:
             for engine in job.placement[:2]:
                 if engine:
@@ -212,7 +216,7 @@ class Scheduler:
         }
 
     def demand(self) -> Demand:
-        return Demand()
+        return self._meter.read(self._queue, self._fleet.engines, self._clock())
 
     def _only_whole(self) -> bool:
         """Whether first tokens are the only measure of prefill speed. They are a worse one, as decoding slows them."""

@@ -1,0 +1,66 @@
+"""The workloads, hardware and objectives on which scheduling is measured."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+
+from baton_core.pool import InferencePool
+from baton_lab.workloads import Request, Workload, between, load_trace
+
+ENGINES = 8
+BASELINES = ("kv-cost", "sticky", "load", "cache-aware", "queue-depth", "round-robin")
+
+_MOONCAKE = "*conversation_trace.jsonl*"
+_AZURE_CONVERSATION = "AzureLLMInferenceTrace_conv.csv*"
+_AZURE_CODE = "AzureLLMInferenceTrace_code.csv*"
+_H200, _70B = "h200-llama-8b", "h100-llama-70b"
+_AGENT_REQUESTS = 6000
+
+
+class Scenario(NamedTuple):
+    name: str
+    title: str
+    trace: str | None  # a pattern for the file's name; None for generated agent conversations
+    profile: str
+    ttft: str
+    tpot: str
+    likely_prefill: float  # where the search for the best split begins
+
+    @property
+    def in_full(self) -> bool:
+        """Whether every policy gets a row. The other profile only checks that the constants carry over."""
+        return self.profile == _H200
+
+    def requests(self, traces: Path, half: int) -> list[Request]:
+        """The first (0) or second (1) half of the trace's time. Generated traffic has a seed for each."""
+        if self.trace is None:
+            return Workload(preset="agent", requests=_AGENT_REQUESTS, seed=half).build()
+        if not (path := next(traces.glob(self.trace), None)):
+            raise click.ClickException(f"{traces} has no file like {self.trace}; docs/scheduling.md says where it is")
+        requests = load_trace(path)
+        middle = requests[-1].at / 2
+        return between(requests, middle, 2 * middle + 1) if half else between(requests, 0, middle)
+
+    def pool(self, prefill: int, engines: int = ENGINES, **router: object) -> InferencePool:
+        """A pool with so many prefill engines. With none it is aggregated."""
+        spec = {
+            "model": {"name": "benchmark"},
+            "decode": {"replicas": engines - prefill},
+            "objectives": {"ttft": self.ttft, "tpot": self.tpot},
+            "router": router if prefill else {name: router[name] for name in router.keys() - {"disaggregate"}},
+            **({"prefill": {"replicas": prefill}} if prefill else {"topology": "Aggregated"}),
+        }
+        return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+
+
+SCENARIOS = (
+    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", 5.4),
+    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", 4.4),
+    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", 7),
+    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", 4.4),
+    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", 5.4),
+    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", 3.6),
+    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", 7),
+    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", 4.4),
+)

@@ -1,0 +1,74 @@
+"""`baton simulate`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from baton.options import objective_options, objectives_from, workload_options
+
+if TYPE_CHECKING:
+    from baton_lab.workloads import Workload
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@workload_options()
+@objective_options
+@click.option("--profile", metavar="NAME|FILE", help="The engines' timing profile.  [default: h200-llama-8b]")
+@click.option("--policy", metavar="NAME", help="The scheduling policy.  [default: the pool's]")
+@click.option("--startup", metavar="TIME", help="How long an added engine takes to start.  [default: the profile's]")
+@click.option("--capacity", "find_capacity", is_flag=True, help="Find the highest rate that meets the objectives.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Draw load, engines and attainment over time.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
+def command(
+    file: Path,
+    workload: "Workload",
+    ttft: str | None,
+    tpot: str | None,
+    profile: str | None,
+    policy: str | None,
+    startup: str | None,
+    find_capacity: bool,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Play a workload against a pool on a virtual clock, with no GPU.
+
+    The router's own scheduler and the operator's own autoscaler decide; a timing profile stands for the engines.
+
+    \b
+    baton simulate pool.yaml --trace trace.jsonl.gz --rate 12
+    baton simulate pool.yaml --workload agent --requests 3000 --capacity --policy kv-cost
+    """
+    from baton.simulating import Experiment, print_outcome
+    from baton_core.documents import parse
+    from baton_core.pool import load_pool
+    from baton_core.scheduling import Scheduling
+    from baton_core.schema import parse_duration
+    from baton_core.timing import DEFAULT_PROFILE, load_profile
+    from baton_lab.timeline import check_plot_path, plot_timeline
+
+    try:
+        startup_seconds = None if startup is None else parse_duration(startup)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--startup") from None
+    if plot:
+        check_plot_path(plot)
+    pool = load_pool(file)
+    router = pool.spec.router
+    if policy:
+        router = router.model_copy(update={"policy": parse(Scheduling, {"policy": policy}, "--policy").policy})
+    objectives = objectives_from(ttft, tpot, pool.spec.objectives)
+    pool = pool.model_copy(update={"spec": pool.spec.model_copy(update={"router": router, "objectives": objectives})})
+
+    experiment = Experiment(pool, workload.build(), load_profile(profile or DEFAULT_PROFILE), workload.seed)
+    outcome = experiment.find_capacity() if find_capacity else experiment.play(startup_seconds)
+    print_outcome(outcome, as_json)
+    if plot:
+        plot_timeline(outcome.run, objectives, plot)

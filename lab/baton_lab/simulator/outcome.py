@@ -1,0 +1,37 @@
+"""What a simulated run shows beyond what a client could see."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from baton_core.names import Role
+from baton_core.schema import Schema
+from baton_lab.results import Run
+
+
+class EngineUse(Schema):
+    name: str
+    role: Role
+    requests: int
+    """The steps that it was given: prefills, decodes and whole requests."""
+    busy_share: float
+    """The share of its life in which it had work."""
+    computed_tokens: int
+    """Prompt tokens that it neither had cached nor pulled."""
+    cache_hit_ratio: float | None
+    generated_tokens: int
+    mean_kv_share: float
+    peak_kv_share: float
+    preemptions: int
+
+
+@dataclass
+class SimulatedRun(Run):
+    engines: list[EngineUse] = field(default_factory=list)
+    served_whole: Counter[str] = field(default_factory=Counter)
+    """Requests that ran on one engine, by reason."""
+    migrations: int = 0
+    sizes: list[tuple[float, dict[Role, int]]] = field(default_factory=list)
+    """Each change in the number of engines, those that are starting or draining included."""
+    gpu_hours: float = 0
+    gave_up: bool = False
+    """It was stopped as soon as it could not be within capacity, so some records are unfinished."""

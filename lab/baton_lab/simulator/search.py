@@ -1,0 +1,82 @@
+"""Finds a pool's capacity by playing its workload faster and slower."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from baton_core.pool import InferencePool
+from baton_core.timing import Profile
+from baton_lab.results import CAPACITY_ATTAINMENT, Summary, summarize
+from baton_lab.simulator.outcome import SimulatedRun
+from baton_lab.simulator.simulation import simulate
+from baton_lab.workloads import Request, at_rate
+
+_WIDEST_RATIO = 200  # how far from its first guess the search goes
+
+
+class Capacity(NamedTuple):
+    rate: float
+    """Requests per second."""
+    run: SimulatedRun
+    summary: Summary
+
+
+def capacity(
+    pool: InferencePool,
+    requests: Sequence[Request],
+    profile: Profile,
+    *,
+    seed: int = 0,
+    routers: int | None = None,
+    at_least: float | None = None,
+    guess: float | None = None,
+    tolerance: float = 0.02,
+    on_attempt: Callable[[float], object] = lambda rate: None,
+) -> Capacity | None:
+    """The highest rate that is `Summary.within_capacity`, to within `tolerance`, and the run at that rate.
+
+    None means that no rate is. When choosing among pools, pass the best rate so far as `at_least`: a pool that cannot
+    reach it then costs one short run, and gives None.
+    """
+
+    def attempt(rate: float) -> Capacity | None:
+        on_attempt(rate)
+        run = simulate(
+            pool, at_rate(requests, rate), profile, seed=seed, routers=routers, give_up_below=CAPACITY_ATTAINMENT
+        )
+        if run.gave_up:
+            return None
+        summary = summarize(run.records, pool.spec.objectives, run.gaps)
+        return Capacity(rate, run, summary) if summary.within_capacity else None
+
+    start = at_least or guess or _rough_rate(pool, requests, profile)
+    step = 1 + 2 * tolerance if at_least or guess else 1.3
+    best, high = attempt(start), start
+    while not best:
+        if at_least or high < start / _WIDEST_RATIO:
+            return None
+        if not (best := attempt(high / step)):
+            high, step = high / step, min(4, step * step)
+    while high == best.rate:
+        high *= step
+        if high > start * _WIDEST_RATIO:
+            best.run.warnings.append("The workload is too short to fill the pool, even when it all arrives at once.")
+            return best
+        best, step = attempt(high) or best, min(4, step * step)
+    while high > best.rate * (1 + tolerance) + 1e-9:
+        middle = math.sqrt(best.rate * high)
+        if found := attempt(middle):
+            best = found
+        else:
+            high = middle
+    return best
+
+
+def _rough_rate(pool: InferencePool, requests: Sequence[Request], profile: Profile) -> float:
+    """The rate at which uncached requests would use 60% of the engines' time."""
+    step, seconds = profile.step, 0.0
+    for request in requests:
+        prompt, output = request.input_tokens, request.output_tokens
+        seconds += step.seconds(prompt, prompt * prompt / 2, output, output * (prompt + output / 2))
+    ranks = sum(count * pool.spec.role(role).data_parallel for role, count in pool.spec.counts().items())
+    return 0.6 * ranks * len(requests) / seconds if seconds and ranks else 1.0
