@@ -113,7 +113,8 @@ def _size() -> Iterator[Rule]:
         "spec",
         "topology",
         "an aggregated pool has decode engines only: remove spec.ratio and spec.prefill.replicas",
-        "self.topology != 'Aggregated' || !(has(self.ratio) || has(self.prefill.replicas) && self.prefill.replicas > 0)",
+        "self.topology != 'Aggregated'"
+        " || !(has(self.ratio) || has(self.prefill.replicas) && self.prefill.replicas > 0)",
         lambda s: s.disaggregated or not (s.ratio or s.prefill.replicas),
     )
     named = "".join(f"self.ratio == '{name}' ? '{ratio}' : " for name, ratio in NAMED_RATIOS.items())
@@ -220,7 +221,8 @@ def _set_once(owner: str, field: str, part: str, spellings: str) -> Rule:
         "spec",
         f"{part}.args",
         f"{spellings.split()[0]} clashes with spec.{path}: keep one of them",
-        f"!has(self.{path}) || !has(self.{part}.args) || !self.{part}.args.exists(a, {flags.names_in_cel('a', spellings)})",
+        f"!has(self.{path}) || !has(self.{part}.args)"
+        f" || !self.{part}.args.exists(a, {flags.names_in_cel('a', spellings)})",
         lambda s: getattr(getattr(s, owner), field) is None or not flags.given(getattr(s, part).args, spellings),
     )
 

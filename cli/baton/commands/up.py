@@ -1,0 +1,76 @@
+import json
+import shlex
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from baton_core.names import ROUTER_PORT
+
+if TYPE_CHECKING:
+    from rich.table import Table
+
+    from baton.runner import Runner
+    from baton_core.pool import PoolSpec
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--port", type=click.IntRange(0, 65535), default=ROUTER_PORT, help="The port for clients; 0 picks one.")
+@click.option("--vllm", metavar="PATH", help="The vllm executable.  [default: the one on PATH]")
+@click.option("--simulate", is_flag=True, help="Run simulated engines, which need no GPU and no download.")
+@click.option("--log-dir", type=click.Path(path_type=Path), help="Keep the engines' and the router's logs here.")
+def command(file: Path, port: int, vllm: str | None, simulate: bool, log_dir: Path | None) -> None:
+    """Serve the pool in FILE on this machine, until Ctrl-C."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from baton.runner import Runner
+    from baton_core.pool import load_pool
+
+    pool = load_pool(file)
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    runner = Runner(pool, port=port, vllm=vllm, simulate=simulate, log_dir=log_dir, on_event=console.print)
+    # A shell starts a background job with SIGINT ignored, and Python would leave it so.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        with Live(console=console, get_renderable=lambda: _progress(runner), transient=True):
+            runner.start()
+        click.echo(f"Pool {pool.metadata.name} is serving at {runner.url} (admin: {runner.admin_url}). Try:\n")
+        click.echo(f"  {_curl(pool.spec, runner.url)}\n\nPress Ctrl-C to stop.")
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        console.print("stopping")
+    finally:
+        runner.stop()
+
+
+def _progress(runner: "Runner") -> "Table":
+    from rich.spinner import Spinner
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table.grid(Column(), Column(), Column(), Column(ratio=1, no_wrap=True), padding=(0, 1), expand=True)
+    for engine in runner.engines:
+        if engine.running and not engine.ready:
+            spinner = Spinner("dots")
+            spinner.start_time = engine.started_at
+            seconds = f"{time.monotonic() - engine.started_at:.0f} s"
+            table.add_row(spinner, engine.name, seconds, Text(engine.last_line() or "starting", style="dim"))
+    return table
+
+
+def _curl(spec: "PoolSpec", url: str) -> str:
+    from baton_core import flags
+
+    if flags.given(spec.engine.args, "--runner --convert") and not spec.disaggregated:
+        route, body = "embeddings", json.dumps({"model": spec.model.served_as, "input": "Hello"})
+    else:
+        messages = [{"role": "user", "content": "What is a relay race?"}]
+        route = "chat/completions"
+        body = json.dumps({"model": spec.model.served_as, "messages": messages, "max_tokens": 40})
+    return shlex.join(["curl", f"{url}/v1/{route}", "-H", "Content-Type: application/json", "-d", body])

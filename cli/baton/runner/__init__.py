@@ -1,0 +1,159 @@
+"""Runs a pool on this machine: one process for each engine, and one for the router."""
+
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from baton.runner import layout
+from baton.runner.machine import LOOPBACK, Ports, is_free
+from baton.runner.process import Process
+from baton_core import logs
+from baton_core.errors import BatonError, InputError
+from baton_core.pool import InferencePool
+from baton_core.schema import format_duration
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 5.0
+_STEADY_SECONDS = 60.0  # a process that served this long is restarted with no delay
+_MAX_DELAY_SECONDS = 30.0
+
+
+class Runner:
+    """Starts a pool's processes, restarts any that dies, and stops them all.
+
+    `on_event` gets a sentence about each change, from any thread. `stop` may be called from any thread too, and makes a
+    `start` that is still waiting raise. Without `log_dir`, logs go to a temporary directory, kept only after a failure.
+    """
+
+    url: str
+    admin_url: str
+    log_dir: Path
+
+    def __init__(
+        self,
+        pool: InferencePool,
+        *,
+        port: int | None = None,
+        vllm: Path | str | None = None,
+        simulate: bool = False,
+        first_gpu: int = 0,
+        log_dir: Path | None = None,
+        on_event: Callable[[str], None] | None = None,
+    ) -> None:
+        engine = pool.spec.engine.model_copy(update={"simulate": simulate or pool.spec.engine.simulate})
+        self._spec = pool.spec.model_copy(update={"engine": engine})
+        self._port, self._vllm, self._first_gpu, self._given_log_dir = port, vllm, first_gpu, log_dir
+        self._tell = on_event or (lambda _: None)
+        self._ports = Ports()
+        self._lock = threading.Lock()  # held to start or stop any process
+        self._stopped = threading.Event()
+        self._delays: dict[Process, float] = {}
+        self._restart_at: dict[Process, float] = {}
+        self._scratch: Path | None = None
+        self.engines: list[Process] = []
+        self.processes: list[Process] = []  # the engines, then the router
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """Returns once the router can use every engine. If that fails, nothing is left running."""
+        try:
+            with self._lock:
+                self._refuse_if_stopped()
+                self._plan()
+                for process in self.processes:
+                    process.start()
+            while not all(process.ready for process in self.processes):
+                self._stopped.wait(_POLL_SECONDS)
+                with self._lock:
+                    self._refuse_if_stopped()
+                    self._check_starting()
+        except BaseException:
+            self.stop()
+            raise
+        threading.Thread(target=self._supervise, name="baton-runner", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        with self._lock:
+            deadline = time.monotonic() + _GRACE_SECONDS
+            for process in self.processes:
+                process.terminate()
+            for process in self.processes:
+                process.stop(max(deadline - time.monotonic(), 0))
+            self._ports.release()
+            if self._scratch:
+                shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _refuse_if_stopped(self) -> None:
+        if self._stopped.is_set():
+            raise BatonError("the pool was stopped before it was ready")
+
+    def _plan(self) -> None:
+        if not any(self._spec.counts().values()):
+            raise InputError("the pool has no engines to run: its replicas are 0")
+        if self._port and not is_free(self._port):
+            raise BatonError(f"port {self._port} is in use or not allowed: choose another")
+        port = self._port or self._ports.take()
+        admin_port = port + 1000 if self._port and is_free(port + 1000) else self._ports.take()
+        self.url, self.admin_url = f"http://{LOOPBACK}:{port}", f"http://{LOOPBACK}:{admin_port}"
+
+        self.log_dir = self._given_log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
+        self._scratch = None if self._given_log_dir else self.log_dir
+        self.engines = list(layout.engines(self._spec, self._ports, self.log_dir, self._vllm, self._first_gpu))
+        try:
+            self.log_dir.mkdir(parents=True, exist_ok=True)
+            self.processes = [*self.engines, layout.router(self._spec, self.engines, port, admin_port, self.log_dir)]
+        except OSError as error:
+            raise BatonError(f"cannot write logs to {self.log_dir}: {error.strerror}") from None
+        for field in layout.ignored(self._spec):
+            self._tell(f"{field} has no effect on this machine")
+        self._tell(f"logs are in {self.log_dir}")
+
+    def _check_starting(self) -> None:
+        for process in self.processes:
+            if failure := self._check(process):
+                raise BatonError(failure)
+
+    def _supervise(self) -> None:
+        while not self._stopped.wait(_POLL_SECONDS):
+            for process in self.processes:
+                with self._lock:
+                    if not self._stopped.is_set():
+                        self._keep_running(process)
+
+    def _keep_running(self, process: Process) -> None:
+        now = time.monotonic()
+        if not process.running:
+            if now >= self._restart_at[process]:
+                process.start()
+        elif failure := self._check(process):
+            delay = 0 if process.ready and now - process.started_at > _STEADY_SECONDS else self._delays.get(process, 0)
+            self._restart_at[process], self._delays[process] = now + delay, min(2 * delay or 1, _MAX_DELAY_SECONDS)
+            process.stop()
+            self._tell(f"{failure}; restarting it" + (f" in {delay:.0f} s" if delay else ""))
+
+    def _check(self, process: Process) -> str | None:
+        """Notes that a process has become ready, or says how it has failed."""
+        age = time.monotonic() - process.started_at
+        failure = process.exit_status()
+        if not failure and not process.ready:
+            if process.probe():
+                process.ready = True
+                self._tell(f"{process.name} is ready at {process.url} after {age:.0f} s (pid {process.pid})")
+            elif age > (limit := self._spec.engine.startup_timeout):
+                failure = f"was not ready within spec.engine.startupTimeout ({format_duration(limit)})"
+        if not failure:
+            return None
+        self._scratch = None
+        cause = logs.cause(process.output()) or ("" if process.ready else process.last_line())
+        return f"{process.name} {failure}{cause and ': '}{cause} (see {process.log})"

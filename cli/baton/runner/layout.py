@@ -1,0 +1,113 @@
+"""Turns a pool into the processes that serve it on this machine."""
+
+import json
+import os
+import sys
+import urllib.request
+from collections.abc import Iterator
+from functools import partial
+from http.client import HTTPException
+from pathlib import Path
+
+from baton.runner.machine import LOOPBACK, Ports, find_gpus, find_vllm
+from baton.runner.process import Process
+from baton_core import launch
+from baton_core.kubernetes import Volume
+from baton_core.names import ROLES, ROUTER, Role
+from baton_core.pool import PoolSpec
+
+_BATON = [sys.executable, "-P", "-m", "baton"]
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None, first_gpu: int) -> Iterator[Process]:
+    wanted = [(role, index) for role in ROLES for index in range(spec.counts()[role])]
+    on_gpus = spec.engine.device == "GPU" and not spec.engine.simulate
+    # The router has no key for the engines, and VLLM_PORT would make them all pick the same internal ports.
+    inherited = {name: value for name, value in os.environ.items() if name not in ("VLLM_API_KEY", "VLLM_PORT")}
+    if spec.engine.simulate:
+        program = [*_BATON, "simulated-engine"]
+    else:
+        executable = find_vllm(vllm)
+        program = [str(executable), "serve"]
+        inherited["PATH"] = (
+            f"{executable.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"  # for its build tools
+        )
+    gpus = iter(find_gpus(sum(spec.role(role).gpus for role, _ in wanted), first_gpu) if on_gpus else ())
+
+    for role, index in wanted:
+        site = _site(spec, role, ports)
+        env = inherited | _loopback_env(spec)
+        if on_gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus) for _ in range(spec.role(role).gpus))
+        env |= {item.name: item.value or "" for item in launch.engine_env(spec, role, site) if not item.value_from}
+        name, url = f"{role}-{index}", f"http://{LOOPBACK}:{site.port}"
+        command = [*program, *launch.engine_args(spec, role, site)]
+        yield Process(name, role, url, log_dir / f"{name}.log", command, env, partial(_is_healthy, url))
+
+
+def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log_dir: Path) -> Process:
+    urls = {role: [engine.url for engine in fleet if engine.role == role] for role in ROLES}
+    settings = launch.router_settings(spec, prefill=urls["prefill"], decode=urls["decode"], wake_timeout=None)
+    config = log_dir / "router.json"
+    config.write_text(settings.model_dump_json(indent=2, exclude_defaults=True))
+    command = [*_BATON, "router", "--config", str(config), "--port", str(port), "--admin-port", str(admin_port)]
+    probe = partial(_routes_to_all, f"http://{LOOPBACK}:{admin_port}", fleet)
+    return Process(
+        ROUTER, ROUTER, f"http://{LOOPBACK}:{port}", log_dir / "router.log", command, dict(os.environ), probe
+    )
+
+
+def ignored(spec: PoolSpec) -> list[str]:
+    """The fields that are set, would change how the pool behaves, and work only on Kubernetes."""
+    fields = {
+        "spec.autoscaling": spec.autoscaling,
+        "spec.router.apiKeysSecret": spec.router.api_keys_secret,
+        "spec.router.tlsSecret": spec.router.tls_secret,
+        "spec.model.weights": spec.model.weights and not _directory(spec.model.weights),
+    }
+    return [name for name, value in fields.items() if value]
+
+
+def _site(spec: PoolSpec, role: Role, ports: Ports) -> launch.Site:
+    return launch.Site(
+        bind=LOOPBACK,
+        address=LOOPBACK,
+        port=ports.take(),
+        side_channel_port=ports.take(spec.role(role).data_parallel),
+        weights=_directory(spec.model.weights),
+        cache=_directory(spec.model.cache),
+    )
+
+
+def _directory(volume: Volume | None) -> str | None:
+    if volume and volume.host_path and Path(volume.host_path).is_dir():
+        return str(Path(volume.host_path, volume.sub_path or ""))
+    return None
+
+
+def _loopback_env(spec: PoolSpec) -> dict[str, str]:
+    """Keeps the engines' own sockets off the network. GPU engines choose their devices, since some are faster."""
+    env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+    return env | {"UCX_NET_DEVICES": "lo"} if spec.engine.device == "CPU" and not spec.engine.rdma else env
+
+
+def _get(url: str) -> bytes | None:
+    try:
+        with _DIRECT.open(url, timeout=2) as reply:
+            return bytes(reply.read())
+    except (OSError, HTTPException):
+        return None
+
+
+def _is_healthy(url: str) -> bool:
+    return _get(f"{url}/health") is not None
+
+
+def _routes_to_all(admin_url: str, fleet: list[Process]) -> bool:
+    """Until the router has found every engine that is up, it would serve the first requests on too few."""
+    page = _get(f"{admin_url}/engines")
+    if page is None:
+        return False
+    usable = {engine["url"] for engine in json.loads(page)["engines"] if engine["state"] == "ready"}
+    return all(engine.url in usable for engine in fleet)

@@ -1,0 +1,88 @@
+"""This machine's ports, GPUs and vLLM."""
+
+import os
+import random
+import shutil
+import socket
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from baton_core.errors import BatonError
+
+LOOPBACK = "127.0.0.1"
+
+
+class Ports:
+    """Hands out ports that will still be free when an engine binds them, minutes later.
+
+    They lie below the range from which the kernel picks ports for others. A runner claims a block of them by holding
+    its first port, so that two runners never choose alike.
+    """
+
+    _BLOCK = 200
+
+    def __init__(self) -> None:
+        self._claims: list[socket.socket] = []
+        self._left = range(0)
+
+    def take(self, count: int = 1) -> int:
+        """The first of this many consecutive ports."""
+        while True:
+            if len(self._left) < count:
+                self._left = self._claim()
+            ports, self._left = self._left[:count], self._left[count:]
+            if all(map(is_free, ports)):
+                return ports.start
+
+    def release(self) -> None:
+        while self._claims:
+            self._claims.pop().close()
+
+    def _claim(self) -> range:
+        starts = range(20_000, 29_400, self._BLOCK)
+        for start in random.SystemRandom().sample(starts, len(starts)):
+            try:
+                self._claims.append(socket.create_server((LOOPBACK, start)))
+            except OSError:
+                continue
+            return range(start + 1, start + self._BLOCK)
+        raise BatonError(f"no ports are free between {starts.start} and {starts.stop}")
+
+
+def is_free(port: int) -> bool:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except (OSError, OverflowError):
+        return False
+    return True
+
+
+def find_gpus(count: int, first: int) -> list[str]:
+    """The ids of this many GPUs. Within a job's allocation, `first` counts from the start of CUDA_VISIBLE_DEVICES."""
+    if (allocation := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        visible = allocation.replace(",", " ").split()
+    elif shutil.which("nvidia-smi"):
+        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
+        visible = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
+    else:
+        visible = []
+    if len(visible) < first + count:
+        raise BatonError(
+            f"the pool needs {count} GPUs{f' from number {first} on' if first else ''}, but {len(visible)} are visible"
+            " (by CUDA_VISIBLE_DEVICES or nvidia-smi). With no GPU, set spec.engine.device to CPU, or use --simulate"
+        )
+    return visible[first : first + count]
+
+
+def find_vllm(given: Path | str | None) -> Path:
+    """The executable given, or else the one on PATH or beside Baton."""
+    if given:
+        found = shutil.which(Path(given).expanduser() if str(given).startswith("~") else given)
+    else:
+        found = shutil.which("vllm") or shutil.which("vllm", path=sysconfig.get_path("scripts"))
+    if found:
+        return Path(found).absolute()
+    if given:
+        raise BatonError(f"{given} is not an executable: give the path of vLLM's `vllm` command")
+    raise BatonError("there is no `vllm` on PATH: install Baton's `engine` extra, give --vllm PATH, or use --simulate")

@@ -1,0 +1,102 @@
+"""One engine or router process, which cannot outlive the program that started it.
+
+A killed parent runs no clean-up, and vLLM starts processes of its own. So each process leads a new process group, in
+which a shell waits on a pipe from the parent. However the parent ends, the pipe closes and the shell kills the group.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from baton_core import logs
+
+_TETHER = """
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill -KILL 0) &
+exec "$@" 3<&-
+"""
+_TAIL_BYTES = 256 * 1024
+
+
+@dataclass(eq=False)
+class Process:
+    name: str
+    role: str  # a Role, or "router"
+    url: str
+    log: Path
+    command: list[str] = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+    probe: Callable[[], bool] = field(repr=False)
+    pid: int = 0
+    ready: bool = False
+    started_at: float = 0.0
+    _child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
+    _log_start: int = field(default=0, repr=False)
+
+    @property
+    def running(self) -> bool:
+        """Whether it has been started and not stopped. It may have exited by itself."""
+        return self._child is not None
+
+    def start(self) -> None:
+        with self.log.open("ab") as log:
+            self._log_start = log.tell()
+            self._child = subprocess.Popen(
+                ["/bin/sh", "-c", _TETHER, self.name, *self.command],
+                env=self.env,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        _children.add(self._child)
+        self.pid, self.started_at = self._child.pid, time.monotonic()
+
+    def exit_status(self) -> str | None:
+        code = self._child.poll() if self._child else None
+        if code is None:
+            return None
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+
+    def terminate(self) -> None:
+        if self._child:
+            self._child.terminate()
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        """Waits this long for the process to exit, then kills whatever is left of its group."""
+        child, self._child, self.ready = self._child, None, False
+        if child:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(grace_seconds)
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.communicate()
+
+    def output(self) -> str:
+        """The end of what it has logged since it last started."""
+        try:
+            with self.log.open("rb") as log:
+                log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                return log.read().decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def last_line(self) -> str:
+        return next(reversed(logs.lines(self.output()[-4096:])), "")
+
+
+def _let_go() -> None:
+    """A forked copy of the parent, such as a multiprocessing worker, must not hold the pipes open."""
+    for child in _children:
+        if child.stdin:
+            child.stdin.close()
+
+
+_children: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_let_go)

@@ -1,0 +1,57 @@
+"""Tests on real vLLM. They share one pool, since an engine takes half a minute to start."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from baton_core.documents import read_document
+from e2e.engines.adapter import write_adapter
+from e2e.engines.running import baton_up
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate", action="store_true", help="Try the tests out on simulated engines.")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(HERE):
+            item.add_marker(pytest.mark.timeout(900))  # the first test waits for the install and the engines
+
+
+@pytest.fixture(scope="session")
+def vllm():
+    """The path of the CPU build's `vllm`. While it is in use, the environment points at its model."""
+    path = Path(subprocess.check_output([HERE / "install.sh"], text=True).strip())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", str(path.parents[2] / "hf"))
+        patch.setenv("VLLM_CACHE_ROOT", str(path.parents[2] / "cache"))
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("VLLM_NO_USAGE_STATS", "1")
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each engine would compile torch afresh
+        yield path
+
+
+@pytest.fixture(scope="session")
+def pool(request, tmp_path_factory):
+    """examples/cpu.yaml with a second decode engine and a LoRA adapter, as a RunningPool."""
+    manifest = read_document(ROOT / "examples/cpu.yaml")
+    spec = manifest["spec"]
+    spec["decode"]["replicas"] = 2
+    spec["model"]["adapters"] = [{"name": "noisy", "path": str(write_adapter(tmp_path_factory.mktemp("adapter")))}]
+    spec["engine"]["args"] += ["--trust-request-chat-template", "--lora-target-modules", "v_proj"]
+    simulate = request.config.getoption("--simulate", default=False)
+    options = ["--simulate"] if simulate else ["--vllm", request.getfixturevalue("vllm")]
+    with baton_up(manifest, tmp_path_factory.mktemp("pool"), *options) as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def _whole_pool(request):
+    """A test may kill engines and leave it at that: the next one waits for them."""
+    if "pool" in request.fixturenames:
+        request.getfixturevalue("pool").wait_ready()

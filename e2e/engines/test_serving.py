@@ -1,0 +1,54 @@
+"""A request's whole path under `baton up`: the official client, the router, and the KV cache from engine to engine."""
+
+import uuid
+
+import openai
+import pytest
+
+QUESTION = [
+    {"role": "user", "content": "Explain, in a few plain sentences, how the runners in a relay race work together."}
+]
+PULLED = {"name": "prompt_tokens_by_source_total", "source": "external_kv_transfer"}
+
+
+def stream(url, model):
+    """The greedy reply's pieces, usage and headers. A fresh salt keeps every cache out of it."""
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+        chunks = client.chat.completions.create(
+            model=model,
+            messages=QUESTION,
+            temperature=0,
+            max_tokens=16,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"cache_salt": uuid.uuid4().hex},
+        )
+        *choices, last = chunks
+        return (
+            [piece for chunk in choices if (piece := chunk.choices[0].delta.content)],
+            last.usage,
+            chunks.response.headers,
+        )
+
+
+@pytest.mark.parametrize("name", ["model", "adapter"])
+def test_a_streamed_reply_equals_one_engines_and_its_kv_cache_moved(pool, name):
+    model = getattr(pool, name)
+    before = {e.name: (e.metric("nixl_bytes_transferred_sum"), e.metric(**PULLED)) for e in pool.engines.values()}
+
+    pieces, usage, headers = stream(pool.url, model)
+
+    assert headers["x-baton-prefill"] == "prefill-0"
+    decode = pool.engines[headers["x-baton-decode"]]
+    bytes_before, tokens_before = before[decode.name]
+    assert decode.role == "decode"
+    assert decode.metric("nixl_bytes_transferred_sum") > bytes_before
+    assert decode.metric(**PULLED) - tokens_before >= usage.prompt_tokens - 1
+    assert len(pieces) > 5
+    assert "".join(pieces) == "".join(stream(decode.url, model)[0])
+
+
+def test_an_adapter_is_served_by_its_name(pool):
+    with openai.OpenAI(base_url=f"{pool.url}/v1", api_key="unused") as client:
+        assert {model.id for model in client.models.list()} == {pool.model, pool.adapter}
+    assert stream(pool.url, pool.adapter)[0] != stream(pool.url, pool.model)[0]
