@@ -30,19 +30,17 @@ async def run_load(
     requests: Sequence[Request],
     *,
     on_record: Callable[[Record], None] = lambda record: None,
-    stop: asyncio.Event | None = None,
 ) -> Run:
-    """Conversations go to the targets in turn. Setting `stop` ends the run with the requests that have finished."""
+    """Conversations go to the targets in turn."""
     _allow_many_connections()
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS)
     no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
     async with aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies) as session:
         load = _Load(session, [targets] if isinstance(targets, Target) else targets, requests, on_record)
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(work) for work in (load.play(), load.probe(), (stop or asyncio.Event()).wait())]
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.cancel()
+            probe = group.create_task(load.probe())
+            await load.play()
+            probe.cancel()
         return load.result()
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 BLOCK_TOKENS = 256
-CHARACTERS_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 MAX_TOKENS = 10_000_000
 MAX_REQUESTS = 2_000_000
 
@@ -66,7 +66,7 @@ class Request:
                 parts.append(Part(part.id, min(part.tokens, room)))
             room -= part.tokens
         text = tuple(
-            Message(message.role, message.content[: part.tokens * CHARACTERS_PER_TOKEN])
+            Message(message.role, message.content.encode()[: part.tokens * BYTES_PER_TOKEN].decode(errors="ignore"))
             for message, part in zip(self.text, parts, strict=False)
         )
         return Request(self.at, input_tokens, output_tokens, tuple(parts), self.after, text)

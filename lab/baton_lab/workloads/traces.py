@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Annotated, Any, TextIO
 
 import msgspec
 import xxhash
 
 from baton_core.errors import InputError
-from baton_lab.workloads.request import CHARACTERS_PER_TOKEN, MAX_REQUESTS, MAX_TOKENS, Message, Part, Request
+from baton_lab.workloads.request import BYTES_PER_TOKEN, MAX_REQUESTS, MAX_TOKENS, Message, Part, Request
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
@@ -27,6 +27,7 @@ _ANSWERERS = {"gpt", "assistant", "chatgpt", "bing", "bard", "model"}
 
 # A record's place in the file, such as "line 3", and its fields by their names in lower case.
 _Row = tuple[str, dict[str, Any]]
+_HashIds = list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
 def load_trace(path: str | Path, limit: int | None = None) -> list[Request]:
@@ -102,8 +103,8 @@ def _csv_rows(lines: Iterator[tuple[int, str]]) -> Iterator[_Row]:
     for column in _AZURE_COLUMNS:
         if names.count(_key(column)) != 1:
             raise InputError(
-                f"the first row needs exactly one {column} column. A trace is an Azure CSV file "
-                f"({', '.join(_AZURE_COLUMNS)}), Mooncake JSONL, or ShareGPT JSON or JSONL"
+                f"starts with {header.strip()[:60]!r}, which is neither JSON nor a header with one {column} column. "
+                f"A trace is Azure CSV ({', '.join(_AZURE_COLUMNS)}), Mooncake JSONL, or ShareGPT JSON or JSONL"
             )
     for number, line in lines:
         values = cells(line)
@@ -129,9 +130,10 @@ def _requests(rows: Iterable[_Row]) -> Iterator[Request]:
 
 def _mooncake(fields: dict[str, Any], index: int) -> Iterator[Request]:
     input_tokens = room = _tokens(fields, "input_length")
-    hashes = fields.get("hashids") or []
-    if not isinstance(hashes, list) or not all(type(each) is int and each >= 0 for each in hashes):
-        raise InputError("hash_ids must be a list of whole numbers, none negative")
+    try:
+        hashes = msgspec.convert(fields.get("hashids") or [], _HashIds, strict=False)
+    except msgspec.ValidationError:
+        raise InputError("hash_ids must be a list of whole numbers, none negative") from None
     if len(hashes) > math.ceil(input_tokens / _MOONCAKE_BLOCK_TOKENS):
         raise InputError(
             f"{len(hashes)} hash_ids are too many for {input_tokens} tokens: each stands for {_MOONCAKE_BLOCK_TOKENS}"
@@ -162,7 +164,7 @@ def _sharegpt(fields: dict[str, Any], index: int) -> Iterator[Request]:
         message = _message(*_row(f"turn {number}", turn))
         if not message.content.strip() or (message.role == "assistant" and not said):
             continue
-        tokens = math.ceil(len(message.content) / CHARACTERS_PER_TOKEN)
+        tokens = math.ceil(len(message.content.encode()) / BYTES_PER_TOKEN)
         if message.role == "assistant" and said[-1].role == "user":
             yield Request(0.0, sum(part.tokens for part in parts), tokens, tuple(parts), after, tuple(said))
             after, index = index, index + 1

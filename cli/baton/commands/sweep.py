@@ -1,0 +1,131 @@
+"""`baton sweep`."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from baton_lab.sweep.grid import Grid
+    from baton_lab.sweep.site import Site
+
+
+@click.command(short_help="Deploy and measure a pool at every point of a grid.")
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--on", "place", type=click.Choice(["cluster", "local", "simulator"]), help="Where the pools run.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="FOLDER",
+    help="Where the results go.  [default: FILE's name, with -results]",
+)
+@click.option("--context", metavar="NAME", help="cluster: the kubeconfig context.  [default: the current one]")
+@click.option(
+    "-n", "--namespace", metavar="NAME", help="cluster: the namespace.  [default: the pool's, or the context's]"
+)
+@click.option("--vllm", metavar="PATH", help="local: the vllm executable.  [default: the one on PATH]")
+@click.option(
+    "--profile",
+    "profiles",
+    multiple=True,
+    metavar="NAME|FILE",
+    help="simulator: a timing profile. Give one for each tensor parallelism in the grid.  [default: the H200 one]",
+)
+@click.option("--dry-run", is_flag=True, help="Check the file and list its points.")
+@click.option("--json", "as_json", is_flag=True, help="Print results.json instead of a table.")
+def command(
+    file: Path,
+    place: str | None,
+    output: Path | None,
+    context: str | None,
+    namespace: str | None,
+    vllm: str | None,
+    profiles: tuple[str, ...],
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Deploy, measure and tear down a pool at every point of the grid in FILE.
+
+    Each point keeps its manifest, logs and timings in a folder of its own, and the whole is written as CSV, JSON and
+    an HTML report. Ctrl-C tears the pool down. Run the command again to resume, and to retry the points that failed.
+    The exit code is 1 if any point failed.
+
+    \b
+    pool: pool.yaml
+    workload: {inputTokens: 4000, outputTokens: 200}
+    grid:
+      prefill: {replicas: [1, 2, 3]}
+      decode: {replicas: [1, 2], tensorParallel: [1, 2]}
+      workload: {concurrency: [8, 32, 128]}
+    """
+    from baton.measuring import TerminalProgress, run_until_stopped, show_results
+    from baton_lab.sweep.grid import load_grid
+    from baton_lab.sweep.runner import Sweep
+
+    grid = load_grid(file)
+    if dry_run:
+        _list_points(grid, as_json)
+        return
+    if not place:
+        raise click.UsageError("say where the pools should run: --on cluster, --on local or --on simulator")
+    for flag, value, its_place in (
+        ("--context", context, "cluster"),
+        ("--namespace", namespace, "cluster"),
+        ("--vllm", vllm, "local"),
+        ("--profile", profiles, "simulator"),
+    ):
+        if value and place != its_place:
+            raise click.UsageError(f"{flag} is for --on {its_place}")
+    folder = output or Path(f"{file.stem}-results")
+    sweep: Sweep | None = None
+
+    async def work() -> None:
+        nonlocal sweep
+        async with _site(place, folder, context, namespace or grid.base.metadata.namespace, vllm, profiles) as site:
+            sweep = Sweep(grid, site, folder)
+            if done := sum(not point.error for point in sweep.results.points):
+                progress.stage(f"Resuming: {done} of {len(grid.trials)} points are already in {folder}")
+            await sweep.run(progress)
+
+    with TerminalProgress() as progress:
+        stopped_by = run_until_stopped(work())
+    if not sweep:
+        raise click.Abort
+    show_results(sweep.results, folder, as_json=as_json, stopped_by=stopped_by, fail_on_error=False)
+
+
+def _list_points(grid: "Grid", as_json: bool) -> None:
+    points = [trial.point for trial in grid.trials]
+    if as_json:
+        click.echo(json.dumps([point.model_dump(mode="json", exclude_none=True) for point in points], indent=2))
+    else:
+        for point in points:
+            click.echo(f"{point.name}: not valid: {point.error}" if point.error else point.name)
+        pools = {trial.pool.model_dump_json() for trial in grid.trials if trial.pool}
+        click.echo(f"Points: {len(points)}. Pools to deploy: {len(pools)}.")
+    if any(point.error for point in points):
+        raise SystemExit(1)
+
+
+@asynccontextmanager
+async def _site(
+    place: str, folder: Path, context: str | None, namespace: str | None, vllm: str | None, profiles: tuple[str, ...]
+) -> AsyncIterator["Site"]:
+    if place == "simulator":
+        from baton_core.timing import DEFAULT_PROFILE, load_profile
+        from baton_lab.sweep.simulated import SimulatorSite
+
+        yield SimulatorSite([load_profile(name) for name in profiles or [DEFAULT_PROFILE]])
+    elif place == "local":
+        from baton.local_site import LocalSite
+
+        yield LocalSite(vllm)
+    else:
+        from baton_lab.sweep.cluster import cluster_site
+
+        async with cluster_site(context, namespace, folder) as site:
+            yield site

@@ -1,0 +1,54 @@
+"""Sweeps on this machine."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.runner import Runner
+from baton_core.pool import InferencePool
+from baton_lab.load import Target, run_load
+from baton_lab.progress import Progress
+from baton_lab.results import Run
+from baton_lab.sweep.site import gpus_of
+from baton_lab.workloads import Request
+
+
+@dataclass(frozen=True)
+class LocalSite:
+    vllm: str | None = None
+    where = "local processes"
+
+    @property
+    def fingerprint(self) -> str:
+        # No host name: a batch job that is queued again lands on another node of the same kind.
+        return f"local {self.vllm or ''}"
+
+    def is_simulated(self, pool: InferencePool) -> bool:
+        return pool.spec.engine.simulate
+
+    @asynccontextmanager
+    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_Running"]:
+        runner = Runner(pool, vllm=self.vllm, log_dir=logs)
+        progress.stage(f"Starting {sum(pool.spec.counts().values())} engines, whose logs are in {logs}")
+        try:
+            await asyncio.to_thread(runner.start)
+            yield _Running(Target(runner.url, pool.spec.model.served_as), gpus_of(pool.spec), logs)
+        finally:
+            runner.stop()  # it blocks, so nothing can cancel it
+
+
+@dataclass(frozen=True)
+class _Running:
+    target: Target
+    gpus: int
+    logs: Path
+
+    async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
+        return await run_load(self.target, requests, on_record=lambda record: progress.advance(1, not record.ok))
+
+    async def save_logs(self, folder: Path) -> None:
+        if folder != self.logs:
+            shutil.copytree(self.logs, folder, dirs_exist_ok=True)

@@ -1,0 +1,206 @@
+"""The report: one HTML file that needs no network."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import jinja2
+
+from baton_core.schema import format_duration
+from baton_lab.measurement import Point, Results, describe
+from baton_lab.report.charts import WIDTH, Axis, Chart, Dot, Line
+from baton_lab.results import Summary, format_seconds
+
+_LATENCIES = {
+    "ttft_seconds": "Time to first token",
+    "tpot_seconds": "Time per output token",
+    "e2e_seconds": "End-to-end time",
+}
+_MOST_CURVES = 8
+
+Series = dict[str, list[Point]]
+
+
+@dataclass(frozen=True)
+class _Section:
+    """The points that had the same prompts and answers, since only those can be compared."""
+
+    title: str
+    points: list[Point]
+    series: list[str]
+    frontier: list[Point]
+    best: Point | None
+    charts: list[Chart]
+    curve_names: list[str]
+    curves: list[Chart]
+
+
+def render(results: Results) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "seconds": format_seconds,
+        "duration": format_duration,
+        "number": format_number,
+        "describe": describe,
+    }
+    sections = [_section(title, points) for title, points in _grouped(results.points, _traffic).items()]
+    page = environment.get_template("page.html")
+    return page.render(results=results, sections=sections, workload=_shared_workload(results.points)).lstrip()
+
+
+def frontier(points: Sequence[Point]) -> list[Point]:
+    """The points that no other beats on both speed per user and throughput per GPU, fastest first."""
+    best: list[Point] = []
+    for point in sorted(points, key=lambda point: (_speed(point), _throughput(point)), reverse=True):
+        is_clean = point.summary is not None and not point.summary.failed
+        if is_clean and _throughput(point) > (_throughput(best[-1]) if best else 0):
+            best.append(point)
+    return best
+
+
+def best_within_objectives(points: Sequence[Point]) -> Point | None:
+    """The point with the most throughput per GPU among those that keep to the capacity rule."""
+    within = [point for point in points if point.summary and point.summary.within_capacity]
+    return max(within, key=_throughput, default=None)
+
+
+def format_number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def _shared_workload(points: Sequence[Point]) -> str:
+    """The workload's settings that every point has."""
+    settings = []
+    for point in points:
+        workload = point.workload
+        lengths = {} if workload.trace else workload.model_dump(include={"input_tokens", "output_tokens"})
+        settings.append(lengths | workload.model_dump(mode="json", exclude_defaults=True))
+    first = settings[0] if settings else {}
+    return describe({name: value for name, value in first.items() if all(each.get(name) == value for each in settings)})
+
+
+def _traffic(point: Point) -> str:
+    return describe(point.traffic)
+
+
+def _grouped(points: Sequence[Point], key: Callable[[Point], str]) -> Series:
+    groups: Series = {}
+    for point in points:
+        groups.setdefault(key(point), []).append(point)
+    return groups
+
+
+def _speed(point: Point) -> float:
+    return point.tokens_per_second_per_user or 0
+
+
+def _throughput(point: Point) -> float:
+    return point.summary.output_tokens_per_second / (point.gpus or 1) if point.summary else 0
+
+
+def _load(point: Point) -> float:
+    return point.workload.concurrency or point.workload.rate or 0
+
+
+def _section(title: str, points: list[Point]) -> _Section:
+    measured = [point for point in points if point.summary and not point.error]
+    leaders, best = frontier(measured), best_within_objectives(measured)
+    series = _grouped(sorted(measured, key=_load), lambda point: describe(point.deployment))
+    # There are only so many colours, and the deployments on the frontier get them first.
+    if len(series) > _MOST_CURVES:
+        series = dict(sorted(series.items(), key=lambda item: not any(point in leaders for point in item[1])))
+    charts = [_frontier_chart(series, leaders)] if measured else []
+    loads = {(bool(point.workload.concurrency), _load(point)) for point in measured}
+    if len(loads) > 1 and len({is_closed for is_closed, _ in loads}) == 1:
+        charts += _load_charts(series)
+    shown = measured if len(measured) <= _MOST_CURVES else leaders[:: len(leaders) // _MOST_CURVES + 1]
+    names = [point.name for point in shown]
+    return _Section(title, points, list(series), leaders, best, charts, names, list(_curve_charts(shown)))
+
+
+def _frontier_chart(series: Series, leaders: list[Point]) -> Chart:
+    points = [point for members in series.values() for point in members]
+    unit = "output tokens/s per GPU" if points[0].gpus else "output tokens/s"
+
+    def dot(point: Point) -> Dot:
+        speed, throughput = _speed(point), _throughput(point)
+        tip = f"{point.name}\n{format_number(throughput)} {unit}\n{format_number(speed)} tokens/s per user"
+        return Dot(speed, throughput, tip, hollow=not (point.summary and point.summary.within_capacity))
+
+    lines = [Line([dot(point) for point in members], index) for index, members in enumerate(series.values())]
+    return Chart(
+        "Throughput against speed per user",
+        "Up and to the right is better. The band is the frontier, which no point beats on both. A hollow point is "
+        "outside the objectives: under 90% of requests met them, some failed, or p99 TTFT was over five times its own.",
+        Axis("tokens/s per user", [_speed(point) for point in points], _tick),
+        Axis(unit, [_throughput(point) for point in points], _tick),
+        [Line([dot(point) for point in leaders], None), *lines],
+        width=2 * WIDTH,
+        height=400,
+    )
+
+
+def _load_charts(series: Series) -> Iterator[Chart]:
+    points = [point for members in series.values() for point in members]
+    title = "concurrent users" if points[0].workload.concurrency else "offered requests/s"
+    x = Axis(title, [_load(point) for point in points], _tick, may_be_log=True, tick_values=True)
+
+    def lines(figure: Callable[[Summary], float | None], text: Callable[[float], str], dashed: bool) -> list[Line]:
+        def dots(members: list[Point]) -> Iterator[Dot]:
+            for point in members:
+                if point.summary and (value := figure(point.summary)) is not None:
+                    yield Dot(_load(point), value, f"{point.name}\n{text(value)}")
+
+        return [Line(list(dots(members)), index, dashed) for index, members in enumerate(series.values())]
+
+    def latency(field: str, percentile: str) -> list[Line]:
+        return lines(
+            lambda summary: getattr(getattr(summary, field), percentile, None),
+            lambda value: f"{percentile} {format_seconds(value)}",
+            dashed=percentile == "p99",
+        )
+
+    for field, name in _LATENCIES.items():
+        both = latency(field, "p50") + latency(field, "p99")
+        yield from _latency_chart(name, "Solid is p50, dashed p99.", x, both, field, points)
+    goodput = lines(lambda summary: summary.goodput_per_second, lambda value: f"{format_number(value)}/s", False)
+    y = Axis("requests/s", [dot.y for line in goodput for dot in line.dots], _tick)
+    yield Chart("Goodput", "Requests per second that met both objectives.", x, y, goodput)
+
+
+def _curve_charts(points: list[Point]) -> Iterator[Chart]:
+    x = Axis("percentile", [0, 100], _tick)
+    for field, name in _LATENCIES.items():
+        lines = [
+            Line([Dot(*pair) for pair in zip(point.curves.percents, getattr(point.curves, field), strict=False)], index)
+            for index, point in enumerate(points)
+            if point.curves
+        ]
+        yield from _latency_chart(name, "", x, lines, field, points)
+
+
+def _latency_chart(
+    name: str, note: str, x: Axis, lines: list[Line], field: str, points: list[Point]
+) -> Iterator[Chart]:
+    """No chart where nothing was timed, as with TTFT when replies are not streamed."""
+    values = [dot.y for line in lines for dot in line.dots]
+    if not values or not (summary := points[0].summary):
+        return
+    objective = getattr(summary.objectives, field.removesuffix("_seconds"), None)
+    if objective is not None and not min(values) / 3 <= objective <= max(values) * 2:
+        objective = None  # too far off to be worth the room
+    y = Axis("", [*values, objective or values[0]], _seconds_tick, may_be_log=True)
+    yield Chart(name, f"{note} {'Log scale.' if y.is_log else ''}".strip(), x, y, lines, objective)
+
+
+def _tick(value: float) -> str:
+    return f"{value:,.6g}"
+
+
+def _seconds_tick(seconds: float) -> str:
+    return f"{seconds * 1000:.4g} ms" if 0 < seconds < 1 else f"{seconds:,.4g} s"

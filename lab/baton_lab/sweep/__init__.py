@@ -1,0 +1,1 @@
+"""Sweeps: a grid of pools and workloads, each deployed, measured and torn down in turn."""

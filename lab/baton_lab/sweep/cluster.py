@@ -1,0 +1,232 @@
+"""Sweeps on Kubernetes, with nothing but the API server in reach."""
+
+import asyncio
+import contextlib
+import hashlib
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from baton_core import names
+from baton_core.documents import to_yaml
+from baton_core.errors import BatonError
+from baton_core.pool import InferencePool
+from baton_core.rules import MAX_NAME_LENGTH
+from baton_core.status import PoolStatus
+from baton_lab.load import agent
+from baton_lab.progress import Progress
+from baton_lab.report.files import write
+from baton_lab.results import Run
+from baton_lab.sweep.load_pod import SWEEP_LABEL, load_pod
+from baton_lab.sweep.site import TeardownError, gpus_of
+from baton_lab.workloads import Request
+from baton_operator.cluster import ApiError, Cluster, connect
+from baton_operator.kinds import Object
+
+_POLL_SECONDS = 0.5
+_OUTAGE_SECONDS = 120  # of the API server, or of the way to it
+_DEGRADED_SECONDS = 600  # long enough for a cluster autoscaler to add a node
+_OPERATOR_SECONDS = 60
+_TEARDOWN_SECONDS = 300
+_LOG_LINES = 50_000
+_FATAL = ("EngineCrashed", "ModelAccessDenied", "MissingSecret", "NameConflict", "InvalidSpec")
+
+
+@contextlib.asynccontextmanager
+async def cluster_site(context: str | None, namespace: str | None, folder: Path) -> AsyncIterator["ClusterSite"]:
+    async with connect(context) as cluster:
+        namespace = namespace or cluster.namespace
+        try:
+            await cluster.list(names.KIND, namespace)
+        except ApiError as error:
+            if error.status == 404:
+                raise BatonError("this cluster has no InferencePool CRD: install Baton's Helm chart first") from None
+            raise
+        await cluster.list("Pod", namespace, labels=SWEEP_LABEL)  # a missing permission is better found now
+        owner = hashlib.sha256(f"{socket.gethostname()} {folder.resolve()}".encode()).hexdigest()[:6]
+        yield ClusterSite(cluster, namespace, owner, f"cluster {context or ''} {namespace}")
+
+
+@dataclass(frozen=True)
+class ClusterSite:
+    cluster: Cluster
+    namespace: str
+    owner: str
+    """The same for a sweep that resumes, which then finds and removes what a killed one left."""
+    fingerprint: str
+
+    @property
+    def where(self) -> str:
+        return f"Kubernetes, in the namespace {self.namespace}"
+
+    def is_simulated(self, pool: InferencePool) -> bool:
+        return pool.spec.engine.simulate
+
+    @contextlib.asynccontextmanager
+    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_Deployed"]:
+        # Never the base pool's own name, which may be serving users.
+        suffix = f"-sweep-{self.owner}"
+        name = pool.metadata.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
+        deployed = _Deployed(self.cluster, self.namespace, name, pool)
+        await deployed.remove()
+        try:
+            try:
+                await deployed.start(progress)
+            except BatonError:
+                await deployed.save_logs(logs)
+                raise
+            yield deployed
+        finally:
+            progress.stage(f"Removing {name}")
+            removal = asyncio.create_task(deployed.remove())
+            try:
+                await asyncio.shield(removal)
+            finally:
+                await removal
+
+
+class _Deployed:
+    def __init__(self, cluster: Cluster, namespace: str, name: str, pool: InferencePool) -> None:
+        self.gpus = gpus_of(pool.spec)
+        self._cluster, self._namespace, self._name, self._pool = cluster, namespace, name, pool
+        self._token = secrets.token_hex(16)
+        self._runs = 0
+
+    async def start(self, progress: Progress) -> None:
+        created = await self._cluster.create(self._manifest())
+        started = degraded_since = time.monotonic()
+        said = ""
+        while True:
+            with _riding_out_outages(self._cluster):
+                status = await self._status()
+                awaited = await self._awaited(created, status)
+                if not awaited:
+                    return
+                if awaited != said:
+                    progress.stage(f"Starting {self._name}: {(said := awaited)}")
+                now, fault = time.monotonic(), status.condition("Degraded")
+                if not fault or fault.status != "True":
+                    degraded_since = now
+                elif fault.reason in _FATAL or now - degraded_since > _DEGRADED_SECONDS:
+                    raise BatonError(f"the pool did not start: {fault.message or fault.reason}")
+                if not status.conditions and now - started > _OPERATOR_SECONDS:
+                    raise BatonError(f"no operator has seen the pool: does one watch the namespace {self._namespace}?")
+            if time.monotonic() - started > self._pool.spec.engine.startup_timeout:
+                raise BatonError(f"the pool was not ready within spec.engine.startupTimeout: {said}")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
+        self._runs += 1
+        order, told = agent.Order(self._token, self._runs, list(requests)), agent.State()
+        while True:
+            with _riding_out_outages(self._cluster):
+                body = msgspec.to_builtins(order)
+                content = await self._cluster.proxy(self._namespace, f"{self._name}-load", agent.PORT, "/", body=body)
+                state = msgspec.json.decode(content, type=agent.State)
+                progress.advance(state.finished - told.finished, state.failed - told.failed)
+                if state.run:
+                    return state.run
+                order.requests, told = [], state
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def save_logs(self, folder: Path) -> None:
+        with contextlib.suppress(ApiError):
+            write(folder / "status.yaml", to_yaml((await self._status()).model_dump(mode="json", exclude_none=True)))
+            for pod in await self._pods():
+                name, status = pod["metadata"]["name"], pod.get("status", {})
+                for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
+                    for previous in (False, True)[: 1 + bool(container["restartCount"])]:
+                        with contextlib.suppress(ApiError):  # one that never started has no log
+                            text = await self._cluster.logs(
+                                self._namespace, name, container["name"], previous=previous, lines=_LOG_LINES
+                            )
+                            write(folder / f"{name}.{container['name']}{'.previous' * previous}.log", text)
+
+    async def remove(self) -> None:
+        """Returns once the pods are gone, since the next pool needs their GPUs."""
+        deadline = time.monotonic() + _TEARDOWN_SECONDS
+        cause = "its pods are still there"
+        while time.monotonic() < deadline:
+            try:
+                pool = await self._cluster.get(names.KIND, self._namespace, self._name)
+                if pool:
+                    await self._cluster.delete(pool)
+                pods = await self._pods()
+                if not pool and not pods:
+                    return
+                for pod in pods:
+                    if SWEEP_LABEL in pod["metadata"]["labels"] and "deletionTimestamp" not in pod["metadata"]:
+                        await self._cluster.delete(pod)
+            except ApiError as error:
+                cause = str(error)
+                if not _is_outage(error):
+                    break
+            await asyncio.sleep(_POLL_SECONDS)
+        raise TeardownError(
+            f"the pool {self._name} may still hold GPUs: {cause}. "
+            f"Remove it with: kubectl delete {names.SHORT_NAME} {self._name} --namespace {self._namespace}"
+        )
+
+    def _manifest(self) -> Object:
+        manifest = self._pool.manifest()
+        # The base pool's labels and annotations could make a GitOps tool take this copy for its own.
+        manifest["metadata"] = {"name": self._name, "namespace": self._namespace, "labels": {SWEEP_LABEL: self._name}}
+        manifest["spec"].get("router", {}).pop("service", None)  # no load balancer for a pool that nobody else calls
+        manifest["spec"]["drainTimeout"] = "1s"
+        return manifest
+
+    async def _status(self) -> PoolStatus:
+        pool = await self._cluster.get(names.KIND, self._namespace, self._name)
+        if not pool:
+            raise BatonError(f"the pool {self._name} was deleted")
+        return PoolStatus.model_validate(pool.get("status", {}), extra="ignore")
+
+    async def _pods(self) -> list[Object]:
+        selectors = (f"{label}={self._name}" for label in (names.POOL_LABEL, SWEEP_LABEL))
+        return [pod for labels in selectors for pod in await self._cluster.list("Pod", self._namespace, labels=labels)]
+
+    async def _awaited(self, created: Object, status: PoolStatus) -> str | None:
+        """What is not ready yet, if anything. The load pod is made as soon as there is a router's pod to copy from."""
+        pods = await self._pods()
+        loader = next((pod for pod in pods if SWEEP_LABEL in pod["metadata"]["labels"]), None)
+        if not loader and (manifest := load_pod(created, pods, agent.token_hash(self._token))):
+            await self._cluster.create(manifest)
+        if loader and loader["status"].get("phase") == "Failed":
+            raise BatonError("the load generator's pod failed; see its log")
+        counts, ready = self._pool.spec.counts(), status.condition("Ready")
+        if (
+            not ready
+            or ready.status != "True"
+            or any(status.role(role).ready_replicas < counts[role] for role in counts)
+        ):
+            fault = status.condition("Degraded")
+            if fault and fault.status == "True":
+                return fault.message
+            return ", ".join(
+                f"{role} {status.role(role).ready_replicas}/{counts[role]}" for role in self._pool.spec.roles
+            )
+        unready = [pod["metadata"]["name"] for pod in pods if not _is_ready(pod)]
+        return None if loader and not unready else f"waiting for {', '.join(unready) or 'the load generator'}"
+
+
+def _is_ready(pod: Object) -> bool:
+    return any(each["type"] == "Ready" and each["status"] == "True" for each in pod["status"].get("conditions", []))
+
+
+def _is_outage(error: ApiError) -> bool:
+    return error.status in (0, 429, 502, 503, 504)
+
+
+@contextlib.contextmanager
+def _riding_out_outages(cluster: Cluster) -> Iterator[None]:
+    """A sweep takes hours, and a laptop's network does not last that long without a break."""
+    try:
+        yield
+    except ApiError as error:
+        if not _is_outage(error) or time.monotonic() - cluster.answered_at > _OUTAGE_SECONDS:
+            raise
