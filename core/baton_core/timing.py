@@ -79,7 +79,7 @@ class Profile(Schema):
         return tokens * self.kv_bytes_per_token / (self.transfer_gigabytes_per_second * 1e9)
 
 
-def steady_profile(step_seconds: float = 1e-6, *, kv_tokens: int = 4_000_000) -> Profile:
+def steady_profile(step_seconds: float = 1e-6, *, kv_tokens: int = 2_000_000) -> Profile:
     """An engine whose every step takes the same time. By default it is as good as instant."""
     step = StepTime(base_ms=step_seconds * 1000)
     return Profile(format_version=1, name="steady", step=step, kv_tokens=kv_tokens, kv_bytes_per_token=1024)

@@ -69,6 +69,10 @@ class Totals:
     token_gap_seconds: float = 0.0
     token_gaps_by_ms: Counter[float] = field(default_factory=Counter)
 
+    @property
+    def computed_tokens(self) -> int:
+        return self.prompt_tokens - self.cached_tokens - self.pulled_tokens
+
 
 _LAST_STEP = attrgetter("_last_step")
 _PRIVATE_BLOCKS = itertools.count(1 << 64)  # above any hash
@@ -144,6 +148,7 @@ class EngineModel:
             kv_usage=self.cache.used_tokens / self.cache.capacity_tokens,
             kv_capacity_tokens=self.cache.capacity_tokens,
             generated_tokens=self.totals.generated_tokens,
+            computed_prompt_tokens=self.totals.computed_tokens,
             steps=self.totals.steps,
             token_gaps=self.totals.token_gaps,
             token_gap_seconds=self.totals.token_gap_seconds,

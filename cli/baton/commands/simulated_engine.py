@@ -1,0 +1,73 @@
+"""`baton simulated-engine`."""
+
+import click
+
+
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.argument("model")
+@click.argument("vllm_args", nargs=-1, type=click.UNPROCESSED)
+@click.option(
+    "--profile",
+    metavar="NAME|FILE",
+    envvar="BATON_SIMULATED_PROFILE",
+    show_envvar=True,
+    help="The timing profile. By default, Llama 3.1 8B on an H200.",
+)
+@click.option(
+    "--step-time",
+    metavar="DURATION",
+    envvar="BATON_SIMULATED_STEP_TIME",
+    show_envvar=True,
+    help="Ignore the profile's timings: every step, and so every token, takes this long.",
+)
+@click.option(
+    "--startup-time",
+    metavar="DURATION",
+    default="0s",
+    envvar="BATON_SIMULATED_STARTUP_TIME",
+    show_envvar=True,
+    help="Wait this long before listening, as if loading weights.",
+)
+@click.option(
+    "--fault",
+    type=click.Choice(["start", "side-channel", "transfers"]),
+    envvar="BATON_SIMULATED_FAULT",
+    show_envvar=True,
+    help="Exit while starting; or look healthy while the side channel is closed, or while every transfer fails.",
+)
+def command(
+    model: str,
+    vllm_args: tuple[str, ...],
+    profile: str | None,
+    step_time: str | None,
+    startup_time: str,
+    fault: str | None,
+) -> None:
+    """Serve MODEL from a simulated vLLM engine, with no GPU and no download.
+
+    It takes the arguments and variables of `vllm serve`, and ignores those that mean nothing to it. Its replies are
+    nonsense, but their timing, shape, handoff and metrics are vLLM's. `baton up --simulate` starts a pool of these.
+    """
+    import logging
+    import os
+
+    import uvloop
+
+    from baton_core.errors import InputError
+    from baton_core.schema import parse_duration
+    from baton_core.timing import DEFAULT_PROFILE, load_profile, steady_profile
+    from baton_lab.engine.process import build_server, read_args, serve
+
+    if model.startswith("-"):
+        raise click.UsageError("MODEL comes first, as it does for `vllm serve`.")
+    try:
+        startup_seconds = parse_duration(startup_time)
+        step_seconds = max(parse_duration(step_time), 1e-6) if step_time else None
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    timing = load_profile(profile or DEFAULT_PROFILE)
+    if step_seconds:
+        timing = timing.model_copy(update={"step": steady_profile(step_seconds).step, "request_ms": 0.0})
+    args = read_args(vllm_args)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    uvloop.run(serve(build_server(model, args, os.environ, timing), args, startup_seconds, fault))

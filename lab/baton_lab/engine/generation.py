@@ -1,0 +1,198 @@
+"""One request's way through a simulated rank, from claiming its KV cache to its last event."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+
+import msgspec
+import xxhash
+
+from baton_lab.engine.http import Connection
+from baton_lab.engine.model import Sequence
+from baton_lab.engine.rank import Rank, Watcher
+from baton_lab.engine.replies import Reply
+from baton_lab.engine.requests import ApiError, Json
+from baton_lab.engine.settings import Faults, Settings
+from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
+from baton_lab.engine.tokens import block_hashes, pack
+
+logger = logging.getLogger(__name__)
+
+_EVENTS_PER_WRITE = 64
+
+
+class Generation:
+    def __init__(
+        self,
+        reply: Reply,
+        rank: Rank,
+        channel: SideChannel,
+        settings: Settings,
+        faults: Faults,
+        on_misuse: Callable[[str], None],
+    ) -> None:
+        self._reply = reply
+        self._rank = rank
+        self._channel = channel
+        self._settings = settings
+        self._faults = faults
+        self._on_misuse = on_misuse
+        self._params = (settings.role and reply.body.kv_transfer_params) or {}
+        adapter = reply.model if reply.model in settings.adapters else ""
+        self._cache_seed = xxhash.xxh3_64_intdigest(repr((adapter, reply.body.cache_salt)).encode())
+        self._sequences: list[Sequence] = []
+        self._claim: Claim | None = None
+        self._leased: Json | None = None
+        self._error: ApiError | None = None
+        self._woken = asyncio.Event()
+
+    async def send(self, connection: Connection) -> None:
+        """Raises ApiError if the request fails before any of the reply has been sent."""
+        try:
+            await (self._stream(connection) if self._reply.body.stream else self._send_whole(connection))
+        finally:
+            if self._claim:
+                self._claim.close(notify=not self._rank.dead)
+            for sequence in self._sequences:
+                if not self._finished(sequence):
+                    self._rank.remove(sequence)
+
+    def abort(self) -> None:
+        """End the reply where it is, as vLLM does when it is told to stop."""
+        for sequence, output in zip(self._sequences, self._reply.outputs, strict=False):
+            self._rank.remove(sequence)
+            if not self._finished(sequence):
+                generated = self._rank.model.generated(sequence)
+                del output.tokens[generated:], output.texts[generated:]
+                output.finish_reason, output.stop_reason = "abort", None
+        self._woken.set()
+
+    async def _send_whole(self, connection: Connection) -> None:
+        await self._start()
+        while not self._over:
+            await self._wait()
+        self._count_cached_tokens()
+        first = self._sequences[0]
+        if first.lease and self._finished(first):
+            self._leased = self._channel.lease(first, self._digest, self._reply.id)
+        connection.send(200, msgspec.json.encode(self._reply.whole() | {"kv_transfer_params": self._leased}))
+
+    async def _stream(self, connection: Connection) -> None:
+        reply, begun = self._reply, False
+        connection.start_stream()
+        await connection.stream(reply.headed())
+        try:
+            await self._start()
+            sent, ended = [0] * len(self._sequences), set[int]()
+            while len(ended) < len(sent):
+                await self._wait()
+                events = itertools.chain(() if begun else reply.begin(), self._new_events(sent, ended))
+                begun = True
+                while batch := list(itertools.islice(events, _EVENTS_PER_WRITE)):
+                    await connection.stream(batch)
+        except ApiError as error:
+            await connection.stream([*(() if begun else reply.begin()), *reply.fail(error)], last=True)
+        else:
+            self._count_cached_tokens()
+            await connection.stream(reply.end(), last=True)
+
+    def _new_events(self, sent: list[int], ended: set[int]) -> Iterator[bytes]:
+        size = self._faults.tokens_per_event
+        for index, (sequence, output) in enumerate(zip(self._sequences, self._reply.outputs, strict=True)):
+            while index not in ended:
+                end = min(sent[index] + size, len(output.tokens))
+                if end > self._rank.model.generated(sequence):
+                    break
+                start, sent[index] = sent[index], end
+                if end == len(output.tokens):
+                    ended.add(index)
+                yield from self._reply.tokens(index, start, end)
+
+    async def _wait(self) -> None:
+        await self._woken.wait()
+        self._woken.clear()
+        if self._error:
+            raise self._error
+
+    async def _start(self) -> None:
+        try:
+            self._check_handoff()
+            if self._params.get("do_remote_prefill"):
+                self._claim = await Claim.open(self._params, self._digest, self._settings.revision, self._faults)
+        except MisuseError as error:
+            self._on_misuse(str(error))
+            raise ApiError(500, f"Misuse of the handoff (docs/vllm.md, section 1), {error}") from None
+        except TransferError as error:
+            if failure := self._transfer_failed(str(error)):
+                raise failure from None
+
+        settings, stream = self._settings, bool(self._reply.body.stream)
+        for output in self._reply.outputs:
+            tokens = output.prompt + output.tokens if settings.prefix_caching else []
+            sequence = Sequence(
+                len(output.prompt),
+                len(output.tokens),
+                block_hashes(tokens, settings.block_tokens, self._cache_seed),
+                lease=bool(self._params.get("do_remote_decode")),
+                pull=self._claim is not None,
+            )
+            self._sequences.append(sequence)
+            self._rank.add(sequence, Watcher(self._woken, stream, output.finish_reason, self._pulled, self._expired))
+
+    def _check_handoff(self) -> None:
+        body, params = self._reply.body, self._params
+        if "kv_transfer_params" in (body.vllm_xargs or {}):
+            raise MisuseError("rule 1: vllm_xargs holds kv_transfer_params")
+        if not (params.get("do_remote_prefill") or params.get("do_remote_decode")):
+            return
+        if (body.n or 1) > 1:
+            raise MisuseError("rule 4: a handoff with n > 1")
+        if len(self._reply.outputs) > 1:
+            raise MisuseError("rule 3: a handoff with a list of prompts")
+        if params.get("do_remote_prefill") and self._settings.role == "prefill":
+            raise MisuseError("rule 7: a kv_producer was asked to pull")
+        media = msgspec.json.encode(body.media).lower()
+        if b'"http://' in media or b'"https://' in media:
+            raise MisuseError("rule 8: a handoff with a remote media URL")
+
+    def _pulled(self) -> None:
+        if claim := self._claim:
+            if claim.broken:
+                self._error = self._transfer_failed("the source went away during the transfer")
+                if self._error:
+                    self._woken.set()
+            else:
+                self._rank.metrics.pulled(self._sequences[0])
+            claim.close(notify=True)
+
+    def _expired(self) -> None:
+        if self._leased:
+            self._channel.forget(self._leased)
+
+    def _transfer_failed(self, cause: str) -> ApiError | None:
+        """As in vLLM, only the log has the cause."""
+        logger.warning("KV transfer for %r failed: %s", self._reply.id, cause)
+        self._rank.metrics.failed_transfers += 1
+        if self._settings.recompute:
+            return None
+        self._rank.metrics.outcomes["error"] += 1
+        return ApiError(500, "Internal server error")
+
+    def _count_cached_tokens(self) -> None:
+        if self._settings.report_cached_tokens:
+            first = self._sequences[0]
+            cached = self._params.get("remote_prefill_cached_tokens") if first.pull else first.cached_tokens
+            self._reply.cached_tokens = cached
+
+    def _finished(self, sequence: Sequence) -> bool:
+        return self._rank.model.generated(sequence) == sequence.output_tokens
+
+    @property
+    def _over(self) -> bool:
+        pairs = zip(self._sequences, self._reply.outputs, strict=True)
+        return not self._error and all(self._rank.model.generated(s) == len(output.tokens) for s, output in pairs)
+
+    @property
+    def _digest(self) -> int:
+        return xxhash.xxh3_64_intdigest(pack(self._reply.outputs[0].prompt), self._cache_seed)

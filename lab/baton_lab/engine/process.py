@@ -1,0 +1,140 @@
+"""The simulated engine as a process that is started like `vllm serve`."""
+
+import argparse
+import asyncio
+import json
+import logging
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from baton_core.errors import BatonError, InputError
+from baton_core.names import SIDE_CHANNEL_PORT, Role
+from baton_core.timing import Profile
+from baton_lab.engine.server import SimulatedServer
+
+logger = logging.getLogger(__name__)
+
+_ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "decode"}
+# vLLM's handshake compares only the first three, but engines that differ in any of them must not be paired.
+_REVISION_FLAGS = ("dtype", "kv-cache-dtype", "revision", "quantization", "tokenizer", "chat-template")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+
+def read_args(args: Sequence[str]) -> argparse.Namespace:
+    """The flags of `vllm serve` that mean something to a simulation. The rest are ignored."""
+    parser = _Parser(allow_abbrev=False, add_help=False)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--served-model-name", nargs="+", default=[])
+    parser.add_argument("--lora-modules", nargs="+", default=[], type=_adapter_name)
+    parser.add_argument("--kv-transfer-config", type=_json_object, default={})
+    parser.add_argument("--data-parallel-size", type=_count, default=1)
+    parser.add_argument("--max-model-len", type=_count, default=131_072)
+    parser.add_argument("--max-num-seqs", type=_count)
+    parser.add_argument("--max-num-batched-tokens", type=_count)
+    parser.add_argument("--block-size", type=_count, default=16)
+    parser.add_argument("--num-gpu-blocks-override", type=_count)
+    parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--enable-prompt-tokens-details", action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--shutdown-timeout", type=float, default=0)
+    parser.add_argument("--api-key")
+    parser.add_argument("--headless", action="store_true")
+    for name in _REVISION_FLAGS:
+        parser.add_argument(f"--{name}")
+    dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), arg) for arg in args]
+    return parser.parse_known_args(dashed)[0]
+
+
+def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], profile: Profile) -> SimulatedServer:
+    connector = args.kv_transfer_config
+    if connector and connector.get("kv_role") not in _ROLES:
+        raise InputError(f"--kv-transfer-config: kv_role must be one of {', '.join(_ROLES)}")
+    limits = {
+        "max_sequences": args.max_num_seqs,
+        "max_batched_tokens": args.max_num_batched_tokens,
+        "kv_tokens": args.num_gpu_blocks_override and args.num_gpu_blocks_override * args.block_size,
+    }
+    names = args.served_model_name or [model]
+    return SimulatedServer(
+        _ROLES[connector["kv_role"]] if connector else None,
+        model=names[0],
+        aliases=tuple(names[1:]),
+        adapters=tuple(args.lora_modules),
+        revision=json.dumps([model, *(getattr(args, name.replace("-", "_")) for name in _REVISION_FLAGS)]),
+        profile=profile.model_copy(update={name: limit for name, limit in limits.items() if limit}),
+        ranks=args.data_parallel_size,
+        max_length=args.max_model_len,
+        block_tokens=args.block_size,
+        prefix_caching=args.enable_prefix_caching,
+        report_cached_tokens=args.enable_prompt_tokens_details,
+        lease_seconds=float(connector.get("kv_connector_extra_config", {}).get("kv_lease_duration", 30)),
+        recompute=connector.get("kv_load_failure_policy") == "recompute",
+        host=args.host,
+        port=args.port,
+        side_channel_host=env.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1"),
+        side_channel_port=_whole_number(env, "VLLM_NIXL_SIDE_CHANNEL_PORT", SIDE_CHANNEL_PORT),
+        keep_alive_seconds=_whole_number(env, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5),
+        api_key=args.api_key or env.get("VLLM_API_KEY"),
+    )
+
+
+async def serve(server: SimulatedServer, args: argparse.Namespace, startup_seconds: float, fault: str | None) -> None:
+    """Run until SIGTERM or SIGINT."""
+    stopping = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    stopped = asyncio.create_task(stopping.wait())
+    await asyncio.wait([stopped], timeout=startup_seconds)
+    if stopping.is_set():
+        return
+    if fault == "start":
+        raise BatonError("the simulated engine failed to start, as --fault asked")
+    if args.headless:
+        logger.info("Simulating a worker of an engine that spans several nodes. It serves no HTTP.")
+        await stopped
+        return
+    try:
+        await server.start()
+    except (OSError, OverflowError) as error:
+        await server.close()
+        raise BatonError(f"cannot listen: {error}") from None
+    server.faults.transfers = fault == "transfers"
+    if fault == "side-channel":
+        await server.close_side_channel()
+    logger.info(
+        "Simulating %s with the profile %s at %s", server.settings.model, server.settings.profile.name, server.url
+    )
+    await stopped
+    await server.shut_down(args.shutdown_timeout)
+
+
+def _count(text: str) -> int:
+    """A number as vLLM reads it, where 8k is 8,000 and 8K is 8,192."""
+    match = re.fullmatch(r"([1-9][0-9]*)([kKmM]?)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
+    return int(match[1]) * {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[match[2]]
+
+
+def _whole_number(env: Mapping[str, str], name: str, default: int) -> int:
+    text = env.get(name) or str(default)
+    if not text.isdecimal():
+        raise InputError(f"{name}: {text!r} is not a whole number")
+    return int(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(text))
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError("must be a JSON object") from None
+
+
+def _adapter_name(text: str) -> str:
+    return str(_json_object(text).get("name")) if text.startswith("{") else text.partition("=")[0]

@@ -1,0 +1,211 @@
+"""Replies to completions and chat requests, shaped and chunked as vLLM's are."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterator
+from functools import cached_property
+
+import msgspec
+
+from baton_lab.engine.language import Output, logprob
+from baton_lab.engine.requests import ApiError, Body, Json
+from baton_lab.engine.tokens import Detokenizer, decode
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+class Reply:
+    """One request's reply. A stream is `headed`, `begin`, `tokens` many times, and `end` or `fail`."""
+
+    id_prefix = "chatcmpl-"
+
+    def __init__(self, body: Body, request_id: str | None, model: str, outputs: list[Output]) -> None:
+        self.body = body
+        self.id = self.id_prefix + (request_id or secrets.token_hex(8))
+        self.model = model
+        self.outputs = outputs
+        self.created = int(time.time())
+        self.cached_tokens: int | None = None
+        self.prompt_tokens = sum(len(output.prompt) for output in outputs[:: body.n or 1])
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(output.tokens) for output in self.outputs)
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def headed(self) -> Iterator[bytes]:
+        """The events that follow the headers at once."""
+        return iter(())
+
+    def begin(self) -> Iterator[bytes]:
+        """The events that wait for the engine's first step, even one that fails."""
+        return iter(())
+
+    def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
+        """The events that carry these tokens of one choice."""
+        raise NotImplementedError
+
+    def end(self) -> Iterator[bytes]:
+        raise NotImplementedError
+
+    def fail(self, error: ApiError) -> Iterator[bytes]:
+        yield event({"error": error.detail})
+        yield DONE
+
+
+class _ChoicesReply(Reply):
+    """What completions and chat share."""
+
+    chunk_object: str
+
+    def end(self) -> Iterator[bytes]:
+        if self.body.stream_options and self.body.stream_options.include_usage:
+            yield event(self._envelope(self.chunk_object, []) | {"usage": self._usage()})
+        yield DONE
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
+
+    def _chunk(self, choice: Json, sent: int, **fields: object) -> bytes:
+        options = self.body.stream_options
+        if options and options.include_usage and options.continuous_usage_stats:
+            fields["usage"] = _counts(len(self.outputs[choice["index"]].prompt), sent)
+        return event(self._envelope(self.chunk_object, [choice]) | fields)
+
+    def _usage(self) -> Json:
+        details = None if self.cached_tokens is None else {"cached_tokens": self.cached_tokens}
+        return _counts(self.prompt_tokens, self.output_tokens) | {"prompt_tokens_details": details}
+
+    def _ids(self, tokens: list[int]) -> list[int] | None:
+        return tokens if self.body.return_token_ids else None
+
+    def _spell(self, tokens: list[int]) -> list[str]:
+        """Tokens as logprobs show them. A character belongs to the token that completes it."""
+        if self.body.return_tokens_as_token_ids:
+            return [f"token_id:{token}" for token in tokens]
+        return list(map(Detokenizer().add, tokens))
+
+
+def _counts(prompt_tokens: int, output_tokens: int) -> Json:
+    total = prompt_tokens + output_tokens
+    return {"prompt_tokens": prompt_tokens, "total_tokens": total, "completion_tokens": output_tokens}
+
+
+class CompletionReply(_ChoicesReply):
+    id_prefix = "cmpl-"
+    chunk_object = "text_completion"
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, 0, len(output.tokens)) for index, output in enumerate(self.outputs)]
+        return self._envelope("text_completion", choices) | {"usage": self._usage()}
+
+    def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
+        yield self._chunk(self._choice(index, start, end), end)
+
+    def _choice(self, index: int, start: int, end: int) -> Json:
+        output, body = self.outputs[index], self.body
+        finished = end == len(output.tokens)
+        text = "" if body.limit == 0 else "".join(output.texts[start:end])
+        if body.echo and start == 0 and not body.return_token_ids:
+            text = decode(output.prompt) + text
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": None if body.logprobs is None else self._logprobs(index, start, end),
+            "finish_reason": output.finish_reason if finished else None,
+            "stop_reason": output.stop_reason if finished else None,
+            "prompt_token_ids": self._ids(output.prompt) if start == 0 else None,
+            "token_ids": self._ids(output.tokens[start:end]),
+        }
+
+    def _logprobs(self, index: int, start: int, end: int) -> Json:
+        echoed = len(self.outputs[index].prompt) if self.body.echo else 0
+        window = slice(start and start + echoed, end + echoed)
+        return {name: column[window] for name, column in self._logprob_columns[index].items()}
+
+    @cached_property
+    def _logprob_columns(self) -> list[Json]:
+        columns = []
+        for output in self.outputs:
+            tokens = output.prompt + output.tokens if self.body.echo else output.tokens
+            texts, values = self._spell(tokens), [logprob(token) for token in tokens]
+            skipped = [None] if self.body.echo else []  # nothing predicts a prompt's first token
+            tops = [{text: value} for text, value in zip(texts, values, strict=True)]
+            columns.append(
+                {
+                    "text_offset": list(itertools.accumulate(map(len, texts[:-1]), initial=0)),
+                    "token_logprobs": [*skipped, *values[len(skipped) :]],
+                    "tokens": texts,
+                    "top_logprobs": [*skipped, *tops[len(skipped) :]],
+                }
+            )
+        return columns
+
+
+class ChatReply(_ChoicesReply):
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self) -> Json:
+        choices = []
+        for index, output in enumerate(self.outputs):
+            message: Json = {"role": "assistant", "content": self._echo + output.text}
+            if self._tool:
+                message |= {"content": None, "tool_calls": [self._call(output.text)]}
+            choices.append(self._choice(index, 0, len(output.tokens), message=message))
+        prompt = self._ids(self.outputs[0].prompt)
+        return self._envelope("chat.completion", choices) | {"usage": self._usage(), "prompt_token_ids": prompt}
+
+    def begin(self) -> Iterator[bytes]:
+        for index, output in enumerate(self.outputs):
+            choice = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
+            yield self._chunk(choice | {"finish_reason": None}, 0, prompt_token_ids=self._ids(output.prompt))
+        for index in range(len(self.outputs) if self._echo else 0):
+            choice = {"index": index, "delta": {"content": self._echo}, "logprobs": None}
+            yield self._chunk(choice | {"finish_reason": None}, 0)
+
+    def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
+        text = "".join(self.outputs[index].texts[start:end])
+        delta: Json = {"content": text}
+        if self._tool:
+            call = self._call(text) if start == 0 else {"function": {"arguments": text}}
+            delta = {"tool_calls": [call | {"index": 0}]}
+        yield self._chunk(self._choice(index, start, end, delta=delta), end)
+
+    def _choice(self, index: int, start: int, end: int, **content: Json) -> Json:
+        output = self.outputs[index]
+        logprobs = {"content": self._logprobs[index][start:end]} if self.body.logprobs else None
+        choice: Json = {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
+        if end == len(output.tokens):
+            called = self._tool and output.finish_reason == "stop" and not isinstance(self.body.tool_choice, dict)
+            choice["finish_reason"] = "tool_calls" if called else output.finish_reason
+            choice["stop_reason"] = output.stop_reason
+        choice["token_ids"] = self._ids(output.tokens[start:end])
+        return choice
+
+    def _call(self, arguments: str) -> Json:
+        function = {"name": (self._tool or {}).get("name"), "arguments": arguments}
+        return {"id": f"chatcmpl-tool-{secrets.token_hex(8)}", "type": "function", "function": function}
+
+    @cached_property
+    def _tool(self) -> Json | None:
+        return self.body.tool
+
+    @cached_property
+    def _echo(self) -> str:
+        last = (self.body.messages or [{}])[-1]
+        return str(last.get("content") or "") if self.body.echo and last.get("role") == "assistant" else ""
+
+    @cached_property
+    def _logprobs(self) -> list[list[Json]]:
+        def entry(token: int, text: str) -> Json:
+            own = {"token": text, "logprob": logprob(token), "bytes": list(text.encode())}
+            return own | {"top_logprobs": [own] if self.body.top_logprobs else []}
+
+        return [list(map(entry, output.tokens, self._spell(output.tokens))) for output in self.outputs]

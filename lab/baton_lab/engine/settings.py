@@ -1,0 +1,46 @@
+"""How one simulated server is set up, and the faults that it can be told to show."""
+
+from dataclasses import dataclass, field
+
+from baton_core.names import Role
+from baton_core.timing import Profile, steady_profile
+from baton_lab.engine.model import LEASE_SECONDS
+
+
+@dataclass(frozen=True)
+class Settings:
+    role: Role | None  # None: no KV connector
+    model: str = "sim"
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    revision: str = ""  # KV cache moves only between engines that agree on it
+    profile: Profile = field(default_factory=steady_profile)
+    ranks: int = 1
+    max_length: int = 131_072
+    block_tokens: int = 16
+    prefix_caching: bool = True
+    report_cached_tokens: bool = True
+    lease_seconds: float = LEASE_SECONDS
+    recompute: bool = False  # after a failed transfer, instead of failing the request
+    host: str = "127.0.0.1"
+    port: int = 0
+    side_channel_host: str = "127.0.0.1"
+    side_channel_port: int = 0  # of rank 0; with 0, each rank takes any free port
+    keep_alive_seconds: float | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def longest_request(self) -> int:
+        return min(self.max_length, self.profile.kv_tokens)
+
+
+@dataclass
+class Faults:
+    """Each may be switched at any time."""
+
+    transfers: bool = False  # every transfer to or from this server fails
+    transfers_from: set[int] = field(default_factory=set)  # transfers fail from the servers with these HTTP ports
+    frozen_metrics: bool = False  # the page stays as it was last read
+    cut_after_bytes: int | None = None  # the next reply that the engine decodes ends there, headers included
+    poison: str | None = None  # a request that holds this text kills the server
+    tokens_per_event: int = 1  # vLLM merges tokens into one event when its API server falls behind

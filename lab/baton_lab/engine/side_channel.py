@@ -1,0 +1,181 @@
+"""Stands in for NIXL: one engine claims another's lease over TCP.
+
+No KV cache is sent. The source instead checks what vLLM takes on trust, that the lease is alive and holds the very
+prompt of the engine that pulls it (docs/vllm.md, section 1). A conversation is lines of JSON:
+
+    puller: {"params": ..., "revision": ..., "prompt": a digest, or null to release the lease unread}
+    source: {"port": its HTTP port}, or {"failure": why}, or {"misuse": which rule}
+    puller: an empty line, once the transfer has ended. Until then, the source keeps renewing the lease.
+"""
+
+import asyncio
+import contextlib
+import secrets
+import uuid
+from dataclasses import dataclass
+
+import msgspec
+
+from baton_lab.engine.model import Sequence
+from baton_lab.engine.rank import Rank
+from baton_lab.engine.requests import Json
+from baton_lab.engine.settings import Faults, Settings
+
+HANDSHAKE_SECONDS = 5.0
+_LONGEST_LINE_BYTES = 1 << 24
+_GREETING = b"\xff" + bytes(8) + b"\x7f"  # ZeroMQ's, by which `baton doctor` knows a side channel
+
+
+class TransferError(Exception):
+    """The KV cache did not arrive, through nobody's mistake."""
+
+
+class MisuseError(Exception):
+    """The caller broke a rule of the handoff. vLLM would crash, or answer with wrong text."""
+
+
+@dataclass
+class _Lease:
+    sequence: Sequence
+    digest: int
+    params: Json
+
+
+class SideChannel:
+    """The end that holds one rank's leases."""
+
+    def __init__(self, rank: Rank, index: int, settings: Settings, faults: Faults) -> None:
+        self.port = settings.side_channel_port and settings.side_channel_port + index
+        self.http_port = 0
+        self.answering = asyncio.Event()
+        self.answering.set()
+        self._rank = rank
+        self._settings = settings
+        self._faults = faults
+        self._engine_id = f"{uuid.uuid4()}_dp{index}" if settings.ranks > 1 else str(uuid.uuid4())
+        self._leases: dict[str, _Lease] = {}
+        self._listener: asyncio.Server | None = None
+        self._conversations: set[asyncio.Task[None]] = set()
+
+    async def open(self) -> None:
+        host = self._settings.side_channel_host
+        self._listener = await asyncio.start_server(self._accept, host, self.port, limit=_LONGEST_LINE_BYTES)
+        self.port = self._listener.sockets[0].getsockname()[1]
+
+    async def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        for conversation in self._conversations:
+            conversation.cancel()
+        await asyncio.gather(*self._conversations, return_exceptions=True)
+
+    def lease(self, sequence: Sequence, digest: int, reply_id: str) -> Json:
+        """The `kv_transfer_params` with which to claim a finished prefill step."""
+        blocks = -(-sequence.prompt_tokens // self._settings.block_tokens)
+        params: Json = {
+            "do_remote_prefill": True,
+            "do_remote_decode": False,
+            "remote_block_ids": [list(range(1, blocks + 1))],
+            "remote_engine_id": self._engine_id,
+            "remote_request_id": f"{reply_id}-{secrets.token_hex(4)}",
+            "remote_host": self._settings.side_channel_host,
+            "remote_port": self.port,
+            "tp_size": self._settings.profile.gpus,
+            "dcp_size": 1,
+            "pp_size": 1,
+            "remote_num_tokens": sequence.prompt_tokens,
+            "remote_blocks_expiry_time": None,
+            "transfer_mode": "pull",
+            "remote_prefill_cached_tokens": sequence.cached_tokens,
+        }
+        self._leases[params["remote_request_id"]] = _Lease(sequence, digest, params)
+        return params
+
+    def forget(self, params: Json) -> None:
+        self._leases.pop(params["remote_request_id"], None)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        conversation = asyncio.create_task(self._converse(reader, writer))
+        self._conversations.add(conversation)
+        conversation.add_done_callback(self._conversations.discard)
+        conversation.add_done_callback(lambda _: writer.close())
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.DecodeError):
+            await self.answering.wait()
+            writer.write(_GREETING)
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
+                claim = msgspec.json.decode(await reader.readline())
+            answer = self._check(claim) or {"port": self.http_port}
+            lease = self._leases.get(claim["params"]["remote_request_id"])
+            writer.write(msgspec.json.encode(answer) + b"\n")
+            if lease and "port" in answer and (claim["prompt"] is None or await self._transfer(lease, reader)):
+                self.forget(lease.params)
+                self._rank.remove(lease.sequence)
+
+    def _check(self, claim: Json) -> Json | None:
+        params, reading = claim["params"], claim["prompt"] is not None
+        if params["remote_engine_id"] != self._engine_id:
+            return {"failure": "the engine that held the lease has restarted"}
+        if claim["revision"] != self._settings.revision:
+            return {"misuse": "rule 6: the two engines are of different revisions"}
+        self._rank.step()
+        lease = self._leases.get(params["remote_request_id"])
+        if lease is None:
+            self._rank.metrics.late_notifications += 1
+            return {"misuse": "rule 2: the lease has expired or has been used"}
+        if reading and not lease.params.items() <= params.items():
+            return {"misuse": "rule 5: kv_transfer_params were changed on their way"}
+        if reading and claim["prompt"] != lease.digest:
+            return {"misuse": "rules 1, 5 and 8: the blocks hold another prompt, adapter or cache_salt"}
+        return {"failure": "transfers are switched off"} if reading and self._faults.transfers else None
+
+    async def _transfer(self, lease: _Lease, reader: asyncio.StreamReader) -> bool:
+        """Whether the puller gave notice. If it dies instead, the lease is left to expire."""
+        seconds = self._settings.lease_seconds
+        while True:
+            self._rank.model.renew(lease.sequence, self._rank.now, seconds * 2 / 3)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds / 6):
+                    return bool(await reader.readline())
+
+
+class Claim:
+    """The end that pulls."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def open(cls, params: Json, digest: int | None, revision: str, faults: Faults) -> "Claim":
+        """Claim a lease in order to read it, or with no digest, to release it."""
+        needed = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+        if not all(params.get(name) for name in needed):
+            raise MisuseError("rule 5: kv_transfer_params are incomplete")
+        with contextlib.ExitStack() as on_error:
+            try:
+                async with asyncio.timeout(HANDSHAKE_SECONDS):
+                    reader, writer = await asyncio.open_connection(str(params["remote_host"]), params["remote_port"])
+                    on_error.callback(writer.close)
+                    writer.write(
+                        msgspec.json.encode({"params": params, "revision": revision, "prompt": digest}) + b"\n"
+                    )
+                    answer = msgspec.json.decode((await reader.readline()).removeprefix(_GREETING))
+            except (OSError, msgspec.DecodeError) as error:
+                raise TransferError(f"the side channel did not answer ({type(error).__name__})") from None
+            if "misuse" in answer:
+                raise MisuseError(answer["misuse"])
+            if "failure" in answer or faults.transfers or answer["port"] in faults.transfers_from:
+                raise TransferError(answer.get("failure", "transfers are switched off"))
+            on_error.pop_all()
+        return cls(reader, writer)
+
+    @property
+    def broken(self) -> bool:
+        return self._reader.at_eof() or self._reader.exception() is not None
+
+    def close(self, *, notify: bool) -> None:
+        if notify and not self._writer.is_closing():
+            self._writer.write(b"\n")
+        self._writer.close()

@@ -1,0 +1,137 @@
+import asyncio
+import json
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from baton_core.timing import steady_profile
+from baton_lab.engine.language import expected_reply
+from tests.lab.engine.contract import CHAT, COMPLETIONS, asking, choices, streamed_text, text_of
+from tests.lab.engine.test_handoff import BODY, until
+
+ENDLESS = BODY | {"max_tokens": 10_000}
+SLOW = steady_profile(0.005)
+
+
+@pytest.mark.parametrize(("tokens_per_event", "event_count"), [(1, 202), (3, 69)])
+async def test_a_stream_carries_the_expected_reply(start, tokens_per_event, event_count):
+    engine, body = await start(None), asking(CHAT, "Hello") | {"max_tokens": 200}
+    engine.server.faults.tokens_per_event = tokens_per_event
+    events = await engine.stream(CHAT, **body)
+
+    assert streamed_text(events) == expected_reply(CHAT, body).text == text_of(await engine.ask(CHAT, **body))
+    assert len(events) == event_count
+    assert engine.server.received[-1].body == body | {"model": "sim"}
+
+
+async def test_a_chat_with_tools_streams_a_call(start):
+    tool = {"type": "function", "function": {"name": "find", "parameters": {"properties": {"q": {"type": "string"}}}}}
+    _, *deltas = choices(await (await start(None)).stream(CHAT, **asking(CHAT, "Hello"), tools=[tool]))
+    calls = [choice["delta"]["tool_calls"][0]["function"] for choice in deltas]
+
+    assert (calls[0]["name"], deltas[-1]["finish_reason"]) == ("find", "tool_calls")
+    assert list(json.loads("".join(call["arguments"] for call in calls))) == ["q"]
+
+
+async def test_killing_resets_streams_and_a_restart_has_a_cold_cache(start):
+    engine, body = await start("decode", profile=SLOW), {"prompt": "word" * 100, "max_tokens": 1}
+    await engine.ask(COMPLETIONS, **body)
+    with pytest.raises(httpx.TransportError):
+        async with engine.open(COMPLETIONS, **ENDLESS) as response:
+            await engine.server.kill()
+            await response.aread()
+    with pytest.raises(httpx.ConnectError):
+        await engine.http.get("/health")
+
+    await engine.server.start()
+    assert (await engine.ask(COMPLETIONS, **body))["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+async def test_a_stalled_engine_looks_healthy_and_goes_on_when_resumed(start):
+    engine = await start(None)
+    engine.server.stall()
+    reply = asyncio.create_task(engine.ask(COMPLETIONS, **BODY))
+    await until(lambda: engine.server.in_flight)
+
+    assert (await engine.metric("num_requests_running"), reply.done()) == (1, False)
+    engine.server.stall(everything=True)
+    with pytest.raises(httpx.ReadTimeout):
+        await engine.http.get("/health", timeout=httpx.Timeout(20, read=0.05))
+    engine.server.resume()
+    assert text_of(await reply) == expected_reply(COMPLETIONS, BODY).text
+
+
+async def test_frozen_metrics_stay_as_they_were(start):
+    engine = await start(None)
+    page = await engine.page()
+    engine.server.faults.frozen_metrics = True
+    await engine.ask(COMPLETIONS, **BODY)
+
+    assert await engine.page() == page
+
+
+async def test_one_reply_can_be_cut_at_any_byte(start):
+    engine = await start(None)
+    engine.server.faults.cut_after_bytes = 200
+    reader, writer = await asyncio.open_connection("127.0.0.1", engine.server.port)
+    body = json.dumps(BODY | {"stream": True}).encode()
+    writer.write(b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+
+    assert len(await reader.read()) == 200
+    writer.close()
+    assert (await engine.stream(COMPLETIONS, **BODY))[-1] == "[DONE]"
+
+
+async def test_a_poisonous_prompt_kills_the_server(start):
+    engine = await start(None)
+    engine.server.faults.poison = "tower"
+    with pytest.raises(httpx.TransportError):
+        await engine.post(COMPLETIONS, **BODY)
+
+    assert not engine.server.alive
+
+
+async def test_shutting_down_refuses_new_requests_and_finishes_old_ones(start):
+    engine = await start(None)
+    engine.server.stall()
+    reply = asyncio.create_task(engine.ask(COMPLETIONS, **BODY))
+    await until(lambda: engine.server.in_flight)
+    stopping = asyncio.create_task(engine.server.shut_down(60))
+
+    assert (await engine.http.get("/health")).status_code == 200
+    assert (await engine.post(COMPLETIONS, **BODY)).status_code == 500
+    engine.server.resume()
+    assert (await reply)["choices"][0]["finish_reason"] == "length"
+    await stopping
+
+
+async def test_a_stream_that_outlasts_the_shutdown_timeout_is_aborted(start):
+    engine = await start(None, profile=SLOW)
+    events = asyncio.create_task(engine.stream(COMPLETIONS, **ENDLESS))
+    await until(lambda: engine.server.held_blocks > 1)
+    await engine.server.shut_down(0)
+
+    assert choices(await events)[-1]["finish_reason"] == "abort"
+
+
+async def test_the_api_key_guards_only_the_v1_routes(start):
+    engine = await start(None, api_key="secret")
+
+    assert (await engine.post(COMPLETIONS, **BODY)).json() == {"error": "Unauthorized"}
+    await engine.ask(COMPLETIONS, **BODY, headers={"authorization": "Bearer secret"})
+    await engine.ask("/tokenize", prompt="a")
+
+
+async def test_embeddings_depend_only_on_their_input(start):
+    reply = await (await start(None)).ask("/v1/embeddings", input=["one", "two", "one"])
+    one, two, again = (item["embedding"] for item in reply["data"])
+
+    assert one == again != two
+
+
+async def test_prometheus_can_read_the_metrics_whatever_the_models_name(start):
+    engine = await start("decode", model='a "b"\\\n', ranks=2)
+    families = {family.name: family for family in text_string_to_metric_families((await engine.page()).decode())}
+
+    assert [s.labels["model_name"] for s in families["vllm:num_requests_running"].samples] == ['a "b"\\\n'] * 2
