@@ -13,6 +13,7 @@ from baton_core.autoscaling import Autoscaling, AutoscalingStatus, Decision, Rol
 from baton_core.names import ROLES, Role
 from baton_core.pool import PoolSpec
 from baton_core.schema import format_duration
+from baton_operator.autoscaling.forecast import RECENT_PERIODS
 from baton_operator.autoscaling.history import History, Period, demand_of
 from baton_operator.autoscaling.limits import Counts, Limits
 from baton_operator.autoscaling.policy import Need, Policy, Situation
@@ -83,8 +84,9 @@ class Autoscaler:
         holds = {
             role: () if asleep else holds_after(status.role(role), wanted[role], now, window_seconds) for role in ROLES
         }
-        # Nothing shrinks on the first snapshot of a process, since the status may be hours old.
-        held = {role: holds[role][0].replicas if holds[role] else 0 for role in ROLES} if period else current
+        held = {role: holds[role][0].replicas if holds[role] else 0 for role in ROLES}
+        if len(self._history.periods) < RECENT_PERIODS:
+            held = current  # a new process measures before it shrinks, since the status may be hours old
         loads = {role: needs[role].load for role in ROLES}
         goal = wanted if asleep else limits.fit(wanted, held, current, loads)
         targets = goal if settings.recommend_only else limits.grant(goal, current, snapshot)

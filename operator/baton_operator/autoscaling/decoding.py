@@ -12,8 +12,9 @@ import numpy as np
 
 from baton_operator.autoscaling.history import Steps
 
-# Until the batch size has varied, assume that half of a step is fixed. This is that guess's weight beside the data's.
-_GUESS_WEIGHT = 2e-4
+# Until the batch size has varied, guess that a request adds this share of the fixed time, as is usual on a GPU.
+_GUESSED_SHARE = 0.02
+_GUESS_WEIGHT = 2e-4  # beside the data's weight of 1
 
 
 class StepCost(NamedTuple):
@@ -27,9 +28,10 @@ def fit_step_cost(steps: Sequence[Steps]) -> StepCost:
         return StepCost()
     total = sum(step.tokens for step in steps)
     mean_seconds = sum(step.seconds * step.tokens for step in steps) / total
+    mean_decoding = sum(step.decoding * step.tokens for step in steps) / total
     # Prompts that a decode engine reads itself lengthen its steps too, and must not be charged to decoding.
     terms = np.array([(1.0, step.decoding, step.prompt_tokens) for step in steps] + [(1.0, 0.0, 0.0)])
-    seconds = np.array([step.seconds for step in steps] + [mean_seconds / 2])
+    seconds = np.array([step.seconds for step in steps] + [mean_seconds / (1 + _GUESSED_SHARE * mean_decoding)])
     weights = np.sqrt([step.tokens / total for step in steps] + [_GUESS_WEIGHT])
     fixed, token, _ = np.linalg.lstsq(terms * weights[:, None], seconds * weights, rcond=None)[0]
     return StepCost(max(0.0, float(fixed)), max(0.0, float(token)), mean_seconds)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from baton_operator.autoscaling.history import KEPT_PERIODS, Period
 
 RECENT_PERIODS = 3
-_SEGMENT_PERIODS = KEPT_PERIODS // 4
+STEADY_PERIODS = 24
 # The mean load of n requests of mixed lengths is off by about 1.5 / sqrt(n) of itself. This allows for twice that.
 _CHANCE = 3.0
 
@@ -24,13 +24,13 @@ class Forecast(NamedTuple):
     ahead: float
 
 
-def forecast(periods: Sequence[Period], measure: Measure, lead_seconds: float) -> Forecast:
+def forecast(periods: Sequence[Period], measure: Measure, lead_periods: float) -> Forecast:
     level = max(
-        measure(periods),
-        _at_least(periods[-2 * _SEGMENT_PERIODS :], measure),
+        measure(periods[-STEADY_PERIODS:]),
+        _at_least(periods[-STEADY_PERIODS // 2 :], measure),
         _at_least(periods[-RECENT_PERIODS:], measure),
     )
-    return Forecast(level, max(level, _extrapolated(periods, measure, lead_seconds)))
+    return Forecast(level, max(level, _extrapolated(periods, measure, lead_periods)))
 
 
 def _at_least(periods: Sequence[Period], measure: Measure) -> float:
@@ -38,13 +38,14 @@ def _at_least(periods: Sequence[Period], measure: Measure) -> float:
     return measure(periods) / (1 + _CHANCE / math.sqrt(requests)) if requests else 0.0
 
 
-def _extrapolated(periods: Sequence[Period], measure: Measure, lead_seconds: float) -> float:
+def _extrapolated(periods: Sequence[Period], measure: Measure, lead_periods: float) -> float:
     """Carries on the least of three successive rises. A jump shows in two at most, so it is not taken for a trend."""
-    if len(periods) < KEPT_PERIODS:
+    # Each rise is measured over about as long as it is carried on, or its noise would be multiplied.
+    length = min(max(round(lead_periods), STEADY_PERIODS // 4), KEPT_PERIODS // 4)
+    if len(periods) < 4 * length:
         return 0.0
-    segments = [periods[start : start + _SEGMENT_PERIODS] for start in range(0, KEPT_PERIODS, _SEGMENT_PERIODS)]
-    levels = [measure(segment) for segment in segments]
+    levels = [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)]
     rise = min(later - earlier for earlier, later in pairwise(levels))
     if rise <= 0:
         return 0.0
-    return levels[-1] + rise * (0.5 + lead_seconds / sum(period.seconds for period in segments[-1]))
+    return levels[-1] + rise * (0.5 + min(lead_periods / length, 1.5))

@@ -8,7 +8,7 @@ from baton_core.metrics import Sample
 from baton_core.names import ROLES, Role
 from baton_operator.autoscaling.snapshot import Snapshot
 
-KEPT_PERIODS = 24
+KEPT_PERIODS = 400
 
 
 @dataclass(frozen=True, slots=True)

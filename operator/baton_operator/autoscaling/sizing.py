@@ -6,11 +6,12 @@ engines take to start.
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from baton_core.names import Role
 from baton_operator.autoscaling.decoding import fit_step_cost
-from baton_operator.autoscaling.forecast import RECENT_PERIODS, Forecast, Measure, forecast
-from baton_operator.autoscaling.history import KEPT_PERIODS, Period, demand_of
+from baton_operator.autoscaling.forecast import RECENT_PERIODS, STEADY_PERIODS, Forecast, Measure, forecast
+from baton_operator.autoscaling.history import Period, demand_of
 from baton_operator.autoscaling.policy import Need, Situation
 
 _FULL = 0.8  # the share of a decode engine's KV cache or batch that is planned for
@@ -19,7 +20,16 @@ _LEAST_STEP_SHARE = 0.2  # bounds the answer when even an empty step misses the 
 _QUEUE_MARGIN = 4.0  # waits fall off exponentially with spare engines; exp(-4) of requests wait too long
 _SHRINK_BELOW = 0.9  # an engine goes only if the rest would be this full at most, so that noise cannot bring it back
 _MOST_HIDDEN = 4.0  # the most by which decode load is scaled up for requests that have not reached it
-_LESSON_PERIODS = 15 * KEPT_PERIODS
+_STUCK_PERIODS = 2 * RECENT_PERIODS
+_LESSON_PERIODS = 360
+
+
+class _Estimate(NamedTuple):
+    """In engines."""
+
+    load: float
+    backlog: float
+    reason: str
 
 
 class DemandPolicy:
@@ -27,9 +37,9 @@ class DemandPolicy:
         self._lessons: dict[Role, tuple[float, float]] = {}  # how far a role's estimate fell short, and until when
 
     def __call__(self, situation: Situation, role: Role) -> Need:
-        load, reason = _prefill(situation) if role == "prefill" else _decode(situation)
+        load, backlog, reason = _prefill(situation) if role == "prefill" else _decode(situation)
         now, ready = situation.snapshot.now, len(situation.snapshot.of(role, "ready"))
-        if load <= ready and (wait_seconds := _stuck_seconds(situation, role)):
+        if load + backlog <= ready and (wait_seconds := _stuck_seconds(situation, role)):
             # The estimate is wrong. Remember by how much, or the new engine would soon look surplus.
             if load:
                 self._lessons[role] = (ready + 0.5) / load, now + _LESSON_PERIODS * situation.settings.interval
@@ -39,25 +49,27 @@ class DemandPolicy:
         if now < until:
             load *= min(factor, _MOST_HIDDEN)
             reason += ", and requests have lately queued at such a load"
-        replicas = max(math.ceil(load), min(situation.wanted[role], math.ceil(load / _SHRINK_BELOW)))
-        return Need(replicas, load, f"{reason}; with headroom, that takes {load:.1f} engines")
+        engines = load + backlog
+        replicas = max(math.ceil(engines), min(situation.wanted[role], math.ceil(engines / _SHRINK_BELOW)))
+        return Need(replicas, load, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines")
 
 
-def _prefill(situation: Situation) -> tuple[float, str]:
+def _prefill(situation: Situation) -> _Estimate:
     role: Role = "prefill" if situation.spec.disaggregated else "decode"
     busy = _forecast(situation, role, _prefill_engines)
-    requests = sum(period.requests for period in situation.periods)
-    prompt_seconds = sum(period.prefill_seconds for period in situation.periods) / max(requests, 1)
+    periods = situation.periods[-STEADY_PERIODS:]
+    requests = sum(period.requests for period in periods)
+    prompt_seconds = sum(period.prefill_seconds for period in periods) / max(requests, 1)
     slack_seconds = max(situation.spec.objectives.ttft - prompt_seconds, prompt_seconds)
     spare = min(_QUEUE_MARGIN * prompt_seconds / slack_seconds, math.sqrt(busy.ahead))
     waiting_seconds = demand_of(situation.snapshot).prefill_waiting_seconds
-    load = busy.ahead + spare + waiting_seconds / _catch_up_seconds(situation, role)
+    backlog = waiting_seconds / _catch_up_seconds(situation, role)
     reason = f"prompts keep {busy.now:.1f} engines busy{_trend(situation, role, busy)}"
-    return load, f"{reason}, and {waiting_seconds:.0f} s of them are waiting"
+    return _Estimate(busy.ahead + spare, backlog, f"{reason}, and {waiting_seconds:.0f} s of them are waiting")
 
 
-def _decode(situation: Situation) -> tuple[float, str]:
-    spec, periods = situation.spec, situation.periods
+def _decode(situation: Situation) -> _Estimate:
+    spec, periods = situation.spec, situation.periods[-STEADY_PERIODS:]
     cost = fit_step_cost([steps for period in periods for steps in period.steps])
     share = max(1 - cost.fixed_seconds / (_STEP_TARGET * spec.objectives.tpot), _LEAST_STEP_SHARE)
     seats = (spec.decode.max_sequences or math.inf) * spec.decode.data_parallel
@@ -76,20 +88,21 @@ def _decode(situation: Situation) -> tuple[float, str]:
     need = _forecast(situation, "decode", offered)
     last = periods[-1]
     request_seconds = served(periods) * _seconds(periods) / _admitted(periods)
-    load = need.ahead + last.queued["decode"] * request_seconds / _catch_up_seconds(situation, "decode")
+    backlog = last.queued["decode"] * request_seconds / _catch_up_seconds(situation, "decode")
     reason = (
         f"{last.decoding:.0f} requests are decoding and {last.queued['decode']:.0f} waiting, "
         f"with {demand_of(situation.snapshot).decode_kv_tokens:,.0f} KV tokens in use and "
         f"steps of {cost.mean_seconds * 1000:.0f} ms against an objective of {spec.objectives.tpot * 1000:.0f} ms"
         f"{_trend(situation, 'decode', need)}"
     )
-    return (load, reason) if spec.disaggregated else max((load, reason), _prefill(situation))
+    estimate = _Estimate(need.ahead, backlog, reason)
+    return estimate if spec.disaggregated else max(estimate, _prefill(situation), key=lambda e: e.load + e.backlog)
 
 
 def _stuck_seconds(situation: Situation, role: Role) -> float:
     """The wait in a role's queue, if it has stayed over the TTFT objective and no engine is coming to help."""
-    recent = situation.periods[-RECENT_PERIODS:]
-    if len(recent) < RECENT_PERIODS or situation.snapshot.of(role, "starting"):
+    recent = situation.periods[-_STUCK_PERIODS:]
+    if len(recent) < _STUCK_PERIODS or situation.snapshot.of(role, "starting"):
         return 0.0
     queues = [period.queued[role] for period in recent]
     wait_seconds = min(queues) * _seconds(recent) / _admitted(recent)
@@ -97,7 +110,7 @@ def _stuck_seconds(situation: Situation, role: Role) -> float:
 
 
 def _forecast(situation: Situation, role: Role, measure: Measure) -> Forecast:
-    return forecast(situation.periods, measure, situation.startup_seconds[role] + situation.settings.interval)
+    return forecast(situation.periods, measure, situation.startup_seconds[role] / situation.settings.interval + 1)
 
 
 def _trend(situation: Situation, role: Role, load: Forecast) -> str:

@@ -1,0 +1,86 @@
+import pytest
+
+from tests.operator.autoscaling.world import World
+
+
+def test_prompt_heavy_load_grows_prefill_only():
+    world = World()
+    world.run(1200, rate=20)  # keeps 4 prefill engines busy
+    assert world.size in [(5, 1), (6, 1)]
+
+
+def test_output_heavy_load_grows_decode_until_steps_meet_the_objective():
+    world = World()
+    world.run(1800, rate=10, prompt_seconds=0.02, output_tokens=500)  # steps of 72 ms need 3.5 engines
+    assert world.size == (1, 4)
+
+
+def test_long_contexts_grow_decode_although_steps_are_quick():
+    world = World()
+    world.run(1800, rate=10, prompt_seconds=0.02, output_tokens=100, context_tokens=80_000)  # 1.9 engines of KV
+    assert world.size == (1, 3)
+
+
+def test_a_small_batch_limit_grows_decode():
+    world = World(decode={"maxSequences": 10})
+    world.run(1800, rate=10, prompt_seconds=0.02, output_tokens=100)  # 23 requests at a time
+    assert world.size in [(1, 3), (1, 4)]
+
+
+def test_an_objective_that_no_size_can_meet_does_not_run_to_the_maximum():
+    world = World(objectives={"tpot": "10ms"})
+    world.run(1800, rate=2, output_tokens=100)
+    assert world.size == (1, 1)
+
+
+def test_an_aggregated_pool_is_sized_for_both_kinds_of_work():
+    world = World(topology="Aggregated")
+    world.run(1800, rate=10, output_tokens=200)  # 2 engines of prompts and 1 of tokens, in 72% of each step
+    assert world.size == (0, 5)
+
+
+@pytest.mark.parametrize("rate", range(3, 31, 5))
+def test_steady_load_settles_and_does_not_flap(rate):
+    world = World()
+    world.run(1200, rate=rate, output_tokens=200)
+    prefill, decode = zip(*world.run(2400), strict=True)
+    for sizes in (prefill, decode):
+        assert sorted(sizes) in (list(sizes), list(reversed(sizes)))
+
+
+def test_a_rising_load_is_led_by_the_measured_start_up_time():
+    def size_on_a_ramp(startup):
+        world = World(startup=startup)
+        for step in range(120):
+            world.run(10, rate=10 + step, output_tokens=1)
+        assert world.status.prefill.startup_seconds == pytest.approx(startup, abs=10)
+        return world.size[0]
+
+    assert size_on_a_ramp(300) >= size_on_a_ramp(20) + 4
+
+
+def test_a_lasting_queue_adds_engines_when_the_estimate_is_wrong_and_they_stay():
+    world = World()
+    world.run(1800, rate=12, understated=3)  # keeps 2.4 engines busy
+    assert any("requests are queued" in event.message for event in world.events)
+    assert all(prefill >= 3 for prefill, _ in world.run(1200))
+
+
+def test_a_decision_says_what_changed_and_gives_its_numbers():
+    world = World()
+    world.run(20, rate=10)
+    event = world.events[0]
+    assert (event.type, event.reason) == ("Normal", "ScaledUp")
+    assert event.message == (
+        "Scaled prefill from 1 to 3: prompts keep 1.5 engines busy, and 16 s of them are waiting; "
+        "with headroom, that takes 2.1 engines."
+    )
+    assert world.status.decisions[0].message == event.message
+
+
+def test_the_status_stands_still_while_the_size_does():
+    world = World()
+    world.run(1200, rate=10)
+    before = world.status
+    world.run(300)
+    assert world.status == before
