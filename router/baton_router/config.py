@@ -1,0 +1,79 @@
+"""Where a router's settings come from: flags, then `BATON_*` variables, then a file."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel
+
+from baton_core.documents import parse, read_document
+from baton_core.errors import InputError
+from baton_core.names import ROLES
+from baton_core.routing import RouterSettings
+from baton_router.access import read_keys
+from baton_router.servers import Server
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    settings: RouterSettings
+    client_keys: list[bytes] | None = field(default=None, repr=False)
+    engine_key: bytes | None = field(default=None, repr=False)
+
+    @property
+    def servers(self) -> list[Server]:
+        """The engines that were given, as opposed to discovered."""
+        urls = {"prefill": self.settings.prefill, "decode": self.settings.decode}
+        return [Server(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]
+
+
+def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
+    """`flags` has settings by their Python names."""
+    values = read_document(file) if file else {}
+    for name, setting in RouterSettings.model_fields.items():
+        variable = os.environ.get(f"BATON_{name.upper()}")
+        # For a Service named baton, Kubernetes sets BATON_PORT to tcp://ADDRESS.
+        if variable and not variable.startswith("tcp://") and not isinstance(setting.default, BaseModel):
+            values[setting.alias or name] = variable.replace(",", " ").split() if name in ROLES else variable
+        if name in flags:
+            values[setting.alias or name] = flags[name]
+    settings = parse(
+        RouterSettings, values, f"settings (from {file}, flags and BATON_* variables)" if file else "settings"
+    )
+    _check(settings)
+    client_keys = read_keys(settings.api_keys_file, "apiKeysFile") if settings.api_keys_file else None
+    engine_keys = read_keys(settings.engine_key_file, "engineKeyFile") if settings.engine_key_file else None
+    if engine_keys is not None and len(engine_keys) != 1:
+        raise InputError(f"engineKeyFile: {settings.engine_key_file} must hold exactly one key")
+    return Config(settings, client_keys, engine_keys[0] if engine_keys else None)
+
+
+def _check(settings: RouterSettings) -> None:
+    urls = [*settings.prefill, *settings.decode]
+    if settings.pool and urls:
+        raise InputError("pool: a router either watches a pool or is given engines, but not both")
+    if not (settings.pool or urls):
+        raise InputError("no engines: give at least one with --prefill URL or --decode URL")
+    if bool(settings.tls_cert_file) != bool(settings.tls_key_file):
+        raise InputError("tlsCertFile and tlsKeyFile: give both or neither")
+    for role, given in zip(ROLES, (settings.prefill, settings.decode), strict=True):
+        for index, url in enumerate(given):
+            if problem := _url_problem(url) or (urls.count(url) > 1 and "is given twice"):
+                raise InputError(f"{role}[{index}]: {problem}")
+
+
+def _url_problem(url: str) -> str | None:
+    """The URL itself stays out of the message, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isascii()
+    except ValueError:
+        valid = False
+    if not valid or parts.query or " " in url or not url.isprintable():
+        return "must be a URL such as http://127.0.0.1:8100"
+    if parts.username or parts.password:
+        return "must not hold a password: put the engines' key in engineKeyFile"
+    return "must be the server's own URL, without /v1" if parts.path.rstrip("/").endswith("/v1") else None

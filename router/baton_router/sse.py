@@ -1,0 +1,38 @@
+"""Server-sent event framing."""
+
+import re
+
+import msgspec
+
+DONE = b"data: [DONE]\n\n"
+_EVENT_END = re.compile(rb"\n\r?\n")
+
+
+class Framer:
+    """Cuts a stream of bytes into whole events, so that a reply is never cut off inside one."""
+
+    def __init__(self) -> None:
+        self._rest = bytearray()
+
+    def feed(self, piece: bytes) -> list[bytes]:
+        """The events that this piece completes, each with the blank line that ends it."""
+        rest = self._rest
+        if not rest and piece.find(b"\n") == len(piece) - 2 and piece.endswith(b"\n\n"):
+            return [piece]  # one line, as nearly always
+        searched = max(len(rest) - 2, 0)
+        rest += piece
+        events, start = [], 0
+        for end in [match.end() for match in _EVENT_END.finditer(rest, searched)]:
+            events.append(bytes(rest[start:end]))
+            start = end
+        del rest[:start]
+        return events
+
+
+def data_of(event: bytes) -> bytes:
+    """An event's data. A comment has none."""
+    return b"\n".join(line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))
+
+
+def event_of(data: object, name: str | None = None) -> bytes:
+    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % msgspec.json.encode(data)

@@ -1,0 +1,1 @@
+"""Relaying a streamed reply, and carrying it on from another engine."""

@@ -1,0 +1,29 @@
+"""Looks for stop strings as vLLM does, in text of which a part came from another engine."""
+
+
+class StopScanner:
+    def __init__(self, stops: list[str], *, keep_stop: bool, sent: str, held: str) -> None:
+        """`held` is text that the last engine had generated but kept back, in case it began a stop string."""
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._reach = max(map(len, stops)) - 1
+        self._window = sent + held
+        self._sent = len(sent)
+
+    def feed(self, text: str, *, searching: bool, last: bool) -> tuple[str, str | None]:
+        """The text that may go out now, and the stop string that ends the reply, if one does."""
+        known, start = len(self._window), self._sent
+        window = self._window + text
+        found = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if searching and (at := window.find(stop, max(known - len(stop) + 1, 0))) >= 0
+        ]
+        if found:
+            end, at, stop = min(found)
+            return window[start : end if self._keep_stop else at], stop
+        safe = max(len(window) - self._reach, 0)
+        end = len(window) if last or self._keep_stop else max(safe, start)
+        forget = min(safe, end)
+        self._window, self._sent = window[forget:], end - forget
+        return window[start:end], None
