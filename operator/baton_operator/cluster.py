@@ -1,8 +1,9 @@
 """The Kubernetes API, as plain dictionaries. The operator and the command line reach a cluster only through here."""
 
+import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,30 @@ class Cluster:
         url = f"{_path('Pod', namespace, pod)}:{port}/proxy{path}"
         return await self.request("GET" if body is None else "POST", url, body=body)
 
+    async def stream(
+        self, namespace: str, pod: str, subresource: str, query: Sequence[tuple[str, str]]
+    ) -> aiohttp.ClientWebSocketResponse:
+        """Open a pod's `exec` or `portforward`. The first byte of each message names its channel."""
+        headers: dict[str, str] = {}
+        await self._api.update_params_for_auth(headers, [], ["BearerToken"])
+        host, rest = self._api.configuration.host, self._api.rest_client
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                socket: aiohttp.ClientWebSocketResponse = await rest.pool_manager.ws_connect(
+                    f"{host}{_path('Pod', namespace, pod)}/{subresource}",
+                    params=query,
+                    headers=headers,
+                    protocols=["v4.channel.k8s.io"],
+                    proxy=rest.proxy,
+                    server_hostname=rest.server_hostname,
+                )
+        except aiohttp.WSServerHandshakeError as error:
+            cause = "you lack the right to" if error.status == 403 else f"the API server answered {error.status} to"
+            raise ApiError(error.status, f"{cause} pods/{subresource} on {pod}") from error
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(0, f"no answer from the API server at {host}: {str(error) or 'timed out'}") from error
+        return socket
+
     async def request(
         self,
         method: str,
@@ -118,6 +143,21 @@ class Cluster:
         self.answered_at = time.monotonic()
         return content
 
+    async def credentials(self) -> Object:
+        """What another client needs in order to be the same user of the same cluster, as kopf names it."""
+        settings = self._api.configuration
+        scheme, _, token = (await settings.get_api_key_with_prefix("BearerToken") or "").strip().partition(" ")
+        return {
+            "server": settings.host,
+            "ca_path": settings.ssl_ca_cert,
+            "insecure": not settings.verify_ssl,
+            "certificate_path": settings.cert_file,
+            "private_key_path": settings.key_file,
+            "proxy_url": settings.proxy,
+            "scheme": scheme or None,
+            "token": token or None,
+        }
+
     async def _json(self, method: str, path: str, **options: Any) -> Object:
         reply: Object = json.loads(await self.request(method, path, **options))
         return reply
@@ -129,7 +169,7 @@ async def connect(context: str | None = None) -> AsyncIterator[Cluster]:
     configuration = client.Configuration()
     try:
         loader = await config.load_kube_config(context=context, client_configuration=configuration)
-        namespace = loader.current_context["context"].get("namespace", "default")
+        namespace = (loader.current_context or {})["context"].get("namespace", "default")
     except config.ConfigException as error:
         if context or not _OWN_NAMESPACE.exists():
             raise BatonError(f"no Kubernetes cluster to talk to: {error}") from error

@@ -1,0 +1,44 @@
+import click
+
+
+@click.command()
+@click.option("--namespace", "namespaces", multiple=True, help="Serve only this namespace's pools. Repeatable.")
+@click.option("--image", envvar="BATON_IMAGE", show_envvar=True, required=True, help="Baton's image, for routers.")
+@click.option(
+    "--image-pull-secrets",
+    envvar="BATON_IMAGE_PULL_SECRETS",
+    show_envvar=True,
+    default="",
+    help="Names of the Secrets that pull it, separated by commas.",
+)
+@click.option(
+    "--engine-image", envvar="BATON_ENGINE_IMAGE", show_envvar=True, help="For new GPU pools that name no image."
+)
+@click.option(
+    "--operator-namespace",
+    envvar="BATON_OPERATOR_NAMESPACE",
+    show_envvar=True,
+    default="baton-system",
+    help="Where the operator's pod runs. Pools' network policies admit it.",
+)
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+def command(
+    namespaces: tuple[str, ...],
+    image: str,
+    image_pull_secrets: str,
+    engine_image: str | None,
+    operator_namespace: str,
+    log_level: str,
+) -> None:
+    """Run the Kubernetes operator. The Helm chart does this for you."""
+    import asyncio
+    import logging
+
+    from baton_operator.app import serve
+    from baton_operator.installation import Installation
+
+    # kopf and httpx log a line for every event and request.
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("baton_operator").setLevel(log_level.upper())
+    secrets = tuple(image_pull_secrets.replace(",", " ").split())
+    asyncio.run(serve(Installation(image, secrets, operator_namespace, engine_image), namespaces))

@@ -1,0 +1,17 @@
+from pathlib import Path
+
+import click
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--image", envvar="BATON_IMAGE", show_envvar=True, default="baton", help="Baton's image, for routers.")
+def command(file: Path, image: str) -> None:
+    """Print the Kubernetes objects that the operator makes for each pool in FILE."""
+    from baton_core.documents import to_yaml
+    from baton_core.pool import load_pools
+    from baton_operator.installation import Installation
+    from baton_operator.manifests import render
+
+    objects = [manifest for pool in load_pools(file) for manifest in render(pool, Installation(image))]
+    click.echo(to_yaml(*objects), nl=False)

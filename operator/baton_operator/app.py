@@ -1,0 +1,127 @@
+"""The operator's process. kopf watches the cluster, and each event only wakes its pool's reconcile.
+
+No handler keeps state on an object, and there are no timers or daemons: kopf would add a finalizer for those, and a
+pool could then not be deleted while the operator is down.
+"""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import kopf
+
+from baton_core import names
+from baton_operator.cluster import ApiError, Cluster, connect
+from baton_operator.installation import Installation
+from baton_operator.kinds import CHILDREN, RESOURCES
+from baton_operator.loops import Loops
+
+log = logging.getLogger(__name__)
+
+HEALTH_PORT = 8080
+WATCH_SECONDS = 300  # a watch can stay open and deliver nothing, so each is renewed
+LIST_SECONDS = 20
+SILENCE_SECONDS = 180
+_LABELLED = [*CHILDREN, "Pod"]
+
+
+async def serve(installation: Installation, namespaces: Sequence[str]) -> None:
+    """Runs until SIGTERM or SIGINT. With no namespaces, it serves all."""
+    async with connect() as cluster:
+        loops = Loops(cluster, installation)
+        watched = await _watchable(cluster, loops, namespaces)
+        log.info("watching the pools of %s", ", ".join(watched) or "all namespaces")
+        listing = asyncio.create_task(_keep_listing(cluster, loops, namespaces))
+        try:
+            await kopf.operator(
+                registry=_handlers(cluster, loops),
+                settings=watch_settings(),
+                standalone=True,
+                clusterwide=not namespaces,
+                namespaces=watched,
+                liveness_endpoint=_health_endpoint(),
+            )
+        finally:
+            listing.cancel()
+            await loops.stop()
+
+
+def watch_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS + 30
+    settings.watching.connect_timeout = 30
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # it would need to list every CRD and namespace
+    for kind in _LABELLED:
+        settings.watching.label_selectors[_resource(kind)] = names.POOL_LABEL
+    return settings
+
+
+def _handlers(cluster: Cluster, loops: Loops) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.login(registry=registry)
+    async def log_in(**_: Any) -> kopf.ConnectionInfo:
+        return kopf.ConnectionInfo(**await cluster.credentials())
+
+    @kopf.on.probe(errors=kopf.ErrorsMode.PERMANENT, registry=registry)
+    async def seconds_since_api_answered(**_: Any) -> int:
+        silence = round(time.monotonic() - cluster.answered_at)
+        if silence > SILENCE_SECONDS:
+            raise kopf.PermanentError(f"the API server has not answered for {silence} s")
+        return silence
+
+    async def wake(body: kopf.Body, **_: Any) -> None:
+        metadata = body["metadata"]
+        pool = metadata["name"] if body.get("kind") == names.KIND else metadata.get("labels", {}).get(names.POOL_LABEL)
+        if pool:
+            loops.wake(metadata["namespace"], pool)
+
+    for kind in [names.KIND, *_LABELLED]:
+        kopf.on.event(*_resource(kind), id=kind, registry=registry)(wake)
+    return registry
+
+
+def _resource(kind: str) -> tuple[str, str, str]:
+    api_version, plural = RESOURCES[kind]
+    group, _, version = api_version.rpartition("/")
+    return group, version, plural
+
+
+async def _watchable(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) -> list[str]:
+    """Waits for the CRD, and leaves out namespaces that are gone or forbidden.
+
+    kopf looks for a resource only once, and stops altogether when one of its watches is refused.
+    """
+    while not (listed := await _list_pools(cluster, loops, namespaces)):
+        await asyncio.sleep(2)
+    return [namespace for namespace in listed if namespace]
+
+
+async def _keep_listing(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) -> None:
+    """Finds any pool that no watch has reported, and gives the liveness probe a round trip when there is no pool."""
+    while True:
+        await asyncio.sleep(LIST_SECONDS)
+        await _list_pools(cluster, loops, namespaces)
+
+
+async def _list_pools(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) -> list[str]:
+    listed: list[str] = []
+    for namespace in [*namespaces] or [""]:
+        try:
+            for pool in await cluster.list(names.KIND, namespace):
+                loops.start(pool["metadata"]["namespace"], pool["metadata"]["name"])
+            listed.append(namespace)
+        except ApiError as error:
+            log.warning("cannot list the pools of %s: %s", namespace or "all namespaces", error)
+    return listed
+
+
+def _health_endpoint() -> str | None:
+    """Only a pod has a kubelet to ask. The API server's address shows which IP version the cluster uses."""
+    api_host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    return api_host and f"http://{'[::]' if ':' in api_host else '0.0.0.0'}:{HEALTH_PORT}/healthz"

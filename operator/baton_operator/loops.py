@@ -1,0 +1,65 @@
+"""A task for each pool, so that one pool's reconciles never overlap and no pool waits for another."""
+
+import asyncio
+import logging
+
+from baton_core.names import KIND
+from baton_operator.cluster import ApiError, Cluster
+from baton_operator.installation import Installation
+from baton_operator.reconcile import Reconciler
+
+log = logging.getLogger(__name__)
+
+GATHER_SECONDS = 0.1  # one change brings a burst of events
+FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 60.0
+
+
+class Loops:
+    def __init__(self, cluster: Cluster, installation: Installation) -> None:
+        self._cluster = cluster
+        self._installation = installation
+        self._running: dict[tuple[str, str], tuple[asyncio.Event, asyncio.Task[None]]] = {}
+
+    def start(self, namespace: str, name: str) -> asyncio.Event:
+        if (namespace, name) not in self._running:
+            woken = asyncio.Event()
+            self._running[namespace, name] = woken, asyncio.create_task(self._run(namespace, name, woken))
+        return self._running[namespace, name][0]
+
+    def wake(self, namespace: str, name: str) -> None:
+        self.start(namespace, name).set()
+
+    async def stop(self) -> None:
+        tasks = [task for _, task in self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _run(self, namespace: str, name: str, woken: asyncio.Event) -> None:
+        uid, reconciler, retry_seconds = None, Reconciler(self._cluster, self._installation), FIRST_RETRY_SECONDS
+        while True:
+            await asyncio.sleep(GATHER_SECONDS)
+            woken.clear()
+            try:
+                pool = await self._cluster.get(KIND, namespace, name)
+                if pool is None or "deletionTimestamp" in pool["metadata"]:
+                    if woken.is_set():
+                        continue
+                    del self._running[namespace, name]
+                    return
+                if pool["metadata"]["uid"] != uid:
+                    uid, reconciler = pool["metadata"]["uid"], Reconciler(self._cluster, self._installation)
+                await reconciler.run(pool)
+            except Exception as error:
+                unexpected = not isinstance(error, ApiError)
+                log.warning("%s/%s: retrying in %g s: %s", namespace, name, retry_seconds, error, exc_info=unexpected)
+                due = asyncio.create_task(asyncio.sleep(retry_seconds))
+                retry_seconds = min(2 * retry_seconds, LAST_RETRY_SECONDS)
+            else:
+                due, retry_seconds = asyncio.create_task(reconciler.until_due()), FIRST_RETRY_SECONDS
+            waits = [due, asyncio.create_task(woken.wait())]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()

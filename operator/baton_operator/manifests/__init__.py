@@ -1,0 +1,48 @@
+"""A pool's Kubernetes objects, built by pure functions. `baton render` prints what the operator applies."""
+
+from collections.abc import Mapping
+
+from baton_core.names import Role
+from baton_core.pool import InferencePool
+from baton_operator.installation import Installation
+from baton_operator.kinds import CHILDREN, Object
+from baton_operator.manifests import engines, policies, router
+
+
+def render(pool: InferencePool, installation: Installation) -> list[Object]:
+    """The objects of a new pool."""
+    counts = pool.spec.counts()
+    image = pool.spec.engine.image or installation.default_engine_image(pool.spec.engine.device)
+    stateful_sets = []
+    for role in pool.spec.roles:
+        pods = counts[role] * pool.spec.role(role).nodes
+        template = engines.pod_template(pool, role, image, installation)
+        stateful_sets.append(engines.stateful_set(pool, role, template, replicas=pods, partition=pods))
+    sidecars = pool.spec.router.mode == "Sidecar"
+    return children(pool, installation, stateful_sets, counts, sidecars=sidecars, deployment=not sidecars)
+
+
+def children(
+    pool: InferencePool,
+    installation: Installation,
+    stateful_sets: list[Object],
+    counts: Mapping[Role, int],
+    *,
+    sidecars: bool,
+    deployment: bool,
+) -> list[Object]:
+    """All of a pool's objects, in the order to apply them. It has both kinds of router while it changes mode."""
+    workloads = [*stateful_sets, *([router.deployment(pool, installation)] if deployment else [])]
+    spare = (counts["decode"] if sidecars else sum(counts.values())) - 1
+    objects = [
+        *router.access(pool, [workload["spec"]["template"] for workload in workloads]),
+        router.settings(pool),
+        *router.services(pool),
+        engines.hooks(pool),
+        engines.service(pool),
+        policies.engine_budget(pool, spare),
+        *([policies.router_budget(pool)] if deployment else []),
+        *([policies.network_policy(pool, installation, sidecars=sidecars)] if pool.spec.network_policy else []),
+        *workloads,
+    ]
+    return sorted(objects, key=lambda manifest: list(CHILDREN).index(manifest["kind"]))

@@ -1,0 +1,181 @@
+"""The engines' StatefulSets (docs/vllm.md, section 7).
+
+Any change to what `pod_template` returns restarts every engine of every pool when Baton is upgraded, so a test pins
+it. What may have to change, the hooks' code, is in a ConfigMap.
+"""
+
+import dataclasses
+import hashlib
+import inspect
+import json
+import math
+
+from baton_core import launch, names
+from baton_core.kubernetes import Volume
+from baton_core.names import Role
+from baton_core.pods import NODES_LABEL
+from baton_core.pool import InferencePool, PoolSpec
+from baton_core.revision import revision
+from baton_operator import engine_hooks
+from baton_operator.installation import Installation
+from baton_operator.kinds import Object
+from baton_operator.manifests import identity, pods, router
+from baton_operator.manifests.overlay import merge, overlaid
+
+GPU = "nvidia.com/gpu"
+_SHARED = "engines"  # the suffix of the headless Service and of the hooks' ConfigMap
+_HOOKS_MOUNT = "/etc/baton/hooks"
+_HOOKS_FILE = "hooks.py"
+_STARTUP_PERIOD_SECONDS = 2
+
+
+def stateful_set(pool: InferencePool, role: Role, template: Object, *, replicas: int, partition: int | None) -> Object:
+    partitioned = {"type": "RollingUpdate", "rollingUpdate": {"partition": partition}}
+    spec = {
+        "serviceName": identity.child_name(pool, _SHARED),
+        "replicas": replicas,
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"} if partition is None else partitioned,
+        "selector": {"matchLabels": identity.labels(pool, role)},
+        "template": template,
+    }
+    return identity.child(pool, "StatefulSet", role, spec=spec)
+
+
+def service(pool: InferencePool) -> Object:
+    """Gives each pod a DNS name, before it is ready: a multi-node engine's workers need their leader's to start."""
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": identity.labels(pool)}
+    return identity.child(pool, "Service", _SHARED, spec=spec)
+
+
+def hooks(pool: InferencePool) -> Object:
+    return identity.child(pool, "ConfigMap", _SHARED, data={_HOOKS_FILE: inspect.getsource(engine_hooks)})
+
+
+def pod_template(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
+    """`image` is the engine image. The template's hash leaves out Baton's own, which an upgrade changes."""
+    anonymous = _unmarked(pool, role, image, dataclasses.replace(installation, image="baton"))
+    digest = hashlib.sha256(json.dumps(anonymous, sort_keys=True).encode()).hexdigest()[:10]
+    template = _unmarked(pool, role, image, installation)
+    marks: Object = {"labels": {identity.TEMPLATE_LABEL: digest}}
+    if template != anonymous:
+        marks["annotations"] = {identity.IMAGE_ANNOTATION: installation.image}
+    return {**template, "metadata": merge(template["metadata"], marks)}
+
+
+def _unmarked(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
+    spec, engine, own = pool.spec, pool.spec.engine, pool.spec.role(role)
+    labels = {names.REVISION_LABEL: revision(spec, image), NODES_LABEL: str(own.nodes)}
+    volumes, mounts = _volumes(pool, role)
+    container = _container(pool, role) | {"image": image, "volumeMounts": mounts}
+    template: Object = {
+        "metadata": {"labels": identity.labels(pool, role) | labels},
+        "spec": pods.pod_spec(spec, engine, container, volumes),
+    }
+    if engine.simulate:
+        simulated = {"name": names.ENGINE_CONTAINER, "image": engine.image or installation.image}
+        additions = {"containers": [simulated | {"securityContext": pods.RESTRICTED}]}
+        template = merge(template, {"spec": additions | pods.pull_secrets(installation.pull_secrets)})
+    if _uses_gpus(spec):
+        template = merge(
+            template, {"spec": {"tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]}}
+        )
+    if engine.rdma and engine.rdma.networks:
+        networks = {"k8s.v1.cni.cncf.io/networks": ",".join(engine.rdma.networks)}
+        template = merge(template, {"metadata": {"annotations": networks}})
+    if own.nodes > 1:
+        template = merge(template, {"spec": {"schedulingGates": [{"name": identity.GATE}]}})
+    if role == "decode" and spec.router.mode == "Sidecar":
+        template = merge(template, router.sidecar(pool, installation))
+    return overlaid(template, engine.pod_template, own.pod_template)
+
+
+def _container(pool: InferencePool, role: Role) -> Object:
+    spec = pool.spec
+    site = launch.pod_site(spec, role)
+    drain = _hook(
+        pool,
+        role,
+        "drain",
+        *("--routers", f"{identity.child_name(pool, router.DISCOVERY_SERVICE)}:{names.ADMIN_PORT}"),
+        *("--timeout", str(math.ceil(spec.drain_timeout))),
+    )
+    # Workers serve no HTTP, and share their leader's template.
+    check = (
+        _hook(pool, role, "health")
+        if spec.role(role).nodes > 1
+        else {"httpGet": {"path": "/health", "port": site.port}}
+    )
+    # An engine that failed its probe has nothing to drain.
+    fatal = {"terminationGracePeriodSeconds": pods.EXIT_SECONDS}
+    startup_failures = math.ceil(spec.engine.startup_timeout / _STARTUP_PERIOD_SECONDS)
+    return pods.present(
+        name=names.ENGINE_CONTAINER,
+        command=launch.pod_command(spec, role, identity.child_name(pool, _SHARED)),
+        args=launch.engine_args(spec, role, site),
+        env=[
+            pods.from_field("POD_IP", "status.podIP"),
+            pods.from_field("POD_NAME", "metadata.name"),
+            *map(pods.dump, launch.engine_env(spec, role, site)),
+        ],
+        ports=[{"name": "engine", "containerPort": site.port}],
+        resources=_resources(spec, role),
+        startupProbe=_probe(check, period_seconds=_STARTUP_PERIOD_SECONDS, failures=startup_failures) | fatal,
+        readinessProbe=_probe(check, period_seconds=5, failures=3),
+        livenessProbe=_probe(check, period_seconds=10, failures=6) | fatal,
+        lifecycle={"preStop": drain},
+        securityContext={"capabilities": {"add": ["IPC_LOCK"]}} if spec.engine.rdma else None,
+    )
+
+
+def _hook(pool: InferencePool, role: Role, action: str, *arguments: str) -> Object:
+    command = ["python3", "-I", f"{_HOOKS_MOUNT}/{_HOOKS_FILE}", action, "--port", str(names.ENGINE_PORTS[role])]
+    if (nodes := pool.spec.role(role).nodes) > 1:
+        command += ["--nodes", str(nodes), "--service", identity.child_name(pool, _SHARED)]
+    return {"exec": {"command": [*command, *arguments]}}
+
+
+def _probe(check: Object, *, period_seconds: int, failures: int) -> Object:
+    return {**check, "periodSeconds": period_seconds, "timeoutSeconds": 10, "failureThreshold": failures}
+
+
+def _uses_gpus(spec: PoolSpec) -> bool:
+    return spec.engine.device == "GPU" and not spec.engine.simulate
+
+
+def _resources(spec: PoolSpec, role: Role) -> Object:
+    own, rdma = spec.role(role), spec.engine.rdma
+    limits = pods.present(memory=own.memory)
+    if _uses_gpus(spec):
+        limits[GPU] = str(own.gpus // own.nodes)
+    if rdma and rdma.resource:
+        limits[rdma.resource] = str(rdma.count)
+    # CPU has no limit: throttling the engine's busy threads shows directly in the time per token.
+    return pods.present(requests=pods.present(cpu=own.cpu) | limits, limits=limits)
+
+
+def _volumes(pool: InferencePool, role: Role) -> tuple[list[Object], list[Object]]:
+    model = pool.spec.model
+    volumes: list[Object] = [
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.spec.role(role).shared_memory}},
+        {"name": "hooks", "configMap": {"name": identity.child_name(pool, _SHARED)}},
+    ]
+    mounts: list[Object] = [
+        {"name": "shm", "mountPath": "/dev/shm"},
+        {"name": "hooks", "mountPath": _HOOKS_MOUNT, "readOnly": True},
+    ]
+    if weights := model.weights:
+        volumes.append({"name": "weights", **_source(weights, host_type="Directory")})
+        mounts.append(
+            pods.present(name="weights", mountPath=launch.WEIGHTS_MOUNT, subPath=weights.sub_path, readOnly=True)
+        )
+    if cache := model.cache:
+        volumes.append({"name": "cache", **_source(cache, host_type="DirectoryOrCreate")})
+        mounts.append(pods.present(name="cache", mountPath=launch.CACHE_MOUNT, subPath=cache.sub_path))
+    return volumes, mounts
+
+
+def _source(volume: Volume, *, host_type: str) -> Object:
+    if volume.claim_name:
+        return {"persistentVolumeClaim": {"claimName": volume.claim_name}}
+    return {"hostPath": {"path": volume.host_path, "type": host_type}}

@@ -1,0 +1,43 @@
+"""The names, labels and owner that tie an object to its pool."""
+
+from baton_core import names
+from baton_core.pool import InferencePool
+from baton_operator.kinds import CHILDREN, Object
+
+WORKER_LABEL = f"{names.GROUP}/worker"  # "true" on the pods of an engine other than its leader
+TEMPLATE_LABEL = f"{names.GROUP}/template"  # a hash of the pod template: a pod with another is replaced
+IMAGE_ANNOTATION = f"{names.GROUP}/baton-image"  # on an engine pod that runs Baton's own image
+GATE = f"{names.GROUP}/whole-engine"  # the scheduling gate on the pods of a multi-node engine
+
+
+def child(pool: InferencePool, kind: str, suffix: str = "", **content: object) -> Object:
+    """An object named after its pool, and deleted with it."""
+    metadata: Object = {"name": child_name(pool, suffix)}
+    if pool.metadata.namespace:
+        metadata["namespace"] = pool.metadata.namespace
+    metadata["labels"] = {**labels(pool), "app.kubernetes.io/managed-by": "baton"}
+    if pool.metadata.uid:
+        metadata["ownerReferences"] = [{**reference(pool), "controller": True, "blockOwnerDeletion": True}]
+    return {"apiVersion": CHILDREN[kind][0], "kind": kind, "metadata": metadata, **content}
+
+
+def child_name(pool: InferencePool, suffix: str = "") -> str:
+    return f"{pool.metadata.name}-{suffix}" if suffix else pool.metadata.name
+
+
+def reference(pool: InferencePool) -> Object:
+    return {"apiVersion": pool.api_version, "kind": pool.kind, "name": pool.metadata.name, "uid": pool.metadata.uid}
+
+
+def labels(pool: InferencePool, role: str | None = None) -> dict[str, str]:
+    return {names.POOL_LABEL: pool.metadata.name, **({names.ROLE_LABEL: role} if role else {})}
+
+
+def engine_selector(pool: InferencePool) -> Object:
+    either_role = {"key": names.ROLE_LABEL, "operator": "In", "values": list(names.ROLES)}
+    return {"matchLabels": labels(pool), "matchExpressions": [either_role]}
+
+
+def router_labels(pool: InferencePool) -> dict[str, str]:
+    """What router pods and sidecar pods have in common, so that one Service covers both while the mode changes."""
+    return {**labels(pool), names.ROUTES_LABEL: "true"}

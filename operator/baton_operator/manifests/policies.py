@@ -1,0 +1,48 @@
+"""Disruption budgets and the network policy."""
+
+from baton_core import names
+from baton_core.pool import InferencePool
+from baton_operator.installation import Installation
+from baton_operator.kinds import Object
+from baton_operator.manifests import identity
+
+_OPERATOR_LABELS = {"app.kubernetes.io/name": "baton", "app.kubernetes.io/component": "operator"}
+
+
+def engine_budget(pool: InferencePool, spare: int) -> Object:
+    """One for both roles, since either can serve alone. It allows one eviction at least, or no node could drain."""
+    allowed = max(1, min(pool.spec.rollout.max_unavailable, spare))
+    return _budget(pool, "engines", identity.engine_selector(pool), allowed)
+
+
+def router_budget(pool: InferencePool) -> Object:
+    return _budget(pool, names.ROUTER, {"matchLabels": identity.labels(pool, names.ROUTER)}, 1)
+
+
+def network_policy(pool: InferencePool, installation: Installation, *, sidecars: bool) -> Object:
+    assert pool.spec.network_policy
+    engines = identity.engine_selector(pool)
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
+        "podSelector": {"matchLabels": _OPERATOR_LABELS},
+    }
+    routers = {"podSelector": {"matchLabels": identity.labels(pool, names.ROUTER)}}
+    http = [*names.ENGINE_PORTS.values(), *([names.ADMIN_PORT] if sidecars else [])]
+    ingress: list[Object] = [
+        # UCX and NCCL listen on ports of their own choosing.
+        {"from": [{"podSelector": engines}]},
+        {"from": [routers, operator, *pool.spec.network_policy.scrapers], "ports": _tcp(*http)},
+    ]
+    if sidecars:
+        ingress.append({"ports": _tcp(names.ROUTER_PORT)})
+    spec = {"podSelector": engines, "policyTypes": ["Ingress"], "ingress": ingress}
+    return identity.child(pool, "NetworkPolicy", "engines", spec=spec)
+
+
+def _budget(pool: InferencePool, suffix: str, selector: Object, allowed: int) -> Object:
+    spec = {"selector": selector, "maxUnavailable": allowed, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return identity.child(pool, "PodDisruptionBudget", suffix, spec=spec)
+
+
+def _tcp(*ports: int) -> list[Object]:
+    return [{"protocol": "TCP", "port": port} for port in ports]

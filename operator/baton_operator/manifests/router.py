@@ -1,0 +1,160 @@
+"""The router's pods, settings, Services and permissions."""
+
+from collections.abc import Iterable
+
+from baton_core import launch, names
+from baton_core.documents import to_yaml
+from baton_core.pool import InferencePool
+from baton_operator.installation import Installation
+from baton_operator.kinds import Object
+from baton_operator.manifests import identity, pods
+from baton_operator.manifests.overlay import merge, overlaid
+
+DISCOVERY_SERVICE = "routers"
+_ROOT = "/etc/baton"
+_SETTINGS_FILE = "router.yaml"
+_LEAVE_SERVICE_SECONDS = 5  # for kube-proxy and load balancers to stop sending new connections
+_DEFAULT_RESOURCES = {"requests": {"cpu": "100m", "memory": "128Mi"}}
+
+# Kubernetes would mount the token in every container. Mounted here, a model's own code in a sidecar pod cannot read it.
+_TOKEN_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+_TOKEN = {
+    "projected": {
+        "sources": [
+            {"serviceAccountToken": {"path": "token", "expirationSeconds": 3607}},
+            {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
+            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
+        ]
+    }
+}
+
+
+def deployment(pool: InferencePool, installation: Installation) -> Object:
+    selector = {"matchLabels": identity.labels(pool, names.ROUTER)}
+    spread = {
+        "maxSkew": 1,
+        "topologyKey": "kubernetes.io/hostname",
+        "whenUnsatisfiable": "ScheduleAnyway",
+        "labelSelector": selector,
+    }
+    spec = {
+        "replicas": pool.spec.router.replicas,
+        "selector": selector,
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
+        "template": merge(
+            {"spec": {"topologySpreadConstraints": [spread]}},
+            _pod_template(pool, installation),
+        ),
+    }
+    return identity.child(pool, "Deployment", names.ROUTER, spec=spec)
+
+
+def sidecar(pool: InferencePool, installation: Installation) -> Object:
+    """What a decode pod's template gains in sidecar mode."""
+    spec = _pod_template(pool, installation)["spec"]
+    own_pod = pods.from_field("BATON_POD", "metadata.name")
+    container = merge(spec["containers"][0], {"restartPolicy": "Always", "env": [own_pod]})
+    shared = {field: spec[field] for field in ("serviceAccountName", "imagePullSecrets", "volumes") if field in spec}
+    return {"metadata": {"labels": identity.router_labels(pool)}, "spec": {**shared, "initContainers": [container]}}
+
+
+def settings(pool: InferencePool) -> Object:
+    values = pods.dump(launch.router_settings(pool.spec, pool=pool.metadata.name))
+    return identity.child(pool, "ConfigMap", names.ROUTER, data={_SETTINGS_FILE: to_yaml(values)})
+
+
+def services(pool: InferencePool) -> list[Object]:
+    """The pool's address, and a headless Service by which a terminating engine finds every router."""
+    wanted, selector = pool.spec.router.service, identity.router_labels(pool)
+    scheme = "https" if pool.spec.router.tls_secret else "http"
+    port = {"name": "http", "port": names.ROUTER_PORT, "targetPort": names.ROUTER_PORT, "appProtocol": scheme}
+    front = identity.child(pool, "Service", spec={"type": wanted.type, "selector": selector, "ports": [port]})
+    front["metadata"] |= pods.present(annotations=wanted.annotations)
+    headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+    return [front, identity.child(pool, "Service", DISCOVERY_SERVICE, spec=headless)]
+
+
+def access(pool: InferencePool, templates: Iterable[Object]) -> list[Object]:
+    """Lets routers watch pods, also under a service account that an overlay gave one of these pod templates."""
+    name = identity.child_name(pool, names.ROUTER)
+    routing = [template for template in templates if names.ROUTES_LABEL in template["metadata"]["labels"]]
+    accounts = sorted({name, *(template["spec"]["serviceAccountName"] for template in routing)})
+    rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch"]}]
+    return [
+        identity.child(pool, "ServiceAccount", names.ROUTER),
+        identity.child(pool, "Role", names.ROUTER, rules=rules),
+        identity.child(
+            pool,
+            "RoleBinding",
+            names.ROUTER,
+            roleRef={"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": account} for account in accounts],
+        ),
+    ]
+
+
+def _pod_template(pool: InferencePool, installation: Installation) -> Object:
+    router, name = pool.spec.router, identity.child_name(pool, names.ROUTER)
+    secrets, files = _secrets(pool)
+    volumes = {"settings": {"configMap": {"name": name}}, **secrets, "token": _TOKEN}
+    container = pods.present(
+        name=names.ROUTER_CONTAINER,
+        image=router.image or installation.image,
+        command=["baton", "router", "--config", f"{_ROOT}/settings/{_SETTINGS_FILE}"],
+        env=[{"name": variable, "value": f"{_ROOT}/{path}"} for variable, path in files.items()],
+        ports=[
+            {"name": "http", "containerPort": names.ROUTER_PORT},
+            {"name": "admin", "containerPort": names.ADMIN_PORT},
+        ],
+        resources=pods.dump(router.resources) if router.resources else _DEFAULT_RESOURCES,
+        startupProbe=_probe("/health", period_seconds=1, failures=180),
+        readinessProbe=_probe("/synced", period_seconds=2, failures=3),
+        livenessProbe=_probe("/health", period_seconds=10, failures=6),
+        lifecycle={"preStop": {"exec": {"command": ["sleep", str(_LEAVE_SERVICE_SECONDS)]}}},
+        securityContext=pods.RESTRICTED,
+        volumeMounts=[
+            {
+                "name": f"router-{key}",
+                "mountPath": _TOKEN_MOUNT if key == "token" else f"{_ROOT}/{key}",
+                "readOnly": True,
+            }
+            for key in volumes
+        ],
+    )
+    sources = [{"name": f"router-{key}", **source} for key, source in volumes.items()]
+    spec = {"serviceAccountName": name, **pods.pod_spec(pool.spec, router, container, sources)}
+    template = {
+        "metadata": {"labels": identity.labels(pool, names.ROUTER) | identity.router_labels(pool)},
+        "spec": merge(spec, pods.pull_secrets(() if router.image else installation.pull_secrets)),
+    }
+    return overlaid(template, router.pod_template)
+
+
+def _secrets(pool: InferencePool) -> tuple[dict[str, Object], dict[str, str]]:
+    """Volumes by name, and the files in them by variable.
+
+    The paths go with the pod and not in the settings file, which pods that lack these volumes also reload.
+    """
+    router = pool.spec.router
+    volumes: dict[str, Object] = {}
+    files = {}
+    for name, variable, secret in (
+        ("api-keys", "BATON_API_KEYS_FILE", router.api_keys_secret),
+        ("engine-key", "BATON_ENGINE_KEY_FILE", router.engine_key_secret),
+    ):
+        if secret:
+            volumes[name] = {"secret": {"secretName": secret.name, "items": [{"key": secret.key, "path": "value"}]}}
+            files[variable] = f"{name}/value"
+    if router.tls_secret:
+        volumes["tls"] = {"secret": {"secretName": router.tls_secret}}
+        files |= {"BATON_TLS_CERT_FILE": "tls/tls.crt", "BATON_TLS_KEY_FILE": "tls/tls.key"}
+    return volumes, files
+
+
+def _probe(path: str, *, period_seconds: int, failures: int) -> Object:
+    return {
+        "httpGet": {"path": path, "port": names.ADMIN_PORT},
+        "periodSeconds": period_seconds,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }

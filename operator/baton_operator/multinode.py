@@ -1,0 +1,66 @@
+"""Makes the pods of a multi-node engine start and fail as one.
+
+vLLM's processes cannot rejoin a running engine, so when one pod goes, the others must too. New pods wait behind a
+scheduling gate, holding no GPU, until the whole set exists. Engines are let through one at a time, so that two never
+end up with half of the free GPUs each.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from baton_core.names import ENGINE_CONTAINER
+from baton_operator.fleet import Engine
+from baton_operator.pod import seconds
+
+MAX_PATIENCE_SECONDS = 600.0  # enough for a cluster autoscaler to add a node
+# Deleting pods resets the kubelet's back-off and loses their logs, so an engine that never came up is left this long.
+CRASH_BACKOFF_SECONDS = 120.0
+
+
+@dataclass
+class Actions:
+    restart: list[tuple[Engine, str]] = field(default_factory=list)  # with the reason
+    admit: Engine | None = None
+    resting: dict[str, float] = field(default_factory=dict)  # engines that stay behind the gate, and until when
+
+
+def tend(engines: Sequence[Engine], resting: Mapping[str, float], startup_timeout: float, now: float) -> Actions:
+    patience = min(startup_timeout, MAX_PATIENCE_SECONDS)
+    actions = Actions(resting={name: until for name, until in resting.items() if until > now})
+    waiting, scheduler_is_busy = [], False
+    for engine in engines:
+        if engine.nodes == 1:
+            continue
+        admitted = [pod for pod in engine.pods if not pod.gated and not pod.terminating]
+        placed = [pod for pod in admitted if pod.node]
+        if 0 < len(admitted) < engine.nodes:
+            actions.restart.append((engine, "it lost one of its pods"))
+        elif engine.complete and len({pod.template for pod in engine.pods}) > 1:
+            actions.restart.append((engine, "its pods were made from different templates"))
+        elif 0 < len(placed) < engine.nodes and now > min(pod.since("PodScheduled") for pod in placed) + patience:
+            actions.restart.append((engine, f"only {len(placed)} of its {engine.nodes} pods found a node"))
+            actions.resting[engine.name] = now + patience
+        elif admitted and _broken(engine, now):
+            actions.restart.append((engine, "one of its processes died"))
+        elif admitted:
+            scheduler_is_busy |= any(not (pod.node or pod.unschedulable or pod.gates) for pod in admitted)
+        elif engine.complete and engine.name not in actions.resting:
+            waiting.append(engine)
+    if waiting and not scheduler_is_busy:
+        actions.admit = waiting[0]
+    return actions
+
+
+def _broken(engine: Engine, now: float) -> bool:
+    leader = engine.pods[0]
+    processes = [each for pod in engine.pods for each in pod.containers if each["name"] == ENGINE_CONTAINER]
+    died = [each for each in processes if each.get("restartCount") or "terminated" in each["state"]]
+    if not died:
+        return False
+    if not leader.ready:
+        return now > leader.created_at + CRASH_BACKOFF_SECONDS
+    # A process that came back before the leader turned ready has joined the engine.
+    return any(
+        "running" not in each["state"] or seconds(each["state"]["running"]["startedAt"]) > leader.since("Ready")
+        for each in died
+    )

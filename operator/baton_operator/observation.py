@@ -1,0 +1,88 @@
+"""Reads everything that a reconcile decides from.
+
+It reads the API server and not a cache: a decision made on a stale view could delete one engine too many.
+"""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+from baton_core import names
+from baton_core.pool import InferencePool
+from baton_operator.cluster import ApiError, Cluster
+from baton_operator.kinds import CHILDREN, Object
+from baton_operator.manifests.identity import child_name
+from baton_operator.pod import Pod
+
+_SLOW_START_SECONDS = 5
+
+
+@dataclass
+class Observation:
+    now: float
+    children: dict[tuple[str, str], Object] = field(default_factory=dict)  # by kind and name
+    pods: list[Pod] = field(default_factory=list)
+    warnings: list[Object] = field(default_factory=list)  # events, read only when a pod gives no cause itself
+    crash_logs: dict[str, str] = field(default_factory=dict)  # by container id
+
+
+async def observe(cluster: Cluster, pool: InferencePool, known_logs: dict[str, str]) -> Observation:
+    namespace, selector = pool.metadata.namespace, f"{names.POOL_LABEL}={pool.metadata.name}"
+    listings = await asyncio.gather(*(cluster.list(kind, namespace, labels=selector) for kind in CHILDREN))
+    pods = map(Pod, await cluster.list("Pod", namespace, labels=selector))
+    seen = Observation(
+        time.time(),
+        {
+            (each["kind"], each["metadata"]["name"]): each
+            for listing in listings
+            for each in listing
+            if owns(pool, each)
+        },
+        [pod for pod in pods if _belongs(pod, pool)],
+    )
+    if _needs_events(seen):
+        seen.warnings = await cluster.list("Event", namespace, fields="type=Warning")
+    for pod in seen.pods:
+        await _read_crash_logs(cluster, pod, known_logs, seen)
+    return seen
+
+
+def owns(pool: InferencePool, manifest: Object) -> bool:
+    return any(owner["uid"] == pool.metadata.uid for owner in manifest["metadata"].get("ownerReferences", []))
+
+
+def crash(container: Object) -> Object | None:
+    """How a container last ended, if it has not come up since."""
+    state = container.get("state", {})
+    ended: Object | None = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    return None if container.get("started") or container.get("ready") else ended
+
+
+def _belongs(pod: Pod, pool: InferencePool) -> bool:
+    """A label alone does not make a pod Baton's to delete."""
+    workload = child_name(pool, pod.role)
+    owners = {(owner["kind"], owner["name"]) for owner in pod.manifest["metadata"].get("ownerReferences", [])}
+    if pod.role == names.ROUTER:
+        return any(kind == "ReplicaSet" and name.rpartition("-")[0] == workload for kind, name in owners)
+    return pod.role in names.ROLES and ("StatefulSet", workload) in owners
+
+
+def _needs_events(seen: Observation) -> bool:
+    wanted = sum(child["spec"]["replicas"] for (kind, _), child in seen.children.items() if kind == "StatefulSet")
+    pending = [pod for pod in seen.pods if pod.node and pod.manifest["status"].get("phase") == "Pending"]
+    slow = any(seen.now > pod.since("PodScheduled") + _SLOW_START_SECONDS for pod in pending)
+    return slow or sum(pod.role != names.ROUTER for pod in seen.pods) < wanted
+
+
+async def _read_crash_logs(cluster: Cluster, pod: Pod, known: dict[str, str], seen: Observation) -> None:
+    for container in [] if pod.terminating else pod.containers:
+        if (ended := crash(container)) and (key := ended.get("containerID")):
+            # The pod's own record has the last 2 KB, but vLLM gives the root cause well before its last words.
+            log = known.get(key)
+            if log is None:
+                with contextlib.suppress(ApiError):
+                    namespace, previous = pod.manifest["metadata"]["namespace"], "terminated" not in container["state"]
+                    log = await cluster.logs(namespace, pod.name, container["name"], previous=previous)
+            if log is not None:
+                seen.crash_logs[key] = log

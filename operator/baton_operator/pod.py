@@ -1,0 +1,103 @@
+"""What a pod's manifest says about its state. Times are Unix seconds."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from baton_core import names, pods
+from baton_operator.kinds import Object
+from baton_operator.manifests.identity import GATE, TEMPLATE_LABEL
+
+_UNANSWERED_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Pod:
+    manifest: Object
+
+    @property
+    def name(self) -> str:
+        return str(self.manifest["metadata"]["name"])
+
+    @property
+    def role(self) -> str:
+        return self.label(names.ROLE_LABEL)
+
+    @property
+    def template(self) -> str:
+        return self.label(TEMPLATE_LABEL)
+
+    @property
+    def ordinal(self) -> int:
+        return pods.ordinal(self.manifest)
+
+    @property
+    def created_at(self) -> float:
+        return seconds(self.manifest["metadata"]["creationTimestamp"])
+
+    @property
+    def terminating(self) -> bool:
+        return "deletionTimestamp" in self.manifest["metadata"]
+
+    @property
+    def ready(self) -> bool:
+        return self.has("Ready") and not self.terminating
+
+    @property
+    def drained(self) -> bool:
+        return bool(self.manifest["metadata"].get("annotations", {}).get(names.DRAIN_ANNOTATION) == "true")
+
+    @property
+    def gates(self) -> list[Object]:
+        return list(self.manifest["spec"].get("schedulingGates", []))
+
+    @property
+    def gated(self) -> bool:
+        return {"name": GATE} in self.gates
+
+    @property
+    def node(self) -> str:
+        return str(self.manifest["spec"].get("nodeName", ""))
+
+    @property
+    def unschedulable(self) -> bool:
+        return not self.node and self.condition("PodScheduled").get("reason") == "Unschedulable"
+
+    @property
+    def containers(self) -> list[Object]:
+        """The status of each container, init containers and sidecars first."""
+        status = self.manifest.get("status", {})
+        return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+    @property
+    def unreachable(self) -> bool:
+        """The node controller marks a silent node's pods unready, but only a kubelet ever changes ContainersReady."""
+        overruled = self.has("ContainersReady") and not self.has("Ready")
+        return overruled and not self.manifest["spec"].get("readinessGates")
+
+    def stuck(self, now: float) -> bool:
+        """It was deleted, and no kubelet is left to confirm that. Until it goes, its StatefulSet makes no other."""
+        if not self.terminating:
+            return False
+        metadata = self.manifest["metadata"]
+        deadline = seconds(metadata["deletionTimestamp"])
+        grace = metadata.get("deletionGracePeriodSeconds", 0)
+        evicted = self.condition("DisruptionTarget").get("reason") == "DeletionByTaintManager"
+        abandoned = self.unreachable or (evicted and not self.has("Ready"))
+        return bool(grace and now > (deadline - grace if abandoned else deadline) + _UNANSWERED_SECONDS)
+
+    def label(self, key: str) -> str:
+        return str(self.manifest["metadata"].get("labels", {}).get(key, ""))
+
+    def condition(self, type_: str) -> Object:
+        conditions = self.manifest.get("status", {}).get("conditions", [])
+        return next((condition for condition in conditions if condition["type"] == type_), {})
+
+    def has(self, type_: str) -> bool:
+        return self.condition(type_).get("status") == "True"
+
+    def since(self, type_: str) -> float:
+        return seconds(self.condition(type_).get("lastTransitionTime"))
+
+
+def seconds(timestamp: str | None) -> float:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else 0.0

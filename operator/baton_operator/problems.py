@@ -1,0 +1,127 @@
+"""Names the cause when a pod does not come up.
+
+A message leaves out counts and times, so that it stays the same while the cause does and the status is not rewritten.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton_core import logs, names
+from baton_operator.kinds import Object
+from baton_operator.manifests.engines import GPU
+from baton_operator.observation import Observation, crash
+from baton_operator.pod import Pod, seconds
+
+_PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
+_START_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_SETUP_EVENTS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
+_MISSING_SECRET = re.compile(r'secrets? "[^"]+" not found|key \S+ in Secret \S+|non-existent secret key: \S+')
+_DENIED = re.compile(
+    r"gated repo|GatedRepoError|RepositoryNotFoundError|40[13] Client Error|is not a valid model identifier"
+)
+_KILL_SECONDS = 90  # from the startup probe's last failure to the container's end
+
+
+@dataclass(frozen=True)
+class Problem:
+    reason: str
+    message: str
+
+
+def of_engine(pods: Sequence[Pod], nodes: int, stateful_set: Object, seen: Observation) -> Problem | None:
+    found = next((problem for pod in pods if (problem := of_pod(pod, seen))), None)
+    placed = sum(bool(pod.node) for pod in pods)
+    if found and placed and any(pod.unschedulable for pod in pods):
+        return Problem("PartlyScheduled", f"only {placed} of the {nodes} pods of {pods[0].name} fit: {found.message}")
+    if len(pods) < nodes and (refusal := _latest_warning(stateful_set, {"FailedCreate"}, seen)):
+        cause = refusal.partition(" failed error: ")[2] or refusal
+        return Problem("Refused", f"the StatefulSet {stateful_set['metadata']['name']} cannot make a pod: {cause}")
+    return found
+
+
+def of_deployment(deployment: Object | None) -> Problem | None:
+    for condition in (deployment or {}).get("status", {}).get("conditions", []):
+        if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+            return Problem("Refused", f"the router's pods cannot be made: {condition.get('message')}")
+    return None
+
+
+def of_pod(pod: Pod, seen: Observation) -> Problem | None:
+    if pod.unreachable:
+        return Problem("NodeLost", f"{pod.name} is on the node {pod.node}, which does not answer")
+    if pod.ready or pod.terminating:
+        return None
+    if pod.unschedulable:
+        return _unschedulable(pod)
+    for container in pod.containers:
+        if problem := _not_started(pod, container) or _crashed(pod, container, seen):
+            return problem
+    setting_up = not pod.has("PodReadyToStartContainers") and pod.manifest["status"].get("phase") == "Pending"
+    if setting_up and (warning := _latest_warning(pod.manifest, _SETUP_EVENTS, seen)):
+        return _cannot_start(pod, warning)
+    return None
+
+
+def _unschedulable(pod: Pod) -> Problem:
+    verdict = re.split(r"\.? (?:no new claims|preemption:)", pod.condition("PodScheduled").get("message", ""))[0]
+    if f"Insufficient {GPU}" not in verdict:
+        return Problem("Unschedulable", f"{pod.name} is Pending: {verdict}")
+    gpus = sum(
+        int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in pod.manifest["spec"]["containers"]
+    )
+    needed = "a free GPU" if gpus == 1 else f"{gpus} free GPUs"
+    return Problem("InsufficientGPUs", f"{pod.name} is Pending: no node has {needed} ({verdict})")
+
+
+def _not_started(pod: Pod, container: Object) -> Problem | None:
+    waiting = container.get("state", {}).get("waiting", {})
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    if reason in _PULL_FAILURES:
+        cause = re.sub(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?', "", message)
+        return Problem(
+            "ImagePullFailed", f"{pod.name} cannot pull the image {container['image']}: {cause}".rstrip(": ")
+        )
+    return _cannot_start(pod, message) if reason in _START_FAILURES else None
+
+
+def _cannot_start(pod: Pod, cause: str) -> Problem:
+    return Problem(
+        "MissingSecret" if _MISSING_SECRET.search(cause) else "CannotStart", f"{pod.name} cannot start: {cause}"
+    )
+
+
+def _crashed(pod: Pod, container: Object, seen: Observation) -> Problem | None:
+    ended, name = crash(container), container["name"]
+    if ended is None:
+        return None
+    spec = pod.manifest["spec"]
+    own = next(each for each in [*spec.get("initContainers", []), *spec["containers"]] if each["name"] == name)
+    if ended["exitCode"] == 0 and own not in spec["containers"] and "restartPolicy" not in own:
+        return None  # an init container that has done its work
+    reason = {names.ENGINE_CONTAINER: "EngineCrashed", names.ROUTER_CONTAINER: "RouterCrashed"}.get(name, "CannotStart")
+    if ended.get("reason") == "OOMKilled":
+        return Problem(reason, f"{pod.name} ran out of memory: raise its memory limit")
+    if name == names.ENGINE_CONTAINER and _ran_out_of_time(own, ended):
+        return Problem("StartupTimeout", f"{pod.name} was not up within spec.engine.startupTimeout")
+    log = f"{seen.crash_logs.get(ended.get('containerID', ''), '')}\n{ended.get('message', '')}"
+    cause = logs.cause(log) or "its log names no cause"
+    if name == names.ENGINE_CONTAINER and _DENIED.search(log):
+        advice = "check the model's name, and that the token in spec.model.tokenSecret has been granted access"
+        return Problem("ModelAccessDenied", f"{pod.name} was refused the model: {advice} ({cause})")
+    return Problem(reason, f"{name} in {pod.name} exited with code {ended['exitCode']}: {cause}")
+
+
+def _ran_out_of_time(container: Object, ended: Object) -> bool:
+    probe = container.get("startupProbe", {})
+    allowed = probe.get("periodSeconds", 0) * (probe.get("failureThreshold", 0) - 1)
+    ran = seconds(ended.get("finishedAt")) - seconds(ended.get("startedAt"))
+    return bool(probe and ended["exitCode"] in (0, 137, 143) and allowed <= ran <= allowed + _KILL_SECONDS)
+
+
+def _latest_warning(about: Object, reasons: set[str], seen: Observation) -> str | None:
+    uid = about["metadata"]["uid"]
+    events = [
+        event for event in seen.warnings if event["involvedObject"].get("uid") == uid and event["reason"] in reasons
+    ]
+    return str(max(events, key=lambda event: event.get("lastTimestamp") or "")["message"]) if events else None

@@ -1,0 +1,204 @@
+"""Says what state a pool is in, in words that a person can act on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from baton_core import names
+from baton_core.pool import InferencePool
+from baton_core.revision import revision
+from baton_core.status import Condition, PoolStatus, RoleStatus
+from baton_operator import problems
+from baton_operator.autoscaling.autoscaler import Event, Scaling
+from baton_operator.fleet import Fleet
+from baton_operator.manifests.identity import child_name
+from baton_operator.observation import Observation
+from baton_operator.problems import Problem
+from baton_operator.rollout import Plan
+
+_MAX_MESSAGE_LENGTH = 1000
+_BAD = {("Ready", "False"), ("Degraded", "True")}
+
+
+class _Verdict(NamedTuple):
+    holds: bool
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Situation:
+    pool: InferencePool
+    image: str
+    seen: Observation
+    fleets: Sequence[Fleet]
+    plan: Plan
+    scaling: Scaling | None
+    obstacle: Problem | None  # what keeps the operator from applying the spec
+    paused: bool
+
+
+def describe(situation: Situation, previous: PoolStatus) -> PoolStatus:
+    pool, spec, scaling = situation.pool, situation.pool.spec, situation.scaling
+    found = _problems(situation)
+    verdicts = {
+        "Ready": _ready(situation, found, previous.condition("Ready")),
+        "Progressing": _progressing(situation, found),
+        "Degraded": _degraded(found),
+    }
+    if scaling:
+        verdicts["Autoscaling"] = _Verdict(scaling.condition.ok, scaling.condition.reason, scaling.condition.message)
+    roles = {fleet.role: _role_status(fleet) for fleet in situation.fleets}
+    scheme = "https" if spec.router.tls_secret else "http"
+    return PoolStatus(
+        observed_generation=pool.metadata.generation,
+        conditions=_conditions(verdicts, previous, pool.metadata.generation, situation.seen.now),
+        url=f"{scheme}://{pool.metadata.name}.{pool.metadata.namespace}.svc:{names.ROUTER_PORT}",
+        revision=revision(spec, situation.image),
+        replicas=sum(bool(engine.pods) for fleet in situation.fleets for engine in fleet.engines),
+        selector=f"{names.POOL_LABEL}={pool.metadata.name},{names.ROLE_LABEL} in (decode,prefill)",
+        prefill=roles.get("prefill", RoleStatus()),
+        decode=roles["decode"],
+        default_engine_image=None
+        if spec.engine.image or spec.engine.simulate
+        else {spec.engine.device: situation.image},
+        autoscaling=scaling.status if scaling else previous.autoscaling if spec.autoscaling else None,
+    )
+
+
+def invalid(message: str, previous: PoolStatus, generation: int, now: float) -> PoolStatus:
+    """The status of a pool whose spec the API server let through but the operator cannot use."""
+    verdicts = {
+        "Ready": _Verdict(False, "InvalidSpec", message),
+        "Progressing": _Verdict(False, "RolloutHalted", "whatever already runs is left as it is"),
+        "Degraded": _Verdict(True, "InvalidSpec", message),
+    }
+    conditions = _conditions(verdicts, previous, generation, now)
+    return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
+
+
+def changes(previous: PoolStatus, status: PoolStatus) -> list[Event]:
+    """An event for each condition that has a new reason. The autoscaler reports its own."""
+    events = []
+    for condition in status.conditions:
+        before = previous.condition(condition.type)
+        if condition.reason == (before.reason if before else "Healthy") or condition.type == "Autoscaling":
+            continue
+        if condition.type == "Ready" and condition.status == "False" and not (before and before.status == "True"):
+            continue  # the other two conditions say why
+        bad = condition.reason == "RolloutHalted" or (condition.type, condition.status) in _BAD
+        reason = "NotReady" if bad and condition.type == "Ready" else condition.reason
+        events.append(Event("Warning" if bad else "Normal", reason, condition.message))
+    return events
+
+
+def _problems(situation: Situation) -> list[Problem]:
+    seen = situation.seen
+    found = [
+        situation.obstacle,
+        *(engine.problem for fleet in situation.fleets for engine in fleet.engines),
+        *(problems.of_pod(pod, seen) for pod in seen.pods if pod.role == names.ROUTER),
+        problems.of_deployment(seen.children.get(("Deployment", child_name(situation.pool, names.ROUTER)))),
+    ]
+    return list(dict.fromkeys(problem for problem in found if problem))
+
+
+def _ready(situation: Situation, found: list[Problem], before: Condition | None) -> _Verdict:
+    """A pool turns ready once it has come up, and stays so while it can answer, which either role can do alone."""
+    fleets, scaling = situation.fleets, situation.scaling
+    engines = [engine for fleet in fleets for engine in fleet.engines]
+    wanted, ready = sum(fleet.group.wanted for fleet in fleets), sum(engine.ready for engine in engines)
+    routed = any(pod.ready and pod.label(names.ROUTES_LABEL) for pod in situation.seen.pods)
+    was = before.reason if before and before.status == "True" else None
+    both_roles = all(any(engine.ready for engine in fleet.engines) for fleet in fleets if fleet.group.wanted)
+    came_up = both_roles and all(engine.ready or engine.problem for engine in engines)
+    count = f"{ready} of {wanted} engines are ready"
+
+    if routed and ready and (was or came_up):
+        return _Verdict(True, "Serving", count if both_roles else f"{count}, so one role serves requests whole")
+    if routed and scaling and scaling.asleep:
+        return _Verdict(True, "ScaledToZero", "the pool is idle and holds no GPU; the next request wakes it")
+    if routed and scaling and was in ("ScaledToZero", "Waking") and not found:
+        return _Verdict(True, "Waking", "requests wait in the router while the engines start")
+    if found:
+        return _Verdict(False, found[0].reason, found[0].message)
+    if not wanted and not scaling:
+        return _Verdict(False, "Stopped", "the spec asks for no engines")
+    return _Verdict(False, "Starting", count if routed else f"{count}; no router is ready")
+
+
+def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
+    fleets = situation.fleets
+    states = [engine for fleet in fleets for engine in fleet.group.engines]
+    wanted = sum(fleet.group.wanted for fleet in fleets)
+    old = any(not state.current for state in states)
+    # With nothing left that might come up by itself, engines that have failed use up maxUnavailable for good.
+    blocked = old and found and not situation.plan.replace and all(state.ready or state.failed for state in states)
+
+    if situation.paused:
+        return _Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
+    if situation.obstacle or situation.plan.halted_by or blocked:
+        return _Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
+    up = sum(state.current and state.ready for state in states)
+    if old or any(not fleet.group.settled and fleet.engines for fleet in fleets if up < wanted):
+        return _Verdict(True, "RollingOut", f"{up} of {wanted} engines are updated and ready")
+    if leaving := [
+        pod.name for fleet in fleets for pod in fleet.pods if pod.ordinal >= fleet.group.wanted * fleet.nodes
+    ]:
+        return _Verdict(True, "Scaling", f"waiting for {', '.join(leaving)} to drain")
+    if up < wanted:
+        return _Verdict(True, "Starting", f"{up} of {wanted} engines are up")
+    if not _routers_updated(situation):
+        return _Verdict(True, "RollingOut", "the routers are being updated")
+    return _Verdict(False, "Complete", "every pod runs the present spec")
+
+
+def _halting(situation: Situation, found: list[Problem]) -> Problem:
+    culprit = None if situation.obstacle else situation.plan.halted_by
+    own = (fleet.engines[culprit.index].problem for fleet in situation.fleets if culprit and fleet.role == culprit.role)
+    return next(own, None) or found[0]
+
+
+def _routers_updated(situation: Situation) -> bool:
+    deployment = situation.seen.children.get(("Deployment", child_name(situation.pool, names.ROUTER)))
+    if deployment is None:
+        return True
+    status = deployment.get("status", {})
+    counts = {status.get(count) for count in ("replicas", "updatedReplicas", "readyReplicas")}
+    current = status.get("observedGeneration") == deployment["metadata"]["generation"]
+    return current and counts == {deployment["spec"]["replicas"]} and situation.pool.spec.router.mode == "Deployment"
+
+
+def _degraded(found: list[Problem]) -> _Verdict:
+    if not found:
+        return _Verdict(False, "Healthy", "no pod has a known problem")
+    others = ", ".join(sorted({problem.reason for problem in found[1:]}))
+    return _Verdict(
+        True, found[0].reason, found[0].message + (f" (and {len(found) - 1} more: {others})" if others else "")
+    )
+
+
+def _role_status(fleet: Fleet) -> RoleStatus:
+    wanted, ready = fleet.group.wanted, sum(engine.ready for engine in fleet.engines)
+    updated = sum(engine.runs(fleet.template) for engine in fleet.engines)
+    return RoleStatus(replicas=wanted, ready_replicas=ready, updated_replicas=updated, ready=f"{ready}/{wanted}")
+
+
+def _conditions(
+    verdicts: dict[str, _Verdict], previous: PoolStatus, generation: int | None, now: float
+) -> tuple[Condition, ...]:
+    conditions = []
+    for type_, verdict in verdicts.items():
+        before = previous.condition(type_)
+        unchanged = before if before and before.status == str(verdict.holds) else None
+        condition = Condition(
+            type=type_,
+            status="True" if verdict.holds else "False",
+            reason=verdict.reason,
+            message=verdict.message[:_MAX_MESSAGE_LENGTH],
+            last_transition_time=unchanged.last_transition_time if unchanged else datetime.fromtimestamp(int(now), UTC),
+            observed_generation=generation,
+        )
+        conditions.append(condition)
+    return tuple(conditions)

@@ -1,0 +1,225 @@
+"""The planner, driven against a model of the StatefulSet controller."""
+
+from dataclasses import dataclass
+
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from baton_core.names import ROLES
+from baton_operator.rollout import Engine, Group, plan
+
+BAD = "bad"
+
+
+@dataclass
+class Pod:
+    template: str
+    state: str = "starting"  # then ready, failed or terminating
+
+
+class StatefulSet:
+    def __init__(self, role, size):
+        self.role, self.size, self.wanted, self.partition = role, size, size, size
+        self.fallback = self.template = self.spec = "a"
+        self.pods = {index: Pod("a", "ready") for index in range(size)}
+
+    def comes_back_as(self, index):
+        return self.template if self.partition is None or index >= self.partition else self.fallback
+
+    def control(self):
+        for index in range(self.size):
+            self.pods.setdefault(index, Pod(self.comes_back_as(index)))
+        for index, pod in self.pods.items():
+            if index >= self.size:
+                pod.state = "terminating"
+            elif self.partition is not None and index >= self.partition and pod.state != "terminating":
+                assert pod.template == self.template, "the controller would roll this pod by itself"
+        if all(pod == Pod(self.template, "ready") for pod in self.pods.values()):
+            self.fallback = self.template
+
+    def progress(self, index):
+        pod = self.pods.get(index)
+        if pod and pod.state == "terminating":
+            del self.pods[index]
+        elif pod and pod.state == "starting":
+            pod.state = "failed" if pod.template == BAD else "ready"
+
+    def observe(self, sidecars):
+        engines = []
+        for index in range(self.size):
+            pod = self.pods.get(index)
+            if pod is None or pod.state == "terminating":
+                engines.append(Engine(self.role, index, self.comes_back_as(index) == self.spec, gone=True))
+            else:
+                ready, failed = pod.state == "ready", pod.state == "failed"
+                routes = sidecars and self.role == "decode"
+                engines.append(Engine(self.role, index, pod.template == self.spec, ready, failed, routes=routes))
+        settled = self.fallback == self.spec
+        return Group(self.role, self.wanted, tuple(engines), settled, unpartitioned=self.partition is None)
+
+
+class World:
+    def __init__(self, prefill, decode, max_unavailable=1, sidecars=False):
+        self.sets = {"prefill": StatefulSet("prefill", prefill), "decode": StatefulSet("decode", decode)}
+        self.max_unavailable, self.sidecars = max_unavailable, sidecars
+        self.replaced = []
+
+    def ready(self, roles=ROLES):
+        sets = [self.sets[role] for role in roles]
+        return sum(pod.state == "ready" for s in sets for index, pod in s.pods.items() if index < s.size)
+
+    def change(self, template, roles=ROLES):
+        for role in roles:
+            self.sets[role].spec = template
+
+    def reconcile(self):
+        before, routers_before = self.ready(), self.ready(["decode"])
+        groups = [each.observe(self.sidecars) for each in self.sets.values()]
+        self.plan = plan(groups, max_unavailable=self.max_unavailable, routers_ready=not self.sidecars)
+        for role, each in self.sets.items():
+            each.template, each.size, each.partition = each.spec, self.plan.sizes[role], self.plan.partitions[role]
+        for engine in self.plan.replace:
+            self.sets[engine.role].pods[engine.index].state = "terminating"
+            self.replaced.append(f"{engine.role}-{engine.index}")
+        for each in self.sets.values():
+            each.control()
+
+        if sum(each.wanted for each in self.sets.values()) > 1:
+            assert self.ready() or not before, "the last ready engine was removed"
+        if self.sidecars:
+            assert self.ready(["decode"]) or not routers_before, "the last ready router was removed"
+        if any(engine.ready for engine in self.plan.replace):
+            assert sum(self.plan.sizes.values()) - self.ready() <= self.max_unavailable
+            assert not self.plan.halted_by
+
+    def settle(self):
+        for _ in range(30):
+            self.reconcile()
+            for each in self.sets.values():
+                for index in list(each.pods):
+                    each.progress(index)
+
+    def templates(self, role):
+        return [pod.template for _, pod in sorted(self.sets[role].pods.items())]
+
+
+def test_roles_are_replaced_in_step_from_the_top_down():
+    world = World(4, 2)
+    world.change("b")
+    world.settle()
+    assert world.replaced == ["prefill-3", "decode-1", "prefill-2", "prefill-1", "decode-0", "prefill-0"]
+
+
+def test_one_engine_of_each_role_rolls_without_a_spare():
+    world = World(1, 1, max_unavailable=5)
+    world.change("b")
+    world.reconcile()
+    assert world.replaced == ["prefill-0"]
+    world.settle()
+    assert world.templates("prefill") == world.templates("decode") == ["b"]
+
+
+def test_max_unavailable_engines_are_replaced_at_once():
+    world = World(3, 3, max_unavailable=3)
+    world.change("b")
+    world.reconcile()
+    assert world.replaced == ["prefill-2", "decode-2", "prefill-1"]
+
+
+def test_a_bad_template_halts_after_one_engine_and_a_revert_replaces_only_that_one():
+    world = World(2, 2)
+    world.change(BAD)
+    world.settle()
+    assert (world.plan.halted_by.role, world.plan.halted_by.index) == ("prefill", 1)
+    world.change("a")
+    world.settle()
+    assert world.replaced == ["prefill-1", "prefill-1"]
+    assert world.ready() == 4
+
+
+def test_old_engines_evicted_during_a_halt_come_back_old():
+    world = World(2, 2)
+    world.change(BAD)
+    world.settle()
+    world.sets["prefill"].pods[0].state = world.sets["decode"].pods[1].state = "terminating"
+    world.settle()
+    assert (world.templates("prefill"), world.templates("decode")) == (["a", BAD], ["a", "a"])
+
+
+def test_a_broken_old_engine_is_mended_out_of_turn():
+    world = World(0, 2)
+    world.sets["decode"].pods[0].state = "failed"
+    world.change("b")
+    world.settle()
+    assert world.replaced == ["decode-0", "decode-1"]
+
+
+def test_a_pool_of_one_engine_is_replaced_in_place():
+    world = World(0, 1)
+    world.change("b")
+    world.settle()
+    assert world.templates("decode") == ["b"]
+
+
+def test_scale_down_keeps_the_only_ready_engine_until_another_is_ready():
+    world = World(0, 3)
+    decode = world.sets["decode"]
+    decode.pods[0].state, decode.wanted = "starting", 1
+    world.reconcile()
+    assert decode.size == 2
+    world.settle()
+    assert decode.size == 1
+
+
+def test_a_pool_can_be_stopped():
+    world = World(1, 1)
+    world.sets["prefill"].wanted = world.sets["decode"].wanted = 0
+    world.reconcile()
+    assert world.plan.sizes == {"prefill": 0, "decode": 0}
+
+
+def test_roles_change_their_node_count_one_after_the_other():
+    def old(role):
+        return Group(role, 2, tuple(Engine(role, index, False, True) for index in range(2)), False, reshaping=True)
+
+    def sizes(*groups):
+        return plan(groups, max_unavailable=1, routers_ready=True).sizes
+
+    assert sizes(old("prefill"), old("decode")) == {"prefill": 0, "decode": 1}
+    relieved = Group("prefill", 2, (Engine("prefill", 0, ready=True), Engine("prefill", 1)))
+    assert sizes(relieved, old("decode")) == {"prefill": 2, "decode": 0}
+    assert sizes(Group("prefill", 0), old("decode")) == {"prefill": 0, "decode": 0}
+
+
+roles, indexes = st.sampled_from(ROLES), st.integers(0, 3)
+happenings = st.one_of(
+    st.tuples(st.just("change"), st.sampled_from(["a", "b", "c", BAD]), st.sampled_from([ROLES, *zip(ROLES)])),
+    st.tuples(st.just("scale"), roles, st.integers(0, 4)),
+    st.tuples(st.sampled_from(["progress", "progress", "progress", "failed", "terminating"]), roles, indexes),
+    st.tuples(st.just("reconcile"), st.none(), st.none()),
+)
+
+
+@settings(derandomize=True, max_examples=200, phases=[Phase.generate], deadline=None, database=None)
+@given(st.integers(0, 4), st.integers(2, 4), st.integers(1, 3), st.booleans(), st.lists(happenings, min_size=15))
+def test_it_converges_through_failures_and_never_removes_the_last_ready_engine(
+    prefill, decode, max_unavailable, sidecars, story
+):
+    world = World(prefill, decode, max_unavailable, sidecars)
+    for what, first, second in story:
+        if what == "change":
+            world.change(first, second)
+        elif what == "scale":
+            world.sets[first].wanted = max(second, 2) if sidecars and first == "decode" else second
+        elif what == "progress":
+            world.sets[first].progress(second)
+        elif what != "reconcile" and (pod := world.sets[first].pods.get(second)) and pod.state != "terminating":
+            pod.state = what
+        if what in ("change", "reconcile", "progress"):
+            world.reconcile()
+
+    world.change("z")
+    world.settle()
+    for each in world.sets.values():
+        assert each.pods == {index: Pod("z", "ready") for index in range(each.wanted)}
+    assert not world.plan.replace
