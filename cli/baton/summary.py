@@ -11,7 +11,8 @@ _ERRORS_SHOWN = 5
 
 
 def summary_view(summary: Summary) -> RenderableType:
-    return Group(_totals(summary), "", _latencies(summary), *error_lines(summary))
+    latencies: list[RenderableType] = ["", _latencies(summary)] if summary.e2e_seconds else []
+    return Group(_totals(summary), *latencies, *error_lines(summary))
 
 
 def error_lines(summary: Summary) -> list[Text]:

@@ -13,7 +13,7 @@ from pydantic import Field, JsonValue
 from baton_core.scheduling import Objectives
 from baton_core.schema import Schema
 from baton_lab.results import Gaps, Record, Run, Summary, summarize
-from baton_lab.workloads import Workload
+from baton_lab.workloads.workload import DEFAULT_RATE, Workload
 
 CURVE_PERCENTS = (0, 1, *range(5, 100, 5), 97, 99, 100)
 
@@ -56,7 +56,8 @@ class Point(Schema):
     def load(self) -> str:
         if concurrency := self.workload.concurrency:
             return f"{concurrency} user{'s' * (concurrency > 1)}"
-        return f"{self.workload.rate:g}/s" if self.workload.rate else "as recorded"
+        rate = self.workload.rate or (None if self.workload.trace else DEFAULT_RATE)
+        return f"{rate:g}/s" if rate else "the trace"
 
     @property
     def name(self) -> str:

@@ -55,7 +55,8 @@ class Grid:
 
 def load_grid(path: Path) -> Grid:
     """Points that share a pool come together, so that it need be deployed only once."""
-    file = parse(SweepFile, read_document(path), path)
+    document = read_document(path)
+    file = parse(SweepFile, document, path)
     base = load_pool(path.parent / file.pool.expanduser())
     try:
         grids = [_axes(grid) for grid in file.grid]
@@ -65,7 +66,7 @@ def load_grid(path: Path) -> Grid:
         raise InputError(f"{path}: the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
     by_pool: dict[str, dict[str, Trial]] = {}
     for axes in grids:
-        trials = [_trial(base, file.workload, values, path) for values in _combinations(axes)]
+        trials = [_trial(base, document.get("workload", {}), values, path) for values in _combinations(axes)]
         if not any(trial.pool for trial in trials):
             raise InputError(f"{path}: no point of the grid is valid. The first is {trials[0].point.error}")
         for trial in trials:
@@ -97,14 +98,13 @@ def _combinations(axes: dict[str, list[JsonValue]]) -> Iterator[Settings]:
         yield dict(zip(axes, values, strict=True))
 
 
-def _trial(base: InferencePool, workload: Workload, values: Settings, path: Path) -> Trial:
+def _trial(base: InferencePool, written: Settings, values: Settings, path: Path) -> Trial:
     deployment = {name: value for name, value in values.items() if not name.startswith(_WORKLOAD)}
     traffic = {name.removeprefix(_WORKLOAD): value for name, value in values.items() if name not in deployment}
     if deployment.get("topology", base.spec.topology) == "Aggregated":
         deployment = {name: value for name, value in deployment.items() if not name.startswith(("prefill.", "ratio"))}
-    written = workload.model_dump(exclude_unset=True)
     if traffic.keys() & _LOADS:
-        written |= dict.fromkeys(_LOADS)
+        written = written | dict.fromkeys(_LOADS)
     # A mistake here spoils the workload for every pool alike, so it stops the sweep before anything is deployed.
     workload = parse(Workload, written | traffic, f"{path}: the workload with {describe(traffic)}").beside(path)
     shape = {name: value for name, value in traffic.items() if name not in _LOADS}

@@ -18,7 +18,7 @@ from baton_lab.workloads.arrivals import arrival_rate, arrival_times, at_rate, b
 from baton_lab.workloads.request import MAX_REQUESTS, MAX_TOKENS, Part, Request
 from baton_lab.workloads.traces import load_trace
 
-_DEFAULT_RATE = 1.0
+DEFAULT_RATE = 1.0
 _DEFAULT_REQUESTS = 100
 _DEFAULT_REQUESTS_PER_USER = 5
 _SHAPE = ("preset", "input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns", "turn_tokens", "pause")
@@ -108,7 +108,7 @@ class Workload(Schema):
         if not isinstance(data, dict):
             return data
         defaults = _PRESETS.get(str(data.get("preset")), {})
-        return {name: value for name, value in defaults.items() if to_camel(name) not in data} | data
+        return {to_camel(name): value for name, value in defaults.items() if name not in data} | data
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -144,13 +144,13 @@ class Workload(Schema):
     def _recorded(self, trace: Path) -> list[Request]:
         requests = load_trace(trace, self.requests)
         if arrival_rate(requests) is None and (self.rate or requests[0].text):
-            requests = retimed(requests, self.rate or _DEFAULT_RATE, self.cv, random.Random(self.seed))
+            requests = retimed(requests, self.rate or DEFAULT_RATE, self.cv, random.Random(self.seed))
         elif self.rate:
             requests = at_rate(requests, self.rate)
         return between(requests, 0, self.duration) if self.duration else requests
 
     def _generated(self) -> list[Request]:
-        rate = self.rate or _DEFAULT_RATE
+        rate = self.rate or DEFAULT_RATE
         count = self.requests or max(_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * (self.concurrency or 0))
         if self.duration and not self.requests:
             if rate * self.duration > MAX_REQUESTS:
