@@ -3,6 +3,8 @@
 import difflib
 import io
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -12,6 +14,7 @@ from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.representer import SafeRepresenter
 
 from baton_core.errors import InputError
 
@@ -26,6 +29,17 @@ class _JsonValues(SafeConstructor):
 
 
 _JsonValues.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+
+
+class _QuotedText(SafeRepresenter):
+    """Also quotes the text that only YAML 1.1 would take for a number or a boolean."""
+
+    def represent_str(self, data: str) -> Any:
+        risky = re.fullmatch(r"[-+]?[0-9][0-9_:.]*|y|n|yes|no|on|off", data, re.IGNORECASE)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if risky else None)
+
+
+_QuotedText.add_representer(str, _QuotedText.represent_str)
 
 
 def read_document(path: Path | str) -> dict[str, Any]:
@@ -60,16 +74,13 @@ def read_documents(path: Path | str) -> list[dict[str, Any]]:
 def to_yaml(*documents: object) -> str:
     """YAML that reads the same in version 1.1, which kubectl and PyYAML use, as in 1.2."""
     yaml = YAML(typ="safe", pure=True)
-    yaml.version = (1, 1)  # quotes "3:1" and "no"
+    yaml.Representer = _QuotedText
     yaml.default_flow_style = False
     yaml.width = 4096
     yaml.representer.sort_base_mapping_type_on_output = False
-    texts = []
-    for document in documents:
-        stream = io.StringIO()
-        yaml.dump(json.loads(json.dumps(document)), stream)  # the copy shares no parts, so it needs no anchors
-        texts.append(stream.getvalue().partition("---")[2].lstrip())
-    return "---\n".join(texts)
+    stream = io.StringIO()
+    yaml.dump_all(json.loads(json.dumps(documents)), stream)  # the copy shares no parts, so it needs no anchors
+    return stream.getvalue()
 
 
 def parse(model: type[Model], data: object, source: Path | str) -> Model:
@@ -99,11 +110,18 @@ def _read_text(path: Path) -> str:
 
 def _load(text: str) -> list[Any]:
     try:
-        return [json.loads(text)]  # JSON may be indented with tabs, which YAML refuses
+        return [json.loads(text, object_pairs_hook=_unique)]  # JSON may be indented with tabs, which YAML refuses
     except json.JSONDecodeError:
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _JsonValues
         return list(yaml.load_all(text))
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"found duplicate key {json.dumps(key)}")
+    return dict(pairs)
 
 
 def _check_size(documents: list[Any], path: Path | str) -> None:

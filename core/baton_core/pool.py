@@ -20,7 +20,7 @@ from baton_core.kubernetes import (
     SecretKey,
     Volume,
 )
-from baton_core.names import KIND, NAMED_RATIOS, ROLES, Role
+from baton_core.names import GROUP, KIND, NAMED_RATIOS, ROLES, VERSION, Role
 from baton_core.routing import Routing
 from baton_core.rules import violations
 from baton_core.scheduling import Objectives
@@ -289,11 +289,9 @@ def load_pool(path: Path | str) -> InferencePool:
 
 
 def load_pools(path: Path | str) -> list[InferencePool]:
-    documents = read_documents(path)
-    if len(documents) != 1:
-        documents = [document for document in documents if document.get("kind") == KIND]
+    documents = [document for document in read_documents(path) if document.get("kind") == KIND]
     if not documents:
-        raise InputError(f"{path}: holds no {KIND}")
+        raise InputError(f"{path}: holds no {KIND}, which has `apiVersion: {GROUP}/{VERSION}` and `kind: {KIND}`")
     return [parse(InferencePool, _without_nulls(document), path) for document in documents]
 
 

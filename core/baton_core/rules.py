@@ -161,7 +161,7 @@ def _nested(a: int, b: int) -> bool:
     return max(a, b) % min(a, b) == 0
 
 
-_REFUSED_FLAGS = {
+REFUSED_FLAGS = {
     "Baton sets this from spec.model": "--model --served-model-name --revision --lora-modules",
     "Baton sets this from each role's tensorParallel, dataParallel and nodes": """
         --tensor-parallel-size -tp --nnodes -n --node-rank -r --master-addr --headless --device-ids
@@ -200,7 +200,7 @@ def _arguments() -> Iterator[Rule]:
             r"!self.matches(r'^-[-\w.]+ ')",
             lambda arg: not re.match(r"-[-\w.]+ ", arg, re.ASCII),
         )
-        for message, refused in _REFUSED_FLAGS.items():
+        for message, refused in REFUSED_FLAGS.items():
             yield _refuse(part, refused, message)
     for field, spellings in _MODEL_FLAGS.items():
         yield _set_once("model", field, "engine", spellings)

@@ -42,7 +42,7 @@ def command(file: Path, port: int, vllm: str | None, simulate: bool, log_dir: Pa
         click.echo(f"Pool {pool.metadata.name} is serving at {runner.url} (admin: {runner.admin_url}). Try:\n")
         click.echo(f"  {_curl(pool.spec, runner.url)}\n\nPress Ctrl-C to stop.")
         while True:
-            signal.pause()
+            time.sleep(1)
     except KeyboardInterrupt:
         console.print("stopping")
     finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from baton.runner import layout
-from baton.runner.machine import LOOPBACK, Ports, is_free
+from baton.runner.machine import Ports, is_free
 from baton.runner.process import Process
 from baton_core import logs
 from baton_core.errors import BatonError, InputError
@@ -18,6 +18,7 @@ from baton_core.schema import format_duration
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5.0
+_DISCOVERY_SECONDS = 60.0
 _STEADY_SECONDS = 60.0  # a process that served this long is restarted with no delay
 _MAX_DELAY_SECONDS = 30.0
 
@@ -72,11 +73,13 @@ class Runner:
                 self._plan()
                 for process in self.processes:
                     process.start()
-            while not all(process.ready for process in self.processes):
-                self._stopped.wait(_POLL_SECONDS)
-                with self._lock:
-                    self._refuse_if_stopped()
-                    self._check_starting()
+            self._wait_until(lambda: all(process.ready for process in self.processes))
+            # Until the router has seen every engine, it would serve the first requests on too few.
+            deadline = time.monotonic() + _DISCOVERY_SECONDS + self._spec.router.scrape_interval
+            self._wait_until(lambda: not layout.unused(self.admin_url, self.engines) or time.monotonic() > deadline)
+            if unused := layout.unused(self.admin_url, self.engines):
+                self._scratch = None
+                raise BatonError(f"the router does not use {', '.join(unused)} (see {self.processes[-1].log})")
         except BaseException:
             self.stop()
             raise
@@ -105,7 +108,7 @@ class Runner:
             raise BatonError(f"port {self._port} is in use or not allowed: choose another")
         port = self._port or self._ports.take()
         admin_port = port + 1000 if self._port and is_free(port + 1000) else self._ports.take()
-        self.url, self.admin_url = f"http://{LOOPBACK}:{port}", f"http://{LOOPBACK}:{admin_port}"
+        self.url, self.admin_url = layout.router_urls(port, admin_port)
 
         self.log_dir = self._given_log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
         self._scratch = None if self._given_log_dir else self.log_dir
@@ -119,10 +122,15 @@ class Runner:
             self._tell(f"{field} has no effect on this machine")
         self._tell(f"logs are in {self.log_dir}")
 
-    def _check_starting(self) -> None:
-        for process in self.processes:
-            if failure := self._check(process):
-                raise BatonError(failure)
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """While the pool is starting, any failure is final."""
+        while not condition():
+            self._stopped.wait(_POLL_SECONDS)
+            with self._lock:
+                self._refuse_if_stopped()
+                for process in self.processes:
+                    if failure := self._check(process):
+                        raise BatonError(failure)
 
     def _supervise(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):

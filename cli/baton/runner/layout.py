@@ -30,9 +30,8 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
     else:
         executable = find_vllm(vllm)
         program = [str(executable), "serve"]
-        inherited["PATH"] = (
-            f"{executable.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"  # for its build tools
-        )
+        # vLLM compiles kernels with tools from its own virtualenv.
+        inherited["PATH"] = f"{executable.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     gpus = iter(find_gpus(sum(spec.role(role).gpus for role, _ in wanted), first_gpu) if on_gpus else ())
 
     for role, index in wanted:
@@ -52,10 +51,26 @@ def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log
     config = log_dir / "router.json"
     config.write_text(settings.model_dump_json(indent=2, exclude_defaults=True))
     command = [*_BATON, "router", "--config", str(config), "--port", str(port), "--admin-port", str(admin_port)]
-    probe = partial(_routes_to_all, f"http://{LOOPBACK}:{admin_port}", fleet)
+    url, admin_url = router_urls(port, admin_port)
     return Process(
-        ROUTER, ROUTER, f"http://{LOOPBACK}:{port}", log_dir / "router.log", command, dict(os.environ), probe
+        ROUTER, ROUTER, url, log_dir / "router.log", command, dict(os.environ), partial(_is_healthy, admin_url)
     )
+
+
+def router_urls(port: int, admin_port: int) -> tuple[str, str]:
+    """The router inherits our environment, whose BATON_* settings may move it."""
+    host = os.environ.get("BATON_HOST") or LOOPBACK
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    host = f"[{host}]" if ":" in host else host
+    scheme = "https" if os.environ.get("BATON_TLS_CERT_FILE") else "http"
+    return f"{scheme}://{host}:{port}", f"http://{host}:{admin_port}"
+
+
+def unused(admin_url: str, fleet: list[Process]) -> list[str]:
+    """The names of the engines that the router would not send a request to."""
+    listed = json.loads(_get(f"{admin_url}/engines") or "{}").get("engines", [])
+    usable = {engine["url"] for engine in listed if engine["state"] == "ready"}
+    return [engine.name for engine in fleet if engine.url not in usable]
 
 
 def ignored(spec: PoolSpec) -> list[str]:
@@ -102,12 +117,3 @@ def _get(url: str) -> bytes | None:
 
 def _is_healthy(url: str) -> bool:
     return _get(f"{url}/health") is not None
-
-
-def _routes_to_all(admin_url: str, fleet: list[Process]) -> bool:
-    """Until the router has found every engine that is up, it would serve the first requests on too few."""
-    page = _get(f"{admin_url}/engines")
-    if page is None:
-        return False
-    usable = {engine["url"] for engine in json.loads(page)["engines"] if engine["state"] == "ready"}
-    return all(engine.url in usable for engine in fleet)

@@ -1,0 +1,160 @@
+"""`baton up` and the runner beneath it, on simulated engines and on shell scripts in vLLM's place."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import httpx
+import pytest
+
+from baton.runner import Runner
+from baton_core.errors import BatonError
+from baton_core.pool import InferencePool
+from e2e.engines.running import baton_up
+from tests.core.pools import manifest
+
+CPU = {"device": "CPU"}
+NEVER_READY = 'sleep 600 &\necho "$$ $!" >"$0.new.$$" && mv "$0.new.$$" "$0.pids.$$"\nwait'
+
+
+def pool_of(**spec):
+    return InferencePool.model_validate(manifest(**spec))
+
+
+def alive(pid):
+    try:
+        return ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except OSError:
+        return False
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+@pytest.fixture
+def fake_vllm(tmp_path):
+    def write(script):
+        (tmp_path / "vllm").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "vllm").chmod(0o755)
+        return tmp_path / "vllm"
+
+    return write
+
+
+def engine_pids(directory):
+    """Both NEVER_READY engines, and a child of each."""
+    eventually(lambda: len(list(directory.glob("vllm.pids.*"))) == 2)
+    return [pid for file in directory.glob("vllm.pids.*") for pid in file.read_text().split()]
+
+
+def test_up_serves_its_curl_line_restarts_a_dead_engine_and_leaves_nothing_after_ctrl_c(tmp_path):
+    pool = manifest(model={"name": "it's/$HOME[red]"}, router={"disaggregate": "always", "scrapeInterval": "100ms"})
+    with baton_up(pool, tmp_path, "--simulate") as up:
+        line = up.wait_for(lambda: re.search(r"curl .*\n", up.output), "the curl line")[0]
+        _, url, _, header, _, body = shlex.split(line)
+        reply = httpx.post(url, content=body, headers=[header.split(": ")], timeout=60, trust_env=False)
+        assert (reply.json()["model"], reply.headers["x-baton-prefill"]) == (up.model, "prefill-0")
+
+        first = up.engines["decode-0"]
+        up.kill("decode-0")
+        up.wait_ready()
+        assert "decode-0 was killed by SIGKILL" in up.output
+        assert (up.engines["decode-0"].url, alive(first.pid)) == (first.url, False)
+        assert httpx.get(f"{first.url}/health", trust_env=False).is_success
+    assert up.process.returncode == 0
+    assert [pid for pid in re.findall(r"pid (\d+)", up.output) if alive(pid)] == []
+
+
+def test_nothing_outlives_a_caller_that_is_killed_even_after_it_forked(fake_vllm, tmp_path):
+    program = f"""
+import os, sys, threading, time
+from tests.cli.test_up import CPU, Path, Runner, engine_pids, pool_of
+runner = Runner(pool_of(engine=CPU), vllm={str(fake_vllm(NEVER_READY))!r}, log_dir=Path({str(tmp_path)!r}))
+threading.Thread(target=runner.start).start()
+while not (runner.processes and runner.processes[-1].pid):
+    time.sleep(0.01)
+if os.fork():
+    print(runner.processes[-1].pid, flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parents[2]}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as caller:
+        pids = [int(caller.stdout.readline()), *engine_pids(tmp_path)]
+        assert all(map(alive, pids))
+        os.kill(caller.pid, signal.SIGKILL)
+        eventually(lambda: not any(map(alive, pids)))
+
+
+def test_stop_from_another_thread_ends_a_start_and_removes_its_files(fake_vllm, tmp_path):
+    runner, pids = Runner(pool_of(engine=CPU), vllm=fake_vllm(NEVER_READY)), []
+    stopper = threading.Thread(target=lambda: (pids.extend(engine_pids(tmp_path)), runner.stop()))
+    stopper.start()
+    with pytest.raises(BatonError, match="stopped before it was ready"):
+        runner.start()
+    stopper.join()
+    eventually(lambda: not any(map(alive, pids)))
+    assert not runner.log_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "engine", "message"),
+    [
+        ("echo 'OSError: gated repo'; echo bye; exit 3", {}, r"exited with status 3: OSError: gated repo \(see .*log"),
+        ("echo 'Illegal instruction'; kill -KILL $$", {}, "was killed by SIGKILL: Illegal instruction"),
+        ("exec sleep 600", {"startupTimeout": "200ms"}, r"not ready within spec.engine.startupTimeout \(200ms\)"),
+    ],
+)
+def test_an_engine_that_cannot_start_has_its_cause_named(fake_vllm, tmp_path, script, engine, message):
+    runner = Runner(pool_of(engine=CPU | engine), vllm=fake_vllm(script), log_dir=tmp_path / "logs")
+    with pytest.raises(BatonError, match=message):
+        runner.start()
+    assert not any(alive(process.pid) for process in runner.processes)
+
+
+def test_each_engine_has_its_own_gpus_and_ports(fake_vllm, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,4,3,2")
+    monkeypatch.setenv("VLLM_PORT", "1")
+    report = 'echo "$CUDA_VISIBLE_DEVICES $VLLM_NIXL_SIDE_CHANNEL_PORT $VLLM_PORT"; touch "$0.$$"'
+    wait_for_all = 'until [ "$(ls "$0".* | wc -l)" = 3 ]; do sleep 0.02; done'
+    pool = pool_of(prefill={"replicas": 2, "dataParallel": 2})
+    runner = Runner(pool, vllm=fake_vllm(f"{report}\n{wait_for_all}"), first_gpu=1, log_dir=tmp_path)
+    with pytest.raises(BatonError, match="exited with status 0"):
+        runner.start()
+    gpus, channels = zip(*(engine.log.read_text().split() for engine in runner.engines), strict=True)
+    assert gpus == ("6,5", "4,3", "2")
+    ports = [httpx.URL(engine.url).port for engine in runner.engines]
+    ports += [int(port) + rank for port, ranks in zip(channels, (2, 2, 1), strict=True) for rank in range(ranks)]
+    assert len(set(ports)) == 8
+
+
+@pytest.mark.parametrize(
+    ("spec", "options", "message"),
+    [
+        ({"replicas": 3}, {"vllm": "true"}, "needs 3 GPUs, but 2 are visible"),
+        ({}, {"vllm": "/absent/vllm"}, "/absent/vllm is not an executable"),
+        ({"replicas": 0}, {"simulate": True}, "no engines to run"),
+        ({}, {"simulate": True, "log_dir": Path(__file__)}, "cannot write logs"),
+    ],
+)
+def test_what_this_machine_cannot_do_is_refused_before_anything_starts(monkeypatch, spec, options, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    with pytest.raises(BatonError, match=message):
+        Runner(pool_of(**spec), **options).start()
+
+
+def test_a_port_in_use_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BatonError, match=r"port \d+ is in use"):
+        Runner(pool_of(), simulate=True, port=taken.getsockname()[1]).start()

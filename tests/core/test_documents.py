@@ -1,0 +1,65 @@
+import pytest
+
+from baton_core.documents import read_document, to_yaml
+from baton_core.errors import InputError
+
+CLEAN = "name: café\nratio: 3:1\nrevision: 2025-01-31\nargs: [no]\n"
+VALUES = {"name": "café", "ratio": "3:1", "revision": "2025-01-31", "args": ["no"]}
+BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content):
+        (tmp_path / "file").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_document(tmp_path / "file")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n"),
+        f"# A comment\n---\n{CLEAN}---\n",
+        '{\n\t"name": "caf\\u00e9", "ratio": "3:1",\n\t"revision": "2025-01-31", "args": ["no"]\n}',
+        to_yaml(VALUES),
+    ],
+)
+def test_a_file_reads_the_same_however_it_was_saved(read, content):
+    assert read(content) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: 1\nb:\n\tc: 2", "line 3: .*not tabs"),
+        ("key: hunter2\nkey: hunter2", 'line 2: .*duplicate key "key"$'),
+        ('{"key": 1, "key": 2}', "duplicate key"),
+        ("a: 1\n---\nb: 2", "holds 2 YAML documents"),
+        ("- a", "top level"),
+        ("a: !!python/name:os.getcwd", "not valid YAML"),
+        (CLEAN.encode("cp1252"), "line 1: not UTF-8"),
+        pytest.param("[" * 5000, "nested too deeply", id="deep"),
+        pytest.param("#" * 2_000_000, "limit of 1 MiB", id="large"),
+        pytest.param(BOMB, "aliases", id="aliases"),
+        ("a: &a [*a]", "aliases"),
+    ],
+)
+def test_a_bad_file_gets_its_cause_named(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"absent\.yaml: No such file"):
+        read_document(tmp_path / "absent.yaml")
+
+
+@pytest.mark.parametrize("text", ["3:1", "no", "010", "0o7", "1e3", "null", "2025-01-31", "a: b\n---\nc"])
+def test_written_text_is_quoted_for_readers_of_either_yaml_version(read, text):
+    assert to_yaml({"a": text})[3] in "'\""
+    assert read(to_yaml({"a": text})) == {"a": text}

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from baton_core import generated
+from baton_core.documents import to_yaml
+from baton_core.errors import InputError
+from baton_core.pool import InferencePool, load_pool
+from tests.cli.test_validate import EXAMPLES
+from tests.core.pools import manifest
+
+SECRET = {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "hub"}}
+
+
+@pytest.mark.parametrize(
+    ("spec", "prefill", "decode"),
+    [
+        ({}, 1, 1),
+        ({"prefill": {"replicas": 3}}, 3, 1),
+        ({"prefill": {"replicas": 0}, "decode": {"replicas": 2}}, 0, 2),
+        ({"ratio": "3:1"}, 3, 1),
+        ({"replicas": 4}, 2, 2),
+        ({"replicas": 8, "ratio": "agentic"}, 6, 2),
+        ({"replicas": 6, "ratio": "chat"}, 2, 4),
+        ({"replicas": 3, "ratio": "20:1"}, 2, 1),
+        ({"replicas": 3, "ratio": "1:20"}, 1, 2),
+        ({"replicas": 1, "ratio": "3:1"}, 1, 1),
+        ({"replicas": 0, "ratio": "3:1"}, 0, 0),
+        ({"topology": "Aggregated"}, 0, 1),
+        ({"topology": "Aggregated", "replicas": 4}, 0, 4),
+    ],
+)
+def test_a_size_is_split_between_the_roles(spec, prefill, decode):
+    assert InferencePool.model_validate(manifest(**spec)).spec.counts() == {"prefill": prefill, "decode": decode}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_a_pool_that_baton_writes_reads_back_the_same(example, tmp_path):
+    pool = load_pool(example)
+    (tmp_path / "pool.yaml").write_text(to_yaml(SECRET, pool.manifest()))
+    assert load_pool(tmp_path / "pool.yaml") == pool
+
+
+@pytest.mark.parametrize(
+    ("documents", "message"),
+    [
+        ([], "holds no InferencePool"),
+        ([SECRET], "holds no InferencePool"),
+        ([manifest("a"), manifest("b")], "holds 2 pools"),
+        ([manifest() | {"apiVersion": "inference.networking.k8s.io/v1"}], "apiVersion: must be 'baton.dev/v1alpha1'"),
+        ([{"metadata": {"name": "a"}, "spec": manifest()["spec"]}], "kind: InferencePool"),
+    ],
+)
+def test_a_file_must_hold_one_of_our_pools(documents, message, tmp_path):
+    (tmp_path / "pool.yaml").write_text(to_yaml(*documents))
+    with pytest.raises(InputError, match=message):
+        load_pool(tmp_path / "pool.yaml")
+
+
+def test_the_crd_and_the_reference_page_are_up_to_date():
+    stale = [path for path, text in generated.files(Path(__file__).parents[2]).items() if path.read_text() != text]
+    assert not stale, "run scripts/generate"
