@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import kopf
 
@@ -40,6 +40,7 @@ async def serve(installation: Installation, namespaces: Sequence[str]) -> None:
                 registry=_handlers(cluster, loops),
                 settings=watch_settings(),
                 standalone=True,
+                identity=cast(Any, "baton"),  # or kopf looks up a user name, which the pod's UID does not have
                 clusterwide=not namespaces,
                 namespaces=watched,
                 liveness_endpoint=_health_endpoint(),

@@ -39,6 +39,7 @@ def command(
 
     # kopf and httpx log a line for every event and request.
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("kubernetes_asyncio").setLevel(logging.ERROR)  # it misses a kubeconfig in a pod
     logging.getLogger("baton_operator").setLevel(log_level.upper())
     secrets = tuple(image_pull_secrets.replace(",", " ").split())
     asyncio.run(serve(Installation(image, secrets, operator_namespace, engine_image), namespaces))
