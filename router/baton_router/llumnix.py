@@ -1,7 +1,8 @@
 """Llumnix's `/generate` and `/generate_benchmark`.
 
-Each becomes a streamed `/v1/completions` request, whose events a sink turns into Llumnix's reply. So they are
-scheduled, failed over and migrated like any other request, and nothing else in the router knows of them.
+Each becomes a `/v1/completions` request, whose reply a sink turns into Llumnix's. So they are scheduled, failed over
+and migrated like any other request, and nothing else in the router knows of them. The request is streamed whenever
+tokens are relayed or timed. Otherwise it is not, since a whole reply can start again however it was sampled.
 """
 
 import json
@@ -21,6 +22,7 @@ from baton_router.trip import Trip
 
 Adapter = Callable[[bytes, dict[bytes, bytes], Sink, Trip, RouterSettings], tuple[bytes, Sink]]
 
+_STREAMED = {"stream": True, "return_token_ids": True}
 _FRAMINGS = {"newline": (b"\n", b"application/x-ndjson"), "nul": (b"\0", b"application/octet-stream")}
 
 
@@ -45,8 +47,9 @@ class _Chunk(msgspec.Struct):
 def _generate(
     body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: Trip, settings: RouterSettings
 ) -> tuple[bytes, Sink]:
-    request, completion = _translate(body)
+    request, fields = _translate(body)
     transcript = _Transcript(request, trip, headers)
+    completion = msgspec.json.encode(fields | _STREAMED if request.stream or transcript.traced else fields)
     if request.stream:
         return completion, _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
     return completion, _WholeReply(sink, transcript, transcript.generated)
@@ -55,15 +58,15 @@ def _generate(
 def _generate_benchmark(
     body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: Trip, settings: RouterSettings
 ) -> tuple[bytes, Sink]:
-    request, completion = _translate(body)
+    request, fields = _translate(body)
     transcript = _Transcript(request, trip, headers)
-    return completion, _WholeReply(sink, transcript, transcript.benchmarked)
+    return msgspec.json.encode(fields | _STREAMED), _WholeReply(sink, transcript, transcript.benchmarked)
 
 
 ROUTES: dict[str, Adapter] = {"/generate": _generate, "/generate_benchmark": _generate_benchmark}
 
 
-def _translate(body: bytes) -> tuple[_Request, bytes]:
+def _translate(body: bytes) -> tuple[_Request, dict[str, Any]]:
     try:
         request = msgspec.json.decode(body, type=_Request)
         fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
@@ -71,9 +74,9 @@ def _translate(body: bytes) -> tuple[_Request, bytes]:
         raise InputError(f"the body is not a Llumnix request: {error}") from None
     if request.best_of not in (None, 1, request.n):
         raise InputError("best_of must be 1 or equal to n: vLLM no longer picks the best of several samples")
-    for name in ("best_of", "echo", "n", "stream_options"):
+    for name in ("best_of", "echo", "stream", "stream_options"):
         fields.pop(name, None)
-    return request, msgspec.json.encode(fields | {"n": request.n or 1, "stream": True, "return_token_ids": True})
+    return request, fields | {"n": request.n or 1}
 
 
 class _Transcript:
@@ -86,7 +89,7 @@ class _Transcript:
         self._prompt = _escaped(request.prompt)
         self._samples = request.n or 1
         self._trip = trip
-        self._traced = headers.get(b"x-llumnix-trace", b"").lower() in (b"true", b"1")
+        self.traced = headers.get(b"x-llumnix-trace", b"").lower() in (b"true", b"1")
         self._texts: defaultdict[int, bytearray] = defaultdict(bytearray)
         self._times = [trip.arrived_at]  # the arrival, then each token of the first sample
         self._unix_offset = time.time() - time.monotonic()
@@ -98,23 +101,23 @@ class _Transcript:
                 self._times += [time.monotonic()] * len(choice.token_ids or ())
 
     def streamed(self) -> dict[str, Any]:
-        trace = {"llumnix_trace_info": self._trace(len(self._times) - 1)} if self._traced else {}
+        trace = {"llumnix_trace_info": self._trace(len(self._times) - 1)} if self.traced else {}
         return {"text": self._continuations(), **trace}
 
     def generated(self) -> dict[str, Any]:
-        trace = {"llumnix_trace_info": [self._trace(token) for token in self._tokens]} if self._traced else {}
+        trace = {"llumnix_trace_info": [self._trace(token) for token in self._tokens]} if self.traced else {}
         return {"text": self._continuations(), **trace}
 
     def benchmarked(self) -> dict[str, Any]:
         reply = {
             "request_id": self._trip.id,
-            "generated_text": msgspec.Raw(b'"%b"' % self._texts[0]),
+            "generated_text": msgspec.Raw(b'"%b"' % bytes(self._texts[0])),
             "num_output_tokens_cf": len(self._tokens),
             "per_token_latency": [
                 [self._times[token] + self._unix_offset, self._gap_ms(token)] for token in self._tokens
             ],
         }
-        if self._traced:
+        if self.traced:
             reply["per_token_latency_breakdown_list"] = [self._trace(token)["latencys"] for token in self._tokens]
         return reply
 
@@ -123,7 +126,7 @@ class _Transcript:
         return range(1, len(self._times))
 
     def _continuations(self) -> list[msgspec.Raw]:
-        return [msgspec.Raw(b'"%b%b"' % (self._prompt, self._texts[index])) for index in range(self._samples)]
+        return [msgspec.Raw(b'"%b%b"' % (self._prompt, bytes(self._texts[index]))) for index in range(self._samples)]
 
     def _gap_ms(self, token: int) -> float:
         return (self._times[token] - self._times[max(token - 1, 0)]) * 1000
@@ -188,6 +191,9 @@ class _WholeReply:
         self._error: Any = None
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        if status == 200:
+            self._transcript.add(msgspec.json.decode(body, type=_Chunk))
+            body = msgspec.json.encode(self._render())
         await self._client.reply(status, headers, body)
 
     def start(self, headers: Headers) -> None:
