@@ -55,7 +55,8 @@ class Connection:
             "base_url": address,
             "headers": {"content-type": "application/json", **_authorization(settings.api_key)},
             "timeout": httpx.Timeout(None, connect=_CONNECT_TIMEOUT_SECONDS),
-            "verify": httpx.create_ssl_context(),
+            # Loading the certificates is slow, so it is done once for all clients, and not at all for plain HTTP.
+            "verify": address.scheme == "https" and httpx.create_ssl_context(),
             "trust_env": address.host not in _LOOPBACK_HOSTS,  # A proxy's loopback is not ours.
             "transport": settings.transport,
         }

@@ -1,7 +1,8 @@
 """A pool that runs on this machine. Imported on demand, since one that is reached by URL needs none of this."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,17 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
     return parse(InferencePool, {"metadata": {"name": "local"}, "spec": spec}, "from_model")
 
 
-def runner_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Runner:
-    vllm, log_dir = settings.get("vllm"), settings.get("log_dir")
-    return Runner(
+def runners_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Callable[[], Runner]:
+    """A runner starts only once, so a pool that is started again needs another."""
+    first_gpu, log_dir = settings.get("first_gpu", 0), settings.get("log_dir")
+    if not isinstance(first_gpu, int) or first_gpu < 0:
+        raise InputError("first_gpu must be an integer of at least 0")
+    return partial(
+        Runner,
         manifest,
         port=settings.get("port"),
-        vllm=str(vllm) if vllm else None,
+        vllm=settings.get("vllm"),
         simulate=settings.get("simulate", False),
-        first_gpu=settings.get("first_gpu", 0),
+        first_gpu=first_gpu,
         log_dir=Path(log_dir) if log_dir else None,
     )

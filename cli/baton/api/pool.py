@@ -4,7 +4,6 @@ import asyncio
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -41,19 +40,19 @@ class Constructors(ABC):
     @classmethod
     def from_model(cls, model: str | Path, **settings: Unpack[ModelSettings]) -> Self:
         """A pool of this model on this machine. With `prefill=0` it is aggregated. Nothing runs until it is started."""
-        from baton.api.local import manifest_for, runner_for
+        from baton.api.local import manifest_for, runners_for
 
         check_names(settings, ModelSettings.__optional_keys__, "setting")
-        return cls(partial(runner_for, manifest_for(model, settings), settings), **_pool_settings(settings))
+        return cls(runners_for(manifest_for(model, settings), settings), **_pool_settings(settings))
 
     @classmethod
     def from_manifest(cls, path: str | Path, **settings: Unpack[LocalSettings]) -> Self:
         """The pool in an InferencePool manifest, on this machine. Nothing runs until it is started."""
-        from baton.api.local import runner_for
+        from baton.api.local import runners_for
         from baton_core.pool import load_pool
 
         check_names(settings, LocalSettings.__optional_keys__, "setting")
-        return cls(partial(runner_for, load_pool(path), settings), **_pool_settings(settings))
+        return cls(runners_for(load_pool(path), settings), **_pool_settings(settings))
 
 
 class AsyncPool(Constructors):

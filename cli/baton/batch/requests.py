@@ -4,6 +4,7 @@ import codecs
 import gzip
 import hashlib
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +49,9 @@ def parse_request(text: str) -> Request:
     except RecursionError:
         raise InputError("the JSON is nested too deeply") from None
     except msgspec.DecodeError as error:
-        raise InputError(str(error).replace("$.", "")) from None
+        byte = re.search(r"\(byte (\d+)\)$", str(error))
+        found = f" at {text.encode()[int(byte[1]) :][:20].decode(errors='ignore')!r}" if byte else ""
+        raise InputError(str(error).replace("$.", "") + found) from None
     if line.method.upper() != "POST":
         raise InputError(f"method must be POST, not {line.method!r:.40}")
     if line.url not in ROUTES:

@@ -82,6 +82,7 @@ async def test_a_file_as_people_save_it_reads_like_a_clean_one(batch, content):
     ("bad", "message"),
     [
         (b'{"custom_id": "x"\n', "truncated"),
+        (b'{"body": {"prompt": NaN}}\n', "at 'NaN}}'"),
         (b"[1]\n", "Expected `object`"),
         (b'{"url": "/v1/completions", "body": {}}\n', "custom_id"),
         (line("x", body="text").encode(), "`body`"),
