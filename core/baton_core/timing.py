@@ -95,7 +95,9 @@ def load_profile(name_or_path: str | Path = DEFAULT_PROFILE) -> Profile:
     if not path.exists():
         raise InputError(f"{name_or_path} is neither a file nor a built-in profile ({', '.join(built_in_profiles())})")
     document = read_document(path)
-    version = document.get("formatVersion")
-    if isinstance(version, int) and version > 1:
+    version = str(document.get("formatVersion"))
+    if version == "1":
+        document["formatVersion"] = 1  # it may have been quoted
+    elif version.isdecimal():
         raise InputError(f"{path}: formatVersion is {version}, and this version of Baton reads only 1. Upgrade Baton.")
     return parse(Profile, document, str(path))

@@ -137,7 +137,7 @@ def _schema(path: str, body: Body) -> Json | list[str] | None:
         return tool.get("parameters") or {}
     if guide := body.structured_outputs:
         return guide.get("choice") or (guide["json"] if isinstance(guide.get("json"), dict) else {})
-    form = body.response_format or (body.text or {}).get("format") or {}
+    form: Any = body.response_format or (body.text or {}).get("format") or {}
     return None if form.get("type", "text") == "text" else form.get("json_schema", form).get("schema") or {}
 
 

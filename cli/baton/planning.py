@@ -1,0 +1,107 @@
+"""Prints a plan."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from baton_core.documents import to_yaml
+from baton_core.pool import InferencePool
+from baton_lab.planner import Candidate, Plan
+from baton_lab.results import Percentiles, format_seconds
+
+
+def manifest_text(plan: Plan, pool: InferencePool) -> str:
+    manifest = pool.manifest()
+    manifest["spec"]["objectives"] = pool.spec.objectives.model_dump()  # even those that equal today's defaults
+    return f"# From `baton plan`. Simulated capacity: {plan.best.rate:,.1f} requests/s.\n{to_yaml(manifest)}"
+
+
+def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, compared: bool, as_json: bool) -> None:
+    verdict = _verdict(plan) if compared else None
+    warnings = []
+    if plan.best.too_brief:
+        warnings.append(
+            "The workload is too short to keep this pool steady, so the rates are high. Give more requests."
+        )
+    for warning in warnings:
+        Console(stderr=True).print(Text(warning, style="yellow"))
+    if as_json:
+        document = {
+            "formatVersion": 1,
+            "best": _document(plan.best),
+            "rival": plan.rival and _document(plan.rival),
+            "verdict": verdict,
+            "warnings": warnings,
+            "candidates": [_document(candidate) for candidate in plan.candidates],
+            "pool": pool.manifest(),
+        }
+        click.echo(json.dumps(document, indent=2))
+        return
+    best, console = plan.best, Console(highlight=False)
+    console.print(_table(plan), "")
+    headline = f"Deploy {best} ({best.profile.name}): {best.rate:,.1f} requests/s on {_gpus(best.gpus)}, simulated."
+    console.print(Text(headline, style="bold"))
+    if verdict:
+        console.print(Text(verdict))
+    click.echo(f"Wrote {written_to}" if written_to else f"\n{manifest_text(plan, pool)}".rstrip())
+
+
+def _verdict(plan: Plan) -> str:
+    best, rival = plan.best, plan.rival
+    if not rival:
+        if best.prefill:
+            return "Disaggregation pays: no aggregated pool meets the objectives."
+        return "Disaggregation does not pay here: no split fits and meets the objectives."
+    if rival.gpus > best.gpus:
+        margin = f"{rival} needs {_gpus(rival.gpus - best.gpus)} more"
+    elif best.rate >= rival.rate:
+        margin = f"this serves {best.rate / rival.rate - 1:.0%} more than {rival}"
+    else:
+        margin = f"{rival} serves only {rival.rate / best.rate - 1:.0%} more, which is within the search's error"
+    return f"Disaggregation {'pays' if best.prefill else 'does not pay here'}: {margin}."
+
+
+def _gpus(count: int) -> str:
+    return f"{count} GPU{'s' * (count != 1)}"
+
+
+def _document(candidate: Candidate) -> dict[str, Any]:
+    return {
+        "profile": candidate.profile.name,
+        "topology": candidate.topology,
+        "prefill": candidate.prefill,
+        "decode": candidate.decode,
+        "gpus": candidate.gpus,
+        "capacityPerSecond": candidate.rate,
+        "handoffShare": candidate.handoff_share,
+        "summary": candidate.summary and candidate.summary.model_dump(mode="json"),
+    }
+
+
+def _table(plan: Plan) -> Table:
+    def percentile(times: Percentiles | None, name: str) -> str:
+        return format_seconds(times and getattr(times, name))
+
+    table = Table("Engines", box=None, pad_edge=False)
+    for heading in ("GPUs", "Capacity\nreq/s", "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
+        table.add_column(heading, justify="right")
+    several = len({candidate.profile for candidate in plan.candidates}) > 1
+    for before, candidate in zip([None, *plan.candidates], plan.candidates, strict=False):
+        if several and not (before and before.profile == candidate.profile):
+            table.add_row(Text(candidate.profile.name, style="italic"))
+        figures = ["none"]
+        if summary := candidate.summary:
+            figures = [
+                f"{candidate.rate:,.1f}",
+                f"{candidate.handoff_share:.0%}",
+                percentile(summary.ttft_seconds, "p90"),
+                percentile(summary.tpot_seconds, "p90"),
+                percentile(summary.gap_seconds, "p99"),
+            ]
+        table.add_row(str(candidate), str(candidate.gpus), *figures, style="bold" if candidate is plan.best else None)
+    return table

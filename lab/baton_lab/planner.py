@@ -1,0 +1,239 @@
+"""Searches the simulator for the deployment that serves a workload best."""
+
+import math
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from baton_core.documents import parse
+from baton_core.errors import BatonError, InputError
+from baton_core.pool import InferencePool
+from baton_core.scheduling import Objectives
+from baton_core.timing import Profile
+from baton_lab.progress import Progress
+from baton_lab.results import Summary
+from baton_lab.simulator import capacity
+from baton_lab.workloads import Request, Workload, arrival_rate
+
+Topology = Literal["Aggregated", "Disaggregated"]
+TOPOLOGIES: tuple[Topology, ...] = ("Aggregated", "Disaggregated")
+
+WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
+MOST_ENGINES = 256
+_TOLERANCE = 0.025
+_GENERATED_REQUESTS = (500, 8000)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One deployment, and how it does at its capacity."""
+
+    profile: Profile
+    prefill: int  # with none, it is aggregated
+    decode: int
+    rate: float = 0.0  # requests per second; zero if it meets the objectives at no rate
+    summary: Summary | None = None
+    handoff_share: float = 0.0
+    too_brief: bool = False  # the run was too short to reach a steady state
+
+    @property
+    def topology(self) -> Topology:
+        return "Disaggregated" if self.prefill else "Aggregated"
+
+    @property
+    def gpus(self) -> int:
+        return (self.prefill + self.decode) * self.profile.gpus
+
+    def __str__(self) -> str:
+        return f"{self.prefill} prefill + {self.decode} decode" if self.prefill else f"{self.decode} aggregated"
+
+    def pool(self, objectives: Objectives, model: str | None = None) -> InferencePool:
+        """The pool that was simulated, batch limits included."""
+        model = model or self.profile.model or "model"
+        engine = {
+            "tensorParallel": self.profile.gpus,
+            "maxSequences": self.profile.max_sequences,
+            "maxBatchedTokens": self.profile.max_batched_tokens,
+        }
+        spec = {
+            "model": {"name": model},
+            "topology": self.topology,
+            **({"prefill": {"replicas": self.prefill, **engine}} if self.prefill else {}),
+            "decode": {"replicas": self.decode, **engine},
+            "objectives": objectives.model_dump(),
+        }
+        words = re.sub("[^a-z0-9]+", "-", model.rstrip("/").rpartition("/")[2].lower())
+        name = (words if words[:1].isalpha() else f"llm-{words}")[:40].rstrip("-")
+        return parse(InferencePool, {"metadata": {"name": name}, "spec": spec}, "the planned pool")
+
+
+@dataclass(frozen=True)
+class Plan:
+    best: Candidate
+    rival: Candidate | None  # the best of the other topology
+    candidates: list[Candidate]
+
+
+def plan(
+    workload: Workload,
+    objectives: Objectives,
+    profiles: Sequence[Profile],
+    *,
+    gpus: int | None = None,
+    rate: float | None = None,
+    topologies: Sequence[Topology] = TOPOLOGIES,
+    progress: Progress | None = None,
+) -> Plan:
+    """The most traffic that `gpus` can serve, or else the fewest GPUs that serve `rate`."""
+    if gpus:
+        _check_budget(gpus, profiles, topologies)
+    searches = [_Search(workload, objectives, profile, progress or Progress()) for profile in profiles]
+    finalists: dict[Topology, Candidate] = {}
+    for topology in topologies:
+        if gpus:
+            found = [search.best_of(gpus // search.profile.gpus, topology) for search in searches]
+        else:
+            found = [search.smallest_for(rate or 0, topology) for search in searches]
+        if serving := [candidate for candidate in found if candidate and candidate.rate]:
+            finalists[topology] = max(serving, key=lambda candidate: _merit(candidate, by_size=not gpus))
+    if not finalists:
+        raise BatonError(f"no deployment meets the objectives. {searches[0].obstacle()}")
+    best, *others = sorted(finalists.values(), key=lambda each: _merit(each, by_size=not gpus), reverse=True)
+    tried = [candidate for search in searches for _, candidate in sorted(search.tried.items())]
+    return Plan(best, others[0] if others else None, tried)
+
+
+def _merit(candidate: Candidate, by_size: bool) -> tuple[int, float]:
+    return -candidate.gpus * by_size, candidate.rate / (WORTHWHILE_GAIN if candidate.prefill else 1)
+
+
+def _fewest_engines(topology: Topology) -> int:
+    return 2 if topology == "Disaggregated" else 1
+
+
+def _check_budget(gpus: int, profiles: Sequence[Profile], topologies: Iterable[Topology]) -> None:
+    smallest = min(profile.gpus for profile in profiles)
+    if gpus < (needed := smallest * min(map(_fewest_engines, topologies))):
+        raise InputError(f"--gpus: the smallest deployment of this kind needs {needed} GPUs")
+    if gpus // smallest > MOST_ENGINES:
+        raise InputError(f"--gpus: a plan has at most {MOST_ENGINES} engines. Plan a part of the fleet, and repeat it.")
+
+
+@dataclass
+class _Search:
+    """The deployments of one profile."""
+
+    workload: Workload
+    objectives: Objectives
+    profile: Profile
+    progress: Progress
+    tried: dict[tuple[int, int], Candidate] = field(default_factory=dict)  # by engines, then prefill engines
+
+    def __post_init__(self) -> None:
+        self._requests = _requests(self.workload)
+        step = self.profile.step
+        lengths = [(request.input_tokens, request.output_tokens) for request in self._requests]
+        # The engine time that a request needs, with full batches and no cache hits. It only says where to begin.
+        self._prefill_seconds = statistics.fmean(step.seconds(prompt, prompt**2 / 2) for prompt, _ in lengths)
+        decode = statistics.fmean(step.seconds(0, 0, out, out * (prompt + out / 2)) for prompt, out in lengths)
+        self._decode_seconds = decode / max(0.1, 1 - step.seconds() / self.objectives.tpot)
+        self._mean_output_tokens = statistics.fmean(out for _, out in lengths)
+        self._longest_tokens = max(map(sum, lengths))
+
+    def best_of(self, engines: int, topology: Topology) -> Candidate | None:
+        """Climbs from the split that the work suggests, in ever smaller strides."""
+        if engines < _fewest_engines(topology) or self._longest_tokens > self.profile.kv_tokens:
+            return None
+        if topology == "Aggregated":
+            return self._try(engines, 0)
+        known = [each for each in self.tried.values() if each.prefill and each.rate]
+        share = self._prefill_seconds / (self._prefill_seconds + self._decode_seconds)
+        if leader := max(known, key=lambda each: each.rate / each.gpus, default=None):
+            share = leader.prefill / (leader.prefill + leader.decode)
+        best, stride = self._try(engines, min(max(round(share * engines), 1), engines - 1)), max(1, engines // 8)
+        while stride >= max(1, engines // 32):
+            neighbours = [count for count in (best.prefill - stride, best.prefill + stride) if 0 < count < engines]
+            better = max((self._try(engines, count) for count in neighbours), key=lambda c: c.rate, default=best)
+            if better.rate > best.rate * (1 + _TOLERANCE / 2):
+                best = better
+            else:
+                stride //= 2
+        return best
+
+    def smallest_for(self, rate: float, topology: Topology) -> Candidate | None:
+        too_few, enough, found = _fewest_engines(topology) - 1, MOST_ENGINES + 1, None
+        engines, hopeless = math.ceil(rate / self._rate_per_engine()), 0
+        while too_few + 1 < enough and hopeless < 3:
+            engines = min(max(engines, too_few + 1), enough - 1)
+            best = self.best_of(engines, topology)
+            if best and best.rate >= rate:
+                enough, found = engines, best
+            else:
+                too_few = engines
+            hopeless += not (best and best.rate)
+            engines = math.ceil(engines * rate / best.rate) if best and best.rate else 2 * engines
+        return found
+
+    def obstacle(self) -> str:
+        """Why even an idle engine would miss the objectives, if it would."""
+        if (longest := self._longest_tokens) > self.profile.kv_tokens:
+            return f"A request of {longest:,} tokens does not fit in the KV cache; cut it with --max-length."
+        prompts = sorted(request.input_tokens for request in self._requests)
+        prompt = prompts[len(prompts) * 9 // 10]
+        ttft, tpot = self.profile.prefill_seconds(prompt), self.profile.step.seconds(0, 0, 1, prompt)
+        if ttft > self.objectives.ttft or tpot > self.objectives.tpot:
+            return (
+                f"One prompt in ten has {prompt:,} tokens or more, for which an idle engine has a TTFT of "
+                f"{ttft * 1000:,.0f} ms and a TPOT of {tpot * 1000:,.1f} ms."
+            )
+        return f"An idle engine would meet them, so the load is too high or too bursty for {self._largest()} engines."
+
+    def _largest(self) -> int:
+        return max((engines for engines, _ in self.tried), default=0)
+
+    def _rate_per_engine(self) -> float:
+        rates = [each.rate / engines for (engines, _), each in self.tried.items() if each.rate]
+        return max(rates, default=0.8 / (self._prefill_seconds + self._decode_seconds))
+
+    def _steady_seconds(self, tpot: float) -> float:
+        """A shorter run would let queues and batches hide an overload."""
+        return max(10 * self.objectives.ttft, 3 * self._mean_output_tokens * tpot)
+
+    def _requests_for(self, engines: int) -> list[Request]:
+        """As the workload says. If it is generated and gives no size, enough to keep this many engines steady."""
+        if self.workload.trace or self.workload.requests or self.workload.duration:
+            return self._requests
+        rate = engines / (self._prefill_seconds + self._decode_seconds)
+        fewest, most = _GENERATED_REQUESTS
+        count = min(max(round(1.5 * rate * self._steady_seconds(self.objectives.tpot)), fewest), most)
+        return _requests(self.workload.changed(requests=count))
+
+    def _try(self, engines: int, prefill: int) -> Candidate:
+        if (engines, prefill) not in self.tried:
+            self.tried[engines, prefill] = self._simulate(Candidate(self.profile, prefill, engines - prefill))
+        return self.tried[engines, prefill]
+
+    def _simulate(self, candidate: Candidate) -> Candidate:
+        self.progress.stage(f"Simulating {candidate} ({self.profile.name})")
+        engines = candidate.prefill + candidate.decode
+        pool, requests = candidate.pool(self.objectives), self._requests_for(engines)
+        guess = engines * self._rate_per_engine() if any(each.rate for each in self.tried.values()) else None
+        found = capacity(pool, requests, self.profile, seed=self.workload.seed, guess=guess, tolerance=_TOLERANCE)
+        if not found:
+            return candidate
+        handoff_share = 1 - found.run.served_whole.total() / len(requests) if candidate.prefill else 0
+        tpot = found.summary.tpot_seconds.p50 if found.summary.tpot_seconds else 0
+        too_brief = len(requests) / found.rate < self._steady_seconds(tpot)
+        return Candidate(
+            self.profile, candidate.prefill, candidate.decode, found.rate, found.summary, handoff_share, too_brief
+        )
+
+
+def _requests(workload: Workload) -> list[Request]:
+    """With arrival times, which the search compresses."""
+    requests = [] if workload.concurrency else workload.build()
+    if arrival_rate(requests) is None and arrival_rate(requests := workload.changed(rate=1).build()) is None:
+        raise InputError("the workload is too small to plan for: it needs hundreds of requests")
+    return requests

@@ -1,0 +1,1 @@
+"""Makes a timing profile from measurements of a real engine."""

@@ -1,0 +1,86 @@
+"""Fits the terms of a step's time to timings, and checks the fit on timings that it has not seen."""
+
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton_core.errors import InputError
+from baton_core.timing import StepTime
+from baton_lab.profiling.timings import Timing
+
+_FOLDS = 5
+_FEWEST_POINTS = 4
+_SHORTEST_STEP_MS = 0.001
+
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Fit:
+    step: StepTime
+    request_ms: float
+    prefill_error: float  # the mean relative error on points that were left out of the fit
+    decode_error: float
+    prefill_points: int
+    decode_points: int
+
+
+def fit(timings: Iterable[Timing], max_batched_tokens: int) -> Fit:
+    terms, times = _points(timings, max_batched_tokens)
+    is_prefill = terms[:, -1] > 0
+    _check_spread(terms[is_prefill][:, [1, 2, 5]], "ttft_ms", "of three or more prompt lengths")
+    _check_spread(terms[~is_prefill][:, [0, 3, 4]], "tpot_ms", "that differ in both concurrency and length")
+
+    errors = np.zeros(len(times))
+    for fold in range(_FOLDS):
+        held_out = np.arange(len(times)) % _FOLDS == fold
+        predicted = terms[held_out] @ _solve(terms[~held_out], times[~held_out])
+        errors[held_out] = abs(predicted / times[held_out] - 1)
+
+    base, token, pair, request, context, overhead = (float(f"{cost:.3g}") for cost in _solve(terms, times))
+    step = StepTime(
+        base_ms=max(base, _SHORTEST_STEP_MS),
+        prefill_token_ms=token,
+        prefill_pair_ms=pair,
+        decode_request_ms=request,
+        decode_context_ms=context,
+    )
+    prefill, decode = errors[is_prefill], errors[~is_prefill]
+    return Fit(step, overhead, float(prefill.mean()), float(decode.mean()), len(prefill), len(decode))
+
+
+def _points(timings: Iterable[Timing], max_batched_tokens: int) -> tuple[Array, Array]:
+    """How often each point pays each cost, and its time. Repeats become one point, so that none checks itself."""
+    repeats: defaultdict[tuple[float, ...], list[float]] = defaultdict(list)
+    for length, output_tokens, count, ttft_ms, tpot_ms in timings:
+        if ttft_ms:
+            steps = math.ceil(count * length / max_batched_tokens)
+            repeats[steps, count * length, count * length**2 / 2, 0, 0, 1].append(ttft_ms)
+        if tpot_ms:
+            repeats[1, 0, 0, count, count * (length + output_tokens / 2), 0].append(tpot_ms)
+    points = sorted(repeats)
+    return np.array(points, dtype=float).reshape(-1, 6), np.array([statistics.median(repeats[p]) for p in points])
+
+
+def _check_spread(terms: Array, column: str, spread: str) -> None:
+    if len(terms) < _FEWEST_POINTS or np.linalg.matrix_rank(terms / terms.max(axis=0)) < terms.shape[1]:
+        raise InputError(f"a fit needs {column} for at least {_FEWEST_POINTS} different points, {spread}")
+
+
+def _solve(terms: Array, times: Array) -> Array:
+    """Least relative squares with no cost below zero. With six costs, every subset of them can be tried."""
+    relative = terms / times[:, None]
+    scale = np.maximum(relative.max(axis=0), 1e-30)
+    best, least = np.zeros(len(scale)), math.inf
+    for used in itertools.product((True, False), repeat=len(scale)):
+        costs = np.linalg.lstsq(relative / scale * used, np.ones(len(times)), rcond=None)[0] * used / scale
+        residual = float(np.sum((relative @ costs - 1) ** 2))
+        if costs.min() >= 0 and residual < least:
+            best, least = costs, residual
+    return np.abs(best)  # no negative zeros

@@ -1,0 +1,197 @@
+"""Times a running vLLM engine.
+
+Prefill is timed from here. Decode is timed by the engine's own metrics, since one Python client could not read the
+tens of thousands of tokens a second that a GPU makes at full batch.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from baton_core.errors import BatonError
+from baton_core.metrics import read_samples, total
+from baton_lab.load import Target, served_model
+from baton_lab.load.reply import error_message
+from baton_lab.profiling.timings import Timing
+from baton_lab.progress import Progress
+
+_REPEATS = 3
+_SHORT_TOKENS = 32
+_LONGEST_PROMPT_TOKENS = 32_768
+_LONGEST_CONTEXT_TOKENS = 8192
+_LONGEST_OUTPUT_TOKENS = 8192
+_LARGEST_BATCH = 256
+_TIMED_STEPS = 16
+_SLOW_SECONDS = 20  # once a prefill takes this long, larger ones are not tried
+_ORDINARY_TOKEN_IDS = range(1000, 8000)  # in every vocabulary, and special in none
+
+
+@dataclass
+class Measurements:
+    timings: list[Timing] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)  # the fields of a profile that the engine told or showed
+
+
+@dataclass(frozen=True)
+class _Reading:
+    running: float
+    waiting: float
+    first_tokens: float
+    gaps: float
+    gap_seconds: float
+
+
+async def measure(
+    target: Target, progress: Progress, max_length: int | None = None, poll_seconds: float = 0.25
+) -> Measurements:
+    target = replace(target, model=await served_model(target))
+    headers = target.headers | {"x-data-parallel-rank": "0"}
+    timeout, connector = aiohttp.ClientTimeout(target.timeout_seconds), aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
+        try:
+            return await _Engine(session, target, progress, poll_seconds).measure(max_length)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise BatonError(f"{target.url} stopped answering: {target.quote(str(error)) or 'timed out'}") from None
+
+
+class _Engine:
+    def __init__(self, session: aiohttp.ClientSession, target: Target, progress: Progress, poll_seconds: float) -> None:
+        self._session = session
+        self._target = target
+        self._progress = progress
+        self._poll_seconds = poll_seconds
+        self._found = Measurements()
+
+    async def measure(self, max_length: int | None) -> Measurements:
+        page = await self._page()
+        sample = read_samples(page).get(0)
+        if not sample or not sample.kv_capacity_tokens or sample.token_gaps is None:
+            raise BatonError(f"{self._target.url} has no vLLM metrics. Give the URL of one engine, not of a router.")
+        if sample.running or sample.waiting:
+            raise BatonError(f"{self._target.url} is serving other requests, which would spoil the timings")
+        kv_tokens = int(sample.kv_capacity_tokens)
+        self._found.facts = {"model": self._target.model, "kv_tokens": kv_tokens} | _transfer_facts(page)
+        models = msgspec.json.decode(await self._get(f"{self._target.base_url}/models"))
+        context = min(models["data"][0].get("max_model_len") or kv_tokens, kv_tokens)
+        longest = min(context - 1, max_length or _LONGEST_PROMPT_TOKENS)
+        if longest < 8 * _SHORT_TOKENS:
+            raise BatonError(f"prompts of {longest} tokens are too short to profile: {8 * _SHORT_TOKENS} are needed")
+
+        await self._time_prefills(longest)
+        for length in (_SHORT_TOKENS, min(longest // 3, _LONGEST_CONTEXT_TOKENS)):
+            await self._time_decodes(length, min(context - length, _LONGEST_OUTPUT_TOKENS), kv_tokens)
+        return self._found
+
+    async def _time_prefills(self, longest: int) -> None:
+        self._progress.stage("Warming up")
+        await self._complete(_SHORT_TOKENS, _TIMED_STEPS)
+        for length in sorted({longest >> shift for shift in range(12) if longest >> shift >= _SHORT_TOKENS // 2}):
+            self._progress.stage(f"Timing prompts of {length:,} tokens")
+            for _ in range(_REPEATS):
+                seconds = await self._complete(length, 1)
+                self._found.timings.append(Timing(length, 1, 1, ttft_ms=round(seconds * 1000, 3)))
+            if seconds > _SLOW_SECONDS:
+                break
+
+    async def _time_decodes(self, length: int, max_tokens: int, kv_tokens: int) -> None:
+        room = int(0.8 * kv_tokens / (length + 8 * _TIMED_STEPS))
+        count = 1
+        while count <= min(room, _LARGEST_BATCH, self._found.facts.get("max_sequences", room)):
+            self._progress.stage(f"Timing a batch of {count} with {length:,} tokens each")
+            started = time.perf_counter()
+            await self._time_batch(count, length, max_tokens)
+            if time.perf_counter() - started > 2 * _SLOW_SECONDS:
+                break
+            count *= 2
+
+    async def _time_batch(self, count: int, length: int, max_tokens: int) -> None:
+        idle = await self._read()
+        while idle.running or idle.waiting:
+            idle = await self._read()
+        async with self._running(count, length, max_tokens) as requests:
+            first = await self._all_started(requests, idle)
+            last = first
+            while last.gaps - first.gaps < _TIMED_STEPS * first.running and not _any_ended(requests):
+                last = await self._read()
+            if _any_ended(requests) or not first.running or last.running != first.running:
+                return
+        if first.waiting:
+            self._found.facts["max_sequences"] = int(first.running)
+        gap_ms = 1000 * (last.gap_seconds - first.gap_seconds) / (last.gaps - first.gaps)
+        made_before = (first.gaps - idle.gaps) / first.running
+        made = (last.gaps - first.gaps) / first.running
+        self._found.timings.append(
+            Timing(round(length + made_before), round(made), int(first.running), tpot_ms=round(gap_ms, 3))
+        )
+
+    async def _all_started(self, requests: list[asyncio.Task[float]], idle: _Reading) -> _Reading:
+        """Waits until all are decoding, or until it is plain that the batch has no room for the rest."""
+        since = now = await self._read()
+        while (started := now.first_tokens - idle.first_tokens) < len(requests) and not _any_ended(requests):
+            if not (now.waiting and now.running == started == since.running == since.first_tokens - idle.first_tokens):
+                since = now
+            elif now.gaps - since.gaps > 4 * now.running:
+                break
+            now = await self._read()
+        return now
+
+    @contextlib.asynccontextmanager
+    async def _running(self, count: int, length: int, max_tokens: int) -> AsyncIterator[list[asyncio.Task[float]]]:
+        requests = [asyncio.create_task(self._complete(length, max_tokens)) for _ in range(count)]
+        try:
+            yield requests
+        finally:
+            for request in requests:
+                request.cancel()
+            outcomes = await asyncio.gather(*requests, return_exceptions=True)
+        for outcome in outcomes:
+            if isinstance(outcome, Exception):
+                raise outcome
+
+    async def _complete(self, length: int, max_tokens: int) -> float:
+        """The seconds that one uncached request takes."""
+        prompt = random.choices(_ORDINARY_TOKEN_IDS, k=length)
+        request = {"model": self._target.model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+        url, body, started = f"{self._target.base_url}/completions", msgspec.json.encode(request), time.perf_counter()
+        async with self._session.post(url, data=body, allow_redirects=False) as response:
+            content = await response.read()
+        if response.status != 200:
+            raise BatonError(f"{url} answered {response.status}: {self._target.quote(error_message(content))}")
+        return time.perf_counter() - started
+
+    async def _read(self) -> _Reading:
+        await asyncio.sleep(self._poll_seconds)
+        page = await self._page()
+        names = ("num_requests_running", "num_requests_waiting", "time_to_first_token_seconds_count")
+        gaps = ("inter_token_latency_seconds_count", "inter_token_latency_seconds_sum")
+        return _Reading(*(total(page, f"vllm:{name}", engine="0") or 0 for name in (*names, *gaps)))
+
+    async def _page(self) -> bytes:
+        return await self._get(f"{self._target.base_url.rpartition('/v')[0]}/metrics")
+
+    async def _get(self, url: str) -> bytes:
+        async with self._session.get(url, allow_redirects=False) as response:
+            return await response.read()
+
+
+def _any_ended(requests: list[asyncio.Task[float]]) -> bool:
+    return any(request.done() for request in requests)
+
+
+def _transfer_facts(page: bytes) -> dict[str, Any]:
+    """What an engine that has pulled KV cache knows of its size and speed."""
+    facts: dict[str, Any] = {}
+    moved_bytes = total(page, "vllm:nixl_bytes_transferred_sum")
+    seconds = total(page, "vllm:nixl_xfer_time_seconds_sum")
+    tokens = total(page, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+    if moved_bytes and seconds and tokens:
+        facts["kv_bytes_per_token"] = round(moved_bytes / tokens)
+        facts["transfer_gigabytes_per_second"] = float(f"{moved_bytes / seconds / 1e9:.3g}")
+    return facts

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from baton.main import main
+from baton_core.documents import to_yaml
+from baton_core.pool import load_pool
+from baton_core.timing import load_profile
+
+LONG_PROMPTS = "--input-tokens 16000 --output-tokens 10 --ttft 2s --requests 80"
+LONG_ANSWERS = "--input-tokens 200 --output-tokens 2000 --ttft 1s --tpot 6ms --requests 150"
+
+
+def run(args):
+    return CliRunner().invoke(main, ["plan", *args.split()])
+
+
+def plan(args):
+    result = run(f"{args} --json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def test_long_prompts_get_more_prefill_and_long_answers_more_decode():
+    prompts, answers = (plan(f"--gpus 6 --topology Disaggregated {w}")["best"] for w in (LONG_PROMPTS, LONG_ANSWERS))
+
+    assert prompts["prefill"] > prompts["decode"]
+    assert answers["prefill"] < answers["decode"]
+
+
+def test_it_says_when_disaggregation_does_not_pay_and_writes_the_pool(tmp_path):
+    result = run(f"--gpus 2 {LONG_ANSWERS} --model org/7B-Chat_v1.5 -o {tmp_path}/pool.yaml")
+    pool = load_pool(tmp_path / "pool.yaml")
+
+    assert "Disaggregation does not pay here" in result.stdout
+    assert (pool.spec.topology, pool.spec.counts()) == ("Aggregated", {"prefill": 0, "decode": 2})
+    assert (pool.metadata.name, pool.spec.model.name) == ("llm-7b-chat-v1-5", "org/7B-Chat_v1.5")
+    assert pool.spec.objectives.tpot == 0.006
+
+
+def test_disaggregation_pays_when_prefills_would_stall_the_streams():
+    found = plan("--gpus 4 --input-tokens 12000 --output-tokens 60 --ttft 2s --tpot 8ms --requests 100")
+
+    assert found["verdict"].startswith("Disaggregation pays")
+    assert found["best"]["capacityPerSecond"] > 1.05 * found["rival"]["capacityPerSecond"]
+
+
+def test_a_rate_gets_the_fewest_engines_that_serve_it():
+    found = plan(f"--rate 9 --topology aggregated {LONG_PROMPTS}")
+    capacities = {candidate["gpus"]: candidate["capacityPerSecond"] for candidate in found["candidates"]}
+    gpus = found["best"]["gpus"]
+
+    assert capacities[gpus - 1] < 9 <= capacities[gpus]
+
+
+def test_it_chooses_among_profiles_by_what_they_serve_on_the_same_gpus(tmp_path):
+    base = load_profile()
+    step = base.step.model_copy(update={"prefill_token_ms": 0.003, "prefill_pair_ms": 0})
+    (tmp_path / "tp2.yaml").write_text(to_yaml(base.model_copy(update={"gpus": 2, "step": step}).model_dump()))
+    found = plan(f"--gpus 2 --topology Aggregated {LONG_PROMPTS} --profile {base.name} --profile {tmp_path}/tp2.yaml")
+
+    assert (found["pool"]["spec"]["decode"]["replicas"], found["pool"]["spec"]["decode"]["tensorParallel"]) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("", "either --gpus or --rate"),
+        ("--gpus 2 --rate 2", "either --gpus or --rate"),
+        ("--rate nan", "must be above zero"),
+        ("--gpus 2 --profile h100-llama-70b", "needs 4 GPUs"),
+        ("--gpus 100000", "at most 256 engines"),
+        ("--gpus 2 --requests 1", "too small to plan for"),
+        ("--gpus 2 -o missing/pool.yaml", "there is no folder missing"),
+        ("--gpus 2 --requests 20 --tpot 1ms", "an idle engine has a TTFT of 34 ms and a TPOT of 4.5 ms"),
+        ("--rate 2 --requests 20 --input-tokens 2000000", "does not fit in the KV cache"),
+    ],
+)
+def test_a_plan_that_cannot_be_made_says_why(args, message):
+    result = run(args)
+
+    assert result.exit_code != 0
+    assert message in result.stderr
