@@ -144,6 +144,8 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
             message = str(detail["ctx"]["error"])
         case "string_type" if isinstance(given, int | float):
             message = "must be text: put it in quotes"
+        case "int_type" | "float_type" if isinstance(given, str):
+            message = "must be a number, with no quotes"
         case "model_type" | "dict_type":
             message = "must be a mapping of fields"
         case "tuple_type" | "list_type":

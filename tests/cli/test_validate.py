@@ -51,6 +51,7 @@ def test_every_example_is_valid(validate, example):
         ({"Router": {}}, "did you mean router?"),
         ({"engine": {"env": [{"name": "A", "valeu": "b"}]}}, "env[0].valeu: unknown field; did you mean value?"),
         ({"ttft": "3s"}, "did you mean spec.objectives.ttft?"),
+        ({"replicas": "4"}, "with no quotes"),
         ({"ratio": 181}, "read 3:1 as 181"),
     ],
 )
