@@ -36,8 +36,11 @@ install_vllm() {
 
 download_model() {
   echo "Downloading $model (260 MB)" >&2
-  HF_HOME=$dir/hf "$venv/bin/hf" download "$model" --revision "$revision" \
-    --include '*.json' --include '*.txt' --include 'model*.safetensors' >/dev/null
+  HF_HOME=$dir/hf "$venv/bin/python" - "$model" "$revision" <<'PYTHON'
+import sys
+from huggingface_hub import snapshot_download
+snapshot_download(sys.argv[1], revision=sys.argv[2], allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+PYTHON
   # Offline, a pool that names no revision finds the files through this.
   mkdir -p "$dir/hf/hub/models--${model/\//--}/refs"
   printf %s "$revision" >"$dir/hf/hub/models--${model/\//--}/refs/main"
