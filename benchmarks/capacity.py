@@ -20,7 +20,7 @@ from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
 _CONDITIONAL = ("sticky", "kv-cost", "load")  # the baselines for which `disaggregate: auto` differs from `always`
-_TOLERANCE = 0.02
+_TOLERANCE = 0.015
 
 
 def rows(scenario: Scenario) -> Iterator[tuple[str, tuple[str, ...], bool, int]]:
@@ -39,19 +39,27 @@ def rows(scenario: Scenario) -> Iterator[tuple[str, tuple[str, ...], bool, int]]
 def measure(
     scenario: Scenario, traces: Path, half: int, policies: tuple[str, ...], aggregated: bool, routers: int
 ) -> dict[str, Any]:
-    """The best of every split of the engines. All but the first need only show that they cannot beat the best."""
+    """The best policy at its best split, which is found by moving engines between the roles while that helps."""
     requests, profile = scenario.requests(traces, half), load_profile(scenario.profile)
     gc.freeze()  # the collector would otherwise walk the trace again and again
-    splits = [0] if aggregated else sorted(range(1, ENGINES), key=lambda n: abs(n - scenario.likely_prefill))
     best: Capacity | None = None
-    row: dict[str, Any] = {"rate": 0}
+    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else scenario.likely_prefill}
+
+    def improves(policy: str, prefill: int, mode: str = "auto") -> bool:
+        nonlocal best, row
+        pool = scenario.pool(prefill, policy=policy, disaggregate=mode, replicas=routers)
+        at_least = best.rate * (1 + _TOLERANCE) if best else None
+        if found := capacity(pool, requests, profile, at_least=at_least, tolerance=_TOLERANCE):
+            best, row = found, {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
+        return bool(found)
+
     for policy in policies:
-        for prefill in splits:
-            for mode in ("auto", "always") if policy in _CONDITIONAL and prefill else ("auto",):
-                pool = scenario.pool(prefill, policy=policy, disaggregate=mode, replicas=routers)
-                at_least = best.rate * (1 + _TOLERANCE) if best else None
-                if found := capacity(pool, requests, profile, at_least=at_least, tolerance=_TOLERANCE):
-                    best, row = found, {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
+        improves(policy, start := row["prefill"])
+        if not aggregated:
+            for direction in (range(start + 1, ENGINES), range(start - 1, 0, -1)):
+                all(improves(policy, prefill) or not best for prefill in direction)
+            if policy in _CONDITIONAL:
+                improves(policy, row["prefill"], "always")
     return row
 
 
@@ -63,6 +71,7 @@ def _figures(found: Capacity) -> dict[str, float]:
         "rate": found.rate,
         "attainment": summary.attainment,
         "ttft_p99_seconds": summary.ttft_seconds.p99,
+        "ttft_max_seconds": summary.ttft_seconds.max,
         "gap_p99_seconds": summary.gap_seconds.p99,
         "cache_hit_ratio": summary.cache_hit_ratio or 0,
         "whole_share": found.run.served_whole.total() / summary.requests,

@@ -34,4 +34,4 @@ class SimulatedRun(Run):
     """Each change in the number of engines, those that are starting or draining included."""
     gpu_hours: float = 0
     gave_up: bool = False
-    """It was stopped as soon as it could not be within capacity, so some records are unfinished."""
+    """It was stopped early, so some records are unfinished."""

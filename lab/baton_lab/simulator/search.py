@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from baton_core.pool import InferencePool
+from baton_core.scheduling import Objectives
 from baton_core.timing import Profile
-from baton_lab.results import CAPACITY_ATTAINMENT, Summary, summarize
+from baton_lab.results import CAPACITY_ATTAINMENT, CAPACITY_TAIL_FACTOR, Record, Summary, summarize
 from baton_lab.simulator.outcome import SimulatedRun
 from baton_lab.simulator.simulation import simulate
 from baton_lab.workloads import Request, at_rate
@@ -42,7 +43,12 @@ def capacity(
     def attempt(rate: float) -> Capacity | None:
         on_attempt(rate)
         run = simulate(
-            pool, at_rate(requests, rate), profile, seed=seed, routers=routers, give_up_below=CAPACITY_ATTAINMENT
+            pool,
+            at_rate(requests, rate),
+            profile,
+            seed=seed,
+            routers=routers,
+            give_up=_Hopeless(pool.spec.objectives, len(requests)),
         )
         if run.gave_up:
             return None
@@ -70,6 +76,22 @@ def capacity(
         else:
             high = middle
     return best
+
+
+class _Hopeless:
+    """Tells, from the requests that have ended, when a run can no longer be within capacity."""
+
+    def __init__(self, objectives: Objectives, requests: int) -> None:
+        self._objectives, self._requests = objectives, requests
+        self._missed = self._far_too_late = 0
+
+    def __call__(self, record: Record) -> bool:
+        if record.meets(self._objectives):
+            return False
+        self._missed += 1
+        self._far_too_late += (record.ttft_seconds or 0) > CAPACITY_TAIL_FACTOR * self._objectives.ttft
+        best_attainment = (self._requests - self._missed) / self._requests
+        return not record.ok or best_attainment < CAPACITY_ATTAINMENT or self._far_too_late > self._requests / 100
 
 
 def _rough_rate(pool: InferencePool, requests: Sequence[Request], profile: Profile) -> float:

@@ -96,7 +96,7 @@ class Servers:
     def __init__(
         self,
         spec: PoolSpec,
-        profile: Profile,
+        profiles: Mapping[Role, Profile],
         block_tokens: int,
         clock: Clock,
         on_event: Callable[[Event, Sequence], None],
@@ -105,7 +105,7 @@ class Servers:
         self.live: list[Server] = []
         self.ever: list[Server] = []
         self.sizes: list[tuple[float, dict[Role, int]]] = []
-        self._spec, self._profile, self._block_tokens, self._clock = spec, profile, block_tokens, clock
+        self._spec, self._profiles, self._block_tokens, self._clock = spec, profiles, block_tokens, clock
         self._on_event, self._on_change = on_event, on_change
         self._numbers = {role: itertools.count() for role in ROLES}
 
@@ -138,7 +138,7 @@ class Servers:
     def _start(self, role: Role, startup_seconds: float) -> None:
         settings, name = self._spec.role(role), f"{role}-{next(self._numbers[role])}"
         limits = settings.model_dump(include={"max_sequences", "max_batched_tokens"}, exclude_none=True, by_alias=False)
-        profile = self._profile.model_copy(update=limits)
+        profile = self._profiles[role].model_copy(update=limits)
         names = [f"{name}/{rank}" for rank in range(settings.data_parallel)] if settings.data_parallel > 1 else [name]
         ranks = [
             Rank(each, role, EngineModel(profile, block_tokens=self._block_tokens), self._clock, self._on_event)

@@ -11,7 +11,7 @@ from baton_core.names import Role
 from baton_core.pool import InferencePool
 from baton_core.timing import Profile
 from baton_lab.engine import model
-from baton_lab.results import CAPACITY_TAIL_FACTOR, Record
+from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
 from baton_lab.simulator.outcome import SimulatedRun
 from baton_lab.simulator.router import Journey, Router
@@ -43,21 +43,22 @@ def simulate(
     routers: int | None = None,
     controller: Controller | None = None,
     startup_seconds: float | None = None,
-    give_up_below: float | None = None,
+    prefill_profile: Profile | None = None,
+    give_up: Callable[[Record], bool] | None = None,
     on_progress: Callable[[int], object] | None = None,
 ) -> SimulatedRun:
     """Plays `requests` against the pool, whose first engines are ready from the start.
 
-    `routers` defaults to the pool's number and `startup_seconds` to the profile's. With `give_up_below`, the run
-    ends as soon as it cannot reach that attainment or keep the other rules of capacity. `on_progress` is told now and
-    then how many more requests have ended.
+    `routers` defaults to the pool's number and `startup_seconds` to the profile's. `give_up` sees each request
+    as it ends, and may stop the run. `on_progress` is told now and then how many more requests have ended.
     """
     counts = pool.spec.counts()
     if not controller and not any(counts.values()):
         raise InputError("the pool has no engines to simulate")
     if routers is None:
         routers = max(1, counts["decode"]) if pool.spec.router.mode == "Sidecar" else pool.spec.router.replicas
-    simulation = _Simulation(pool, requests, profile, seed, routers, give_up_below, on_progress)
+    profiles: dict[Role, Profile] = {"prefill": prefill_profile or profile, "decode": profile}
+    simulation = _Simulation(pool, requests, profiles, seed, routers, give_up, on_progress)
     simulation.servers.resize(counts, 0)
     if controller:
         simulation.control(controller, profile.startup or 0 if startup_seconds is None else startup_seconds)
@@ -69,28 +70,28 @@ class _Simulation:
         self,
         pool: InferencePool,
         requests: Sequence[Request],
-        profile: Profile,
+        profiles: Mapping[Role, Profile],
         seed: int,
         routers: int,
-        give_up_below: float | None,
+        give_up: Callable[[Record], bool] | None,
         on_progress: Callable[[int], object] | None,
     ) -> None:
         self._spec = spec = pool.spec
-        self._requests, self._profile, self._on_progress = requests, profile, on_progress
-        self._give_up_below = give_up_below
+        self._requests, self._profiles, self._give_up, self._on_progress = requests, profiles, give_up, on_progress
         self._clock = Clock()
         self._run = SimulatedRun([Record(0.0, request.input_tokens) for request in requests])
         self._arrivals = Arrivals(requests)
         self._next_turns = {request.after: request for request in requests if request.is_follow_up}
         self._block_tokens = _block_tokens(requests)
-        self._max_tokens = min(profile.kv_tokens, spec.model.max_length or profile.kv_tokens)
+        kv_tokens = min(profiles[role].kv_tokens for role in spec.roles)
+        self._max_tokens = min(kv_tokens, spec.model.max_length or kv_tokens)
         # Each request's luck is drawn beforehand, so that it is the same under every policy and at every rate.
         rng = random.Random(seed)
         self._luck = [(rng.random(), rng.lognormvariate(0, _ESTIMATE_ERROR)) for _ in requests]
         homes = [f"decode-{n}" if spec.router.mode == "Sidecar" else None for n in range(routers)]
         self._routers = [Router(spec, self._clock, self._run, random.Random(rng.random()), home) for home in homes]
-        self.servers = Servers(spec, profile, self._block_tokens, self._clock, _deliver, self._announce)
-        self._ended = self._missed = self._far_too_late = 0
+        self.servers = Servers(spec, profiles, self._block_tokens, self._clock, _deliver, self._announce)
+        self._ended = 0
 
     def control(self, controller: Controller, startup_seconds: float) -> None:
         def decide() -> None:
@@ -118,7 +119,7 @@ class _Simulation:
         run.sizes = self.servers.sizes
         for server in self.servers.ever:
             seconds = self.servers.life_seconds(server)
-            run.gpu_hours += seconds / 3600 * self._profile.gpus * len(server.ranks)
+            run.gpu_hours += seconds / 3600 * self._profiles[server.role].gpus * len(server.ranks)
             for rank in server.ranks:
                 run.engines.append(rank.use(seconds))
                 for milliseconds, count in rank.model.totals.token_gaps_by_ms.items():
@@ -160,17 +161,9 @@ class _Simulation:
             self._on_progress(_PROGRESS_REQUESTS)
         if self._ended == len(self._requests):
             self._clock.stop()
-        elif self._give_up_below and self._is_hopeless(self._run.records[index], self._give_up_below):
+        elif self._give_up and self._give_up(self._run.records[index]):
             self._run.gave_up = True
             self._clock.stop()
-
-    def _is_hopeless(self, record: Record, attainment: float) -> bool:
-        objectives, total = self._spec.objectives, len(self._requests)
-        if record.meets(objectives):
-            return False
-        self._missed += 1
-        self._far_too_late += (record.ttft_seconds or 0) > CAPACITY_TAIL_FACTOR * objectives.ttft
-        return not record.ok or 1 - self._missed / total < attainment - 1e-9 or self._far_too_late > total / 100
 
 
 def _block_tokens(requests: Sequence[Request]) -> int:
