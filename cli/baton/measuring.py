@@ -1,9 +1,10 @@
 """What `baton bench` and `baton sweep` share in the terminal: progress, Ctrl-C, the table and the exit code."""
 
 import asyncio
+import itertools
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ import click
 import rich.progress
 import uvloop
 from rich.console import Console
-from rich.table import Column, Table
+from rich.table import Column
 from rich.text import Text
 
 from baton.summary import error_lines, summary_view
@@ -117,33 +118,36 @@ def show_results(
 
 
 def _print_tables(results: Results) -> None:
-    console = Console(width=None if sys.stdout.isatty() else 200)
-    console.print()
+    console = Console(highlight=False)
     first = results.points[0]
     if len(results.points) == 1 and first.summary:
-        console.print(summary_view(first.summary))
+        console.print("", summary_view(first.summary))
     else:
-        console.print(_table(results.points))
-        for point in results.points:
-            lines = error_lines(point.summary) if point.summary else [Text(point.error or "", style="red")]
-            for line in lines:
-                console.print(Text(f"{point.name}: ") + line, soft_wrap=True)
+        console.print("", *_table(results.points), sep="\n", soft_wrap=True)
     if results.simulated:
         console.print("These figures are simulated.")
 
 
-def _table(points: tuple[Point, ...]) -> Table:
+def _table(points: tuple[Point, ...]) -> Iterator[Text]:
+    """Laid out here because a rich table has no rows that span it, which long settings and errors need."""
     per_gpu = any(point.gpus for point in points)
-    table = Table("Load", box=None, pad_edge=False, collapse_padding=True)
-    headings = ["Failed", "Met", "Goodput\nreq/s", f"Output\ntok/s{'/GPU' * per_gpu}"]
-    for heading in [*headings, *(f"{name}\np50/p99" for name in ("TTFT ms", "TPOT ms", "E2E s"))]:
-        table.add_column(heading, justify="right", no_wrap=True)
+    headings = [
+        ["", "", "", "Goodput", "Output", "TTFT ms", "TPOT ms", "E2E s"],
+        ["Load", "Failed", "Met", "req/s", "tok/s/GPU" if per_gpu else "tok/s", *["p50/p99"] * 3],
+    ]
+    rows = [[point.load, *(_figures(point.summary, point.gpus) if point.summary else ())] for point in points]
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*headings, *rows, fillvalue="")]
+
+    def line(row: list[str]) -> str:
+        return "  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=False))
+
+    yield from (Text(line(row), style="bold") for row in headings)
     shown = ""
-    for point in points:
+    for point, row in zip(points, rows, strict=True):
         if (settings := describe(point.deployment | point.traffic)) != shown:
-            table.add_row(Text(shown := settings, style="bold"))
-        table.add_row(point.load, *(_figures(point.summary, point.gpus) if point.summary else ()))
-    return table
+            yield Text(shown := settings, style="cyan")
+        yield Text(line(row))
+        yield from error_lines(point.summary) if point.summary else [Text(f"Failed: {point.error}", style="red")]
 
 
 def _figures(summary: Summary, gpus: int | None) -> list[str]:

@@ -19,7 +19,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str, str]] = {
     "rate": (float, "N", "Requests per second. A trace's time is compressed to match.  [default: the trace's, or 1]"),
     "concurrency": (int, "N", "Instead of a rate: users who each send a request when their last has finished."),
     "cv": (float, "N", "Variation of the gaps between arrivals: 0 even, 1 Poisson, more is bursty.  [default: 1]"),
-    "requests": (int, "N", "Stop after this many requests.  [default: the whole trace, or 100, or 5 per user]"),
+    "requests": (int, "N", "Stop after this many requests.  [default: the whole trace, or 100, or 20 per user]"),
     "duration": (str, "TIME", "Start no conversation after this long, such as 5m."),
     "input_tokens": (str, "N[-M]", "Length of a first prompt, its prefix included.  [default: 1024]"),
     "output_tokens": (str, "N[-M]", "Length of each answer.  [default: 128]"),

@@ -41,10 +41,10 @@ class Axis:
         low, high = min(values), max(values)
         distinct = sorted(set(values))
         at_values = tick_values and 1 < len(distinct) <= _MOST_TICKS and low > 0
-        self.is_log = low > 0 and may_be_log and high / low > (4 if at_values else _LOG_ABOVE)
-        ticks = distinct if at_values else _log_ticks(low, high) if self.is_log else _linear_ticks(high)
+        self._is_log = low > 0 and may_be_log and high / low > (4 if at_values else _LOG_ABOVE)
+        ticks = distinct if at_values else _log_ticks(low, high) if self._is_log else _linear_ticks(high)
         self._low, self._high = self._scaled(ticks[0]), self._scaled(ticks[-1])
-        self.caption = f"{title} (log scale)" if self.is_log and title else title
+        self.caption = f"{title} (log scale)" if self._is_log else title
         self.ticks = [(self.share(tick), label(tick)) for tick in ticks]
 
     def share(self, value: float) -> float:
@@ -52,7 +52,7 @@ class Axis:
         return (self._scaled(value) - self._low) / (self._high - self._low)
 
     def _scaled(self, value: float) -> float:
-        return math.log(value) if self.is_log else value
+        return math.log(value) if self._is_log else value
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The report: one HTML file that needs no network."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
 
@@ -35,22 +37,8 @@ class _Section:
 
 
 def render(results: Results) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "seconds": format_seconds,
-        "duration": format_duration,
-        "number": format_number,
-        "describe": describe,
-    }
     sections = [_section(title, points) for title, points in _grouped(results.points, _traffic).items()]
-    page = environment.get_template("page.html")
-    return page.render(results=results, sections=sections, workload=_shared_workload(results.points)).lstrip()
+    return _template().render(results=results, sections=sections, workload=_shared_workload(results.points)).lstrip()
 
 
 def frontier(points: Sequence[Point]) -> list[Point]:
@@ -71,6 +59,24 @@ def best_within_objectives(points: Sequence[Point]) -> Point | None:
 
 def format_number(value: float | None) -> str:
     return "-" if value is None else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "seconds": format_seconds,
+        "duration": format_duration,
+        "number": format_number,
+        "describe": describe,
+    }
+    return environment.get_template("page.html")
 
 
 def _shared_workload(points: Sequence[Point]) -> str:
@@ -114,12 +120,12 @@ def _section(title: str, points: list[Point]) -> _Section:
     # There are only so many colours, and the deployments on the frontier get them first.
     if len(series) > _MOST_CURVES:
         series = dict(sorted(series.items(), key=lambda item: not any(point in leaders for point in item[1])))
-    charts = [_frontier_chart(series, leaders)] if measured else []
+    charts = [_frontier_chart(series, leaders)] if len(measured) > 1 else []
     loads = {(bool(point.workload.concurrency), _load(point)) for point in measured}
     if len(loads) > 1 and len({is_closed for is_closed, _ in loads}) == 1:
         charts += _load_charts(series)
-    shown = measured if len(measured) <= _MOST_CURVES else leaders[:: len(leaders) // _MOST_CURVES + 1]
-    names = [point.name for point in shown]
+    shown = measured if len(points) <= _MOST_CURVES else leaders[:: len(leaders) // _MOST_CURVES + 1]
+    names = [point.model_copy(update={"traffic": {}}).name for point in shown]
     return _Section(title, points, list(series), leaders, best, charts, names, list(_curve_charts(shown)))
 
 
@@ -135,8 +141,8 @@ def _frontier_chart(series: Series, leaders: list[Point]) -> Chart:
     lines = [Line([dot(point) for point in members], index) for index, members in enumerate(series.values())]
     return Chart(
         "Throughput against speed per user",
-        "Up and to the right is better. The band is the frontier, which no point beats on both. A hollow point is "
-        "outside the objectives: under 90% of requests met them, some failed, or p99 TTFT was over five times its own.",
+        "Up and to the right is better. The band is the frontier, which no point beats on both. At a hollow point, "
+        "under 90% of requests met the objectives, p99 TTFT was over five times its objective, or a request failed.",
         Axis("tokens/s per user", [_speed(point) for point in points], _tick),
         Axis(unit, [_throughput(point) for point in points], _tick),
         [Line([dot(point) for point in leaders], None), *lines],
@@ -194,8 +200,8 @@ def _latency_chart(
     objective = getattr(summary.objectives, field.removesuffix("_seconds"), None)
     if objective is not None and not min(values) / 3 <= objective <= max(values) * 2:
         objective = None  # too far off to be worth the room
-    y = Axis("", [*values, objective or values[0]], _seconds_tick, may_be_log=True)
-    yield Chart(name, f"{note} {'Log scale.' if y.is_log else ''}".strip(), x, y, lines, objective)
+    y = Axis("time", [*values, objective or values[0]], _seconds_tick, may_be_log=True)
+    yield Chart(name, note, x, y, lines, objective)
 
 
 def _tick(value: float) -> str:

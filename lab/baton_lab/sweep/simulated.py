@@ -54,14 +54,12 @@ class _Simulated:
         )
 
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
-        cancelled, told = threading.Event(), 0
+        cancelled = threading.Event()
 
         def tell(ended: int) -> None:
-            nonlocal told
             if cancelled.is_set():
                 raise asyncio.CancelledError
-            progress.advance(ended - told, 0)
-            told = ended
+            progress.advance(ended, 0)
 
         try:
             run = await asyncio.to_thread(

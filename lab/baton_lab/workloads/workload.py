@@ -20,7 +20,7 @@ from baton_lab.workloads.traces import load_trace
 
 DEFAULT_RATE = 1.0
 _DEFAULT_REQUESTS = 100
-_DEFAULT_REQUESTS_PER_USER = 5
+_DEFAULT_REQUESTS_PER_USER = 20  # users start all at once, and that burst should not decide the 90th percentile
 _SHAPE = ("preset", "input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns", "turn_tokens", "pause")
 _PRESETS: dict[str, dict[str, object]] = {
     "chat": {
