@@ -5,7 +5,7 @@ scheduling gate, holding no GPU, until the whole set exists. Engines are let thr
 end up with half of the free GPUs each.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from baton_core.names import ENGINE_CONTAINER
@@ -21,12 +21,12 @@ CRASH_BACKOFF_SECONDS = 120.0
 class Actions:
     restart: list[tuple[Engine, str]] = field(default_factory=list)  # with the reason
     admit: Engine | None = None
-    resting: dict[str, float] = field(default_factory=dict)  # engines that stay behind the gate, and until when
+    rest: dict[str, float] = field(default_factory=dict)  # engines to keep behind the gate, and until when
 
 
-def tend(engines: Sequence[Engine], resting: Mapping[str, float], startup_timeout: float, now: float) -> Actions:
+def tend(engines: Sequence[Engine], resting: Container[str], startup_timeout: float, now: float) -> Actions:
     patience = min(startup_timeout, MAX_PATIENCE_SECONDS)
-    actions = Actions(resting={name: until for name, until in resting.items() if until > now})
+    actions = Actions()
     waiting, scheduler_is_busy = [], False
     for engine in engines:
         if engine.nodes == 1:
@@ -39,12 +39,12 @@ def tend(engines: Sequence[Engine], resting: Mapping[str, float], startup_timeou
             actions.restart.append((engine, "its pods were made from different templates"))
         elif 0 < len(placed) < engine.nodes and now > min(pod.since("PodScheduled") for pod in placed) + patience:
             actions.restart.append((engine, f"only {len(placed)} of its {engine.nodes} pods found a node"))
-            actions.resting[engine.name] = now + patience
+            actions.rest[engine.name] = now + patience
         elif admitted and _broken(engine, now):
             actions.restart.append((engine, "one of its processes died"))
         elif admitted:
             scheduler_is_busy |= any(not (pod.node or pod.unschedulable or pod.gates) for pod in admitted)
-        elif engine.complete and engine.name not in actions.resting:
+        elif engine.complete and engine.name not in resting:
             waiting.append(engine)
     if waiting and not scheduler_is_busy:
         actions.admit = waiting[0]

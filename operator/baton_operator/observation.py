@@ -25,9 +25,10 @@ class Observation:
     pods: list[Pod] = field(default_factory=list)
     warnings: list[Object] = field(default_factory=list)  # events, read only when a pod gives no cause itself
     crash_logs: dict[str, str] = field(default_factory=dict)  # by container id
+    resting: dict[str, float] = field(default_factory=dict)  # multi-node engines that are held back, and until when
 
 
-async def observe(cluster: Cluster, pool: InferencePool, known_logs: dict[str, str]) -> Observation:
+async def observe(cluster: Cluster, pool: InferencePool, last: Observation | None = None) -> Observation:
     namespace, selector = pool.metadata.namespace, f"{names.POOL_LABEL}={pool.metadata.name}"
     listings = await asyncio.gather(*(cluster.list(kind, namespace, labels=selector) for kind in CHILDREN))
     pods = map(Pod, await cluster.list("Pod", namespace, labels=selector))
@@ -41,10 +42,11 @@ async def observe(cluster: Cluster, pool: InferencePool, known_logs: dict[str, s
         },
         [pod for pod in pods if _belongs(pod, pool)],
     )
+    seen.resting = {name: until for name, until in (last.resting if last else {}).items() if until > seen.now}
     if _needs_events(seen):
         seen.warnings = await cluster.list("Event", namespace, fields="type=Warning")
     for pod in seen.pods:
-        await _read_crash_logs(cluster, pod, known_logs, seen)
+        await _read_crash_logs(cluster, pod, last.crash_logs if last else {}, seen)
     return seen
 
 

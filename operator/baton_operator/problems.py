@@ -30,6 +30,9 @@ class Problem:
 
 
 def of_engine(pods: Sequence[Pod], nodes: int, stateful_set: Object, seen: Observation) -> Problem | None:
+    if pods and pods[0].gated and pods[0].name in seen.resting:
+        message = f"the {nodes} pods of {pods[0].name} did not all fit, so it gave its GPUs back and will try again"
+        return Problem("PartlyScheduled", message)
     found = next((problem for pod in pods if (problem := of_pod(pod, seen))), None)
     placed = sum(bool(pod.node) for pod in pods)
     if found and placed and any(pod.unschedulable for pod in pods):

@@ -40,24 +40,30 @@ class Reconciler:
         self._installation = installation
         self._children = Children(cluster)
         self._scaler: PoolScaler | None = None
-        self._crash_logs: dict[str, str] = {}
-        self._resting: dict[str, float] = {}
+        self._last: Observation | None = None
         self._events: list[Event] = []
         self._pause_seconds = AT_REST_SECONDS
 
     async def run(self, manifest: Object) -> None:
         previous = _status_of(manifest)
         try:
-            pool = parse(InferencePool, manifest, manifest["metadata"]["name"])
+            current = await self._reconcile(parse(InferencePool, manifest, manifest["metadata"]["name"]), previous)
         except InputError as error:
             self._scaler = None
-            refusal = status.invalid(str(error), previous, manifest["metadata"]["generation"], time.time())
-            await self._report(manifest, previous, refusal)
-            return
+            current = status.invalid(str(error), previous, manifest["metadata"]["generation"], time.time())
+        await self._report(manifest, previous, current)
+
+    async def until_due(self) -> None:
+        """Returns when it should run again, even if nothing has changed in the cluster."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._pause_seconds):
+                await (self._scaler.until_due(time.time()) if self._scaler else asyncio.Future())
+
+    async def _reconcile(self, pool: InferencePool, previous: PoolStatus) -> PoolStatus:
         paused = pool.metadata.annotations.get(names.PAUSE_ANNOTATION, "").lower() == "true"
         image = self._engine_image(pool, previous)
 
-        seen = await observe(self._cluster, pool, self._crash_logs)
+        seen = self._last = await observe(self._cluster, pool, self._last)
         scaling = await self._autoscale(pool, previous, seen, paused)
         fleets = self._survey(pool, image, scaling.counts if scaling else _counts(pool, previous, paused), seen)
         deployment = _needs_deployment(pool, fleets, seen)
@@ -71,17 +77,10 @@ class Reconciler:
             wanted = self._render(pool, fleets, plan, deployment)
             obstacle = await self._children.sync(pool, wanted, seen, self._events)
             replaced = [] if obstacle else await self._replace_engines(fleets, plan)
-            await self._tend_multinode_engines(pool, fleets, replaced, seen.now)
+            await self._tend_multinode_engines(pool, fleets, replaced, seen)
             await self._remove_stuck_pods(seen)
-        situation = status.Situation(pool, image, seen, fleets, plan, scaling, obstacle, paused)
-        await self._report(manifest, previous, status.describe(situation, previous))
-        self._crash_logs, self._pause_seconds = seen.crash_logs, _pause_seconds(fleets, seen)
-
-    async def until_due(self) -> None:
-        """Returns when it should run again, even if nothing has changed in the cluster."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._pause_seconds):
-                await (self._scaler.until_due(time.time()) if self._scaler else asyncio.Future())
+        self._pause_seconds = _pause_seconds(fleets, seen)
+        return status.describe(status.Situation(pool, image, seen, fleets, plan, scaling, obstacle, paused), previous)
 
     def _engine_image(self, pool: InferencePool, previous: PoolStatus) -> str:
         engine, pinned = pool.spec.engine, previous.default_engine_image or {}
@@ -128,11 +127,11 @@ class Reconciler:
         return engines
 
     async def _tend_multinode_engines(
-        self, pool: InferencePool, fleets: Sequence[Fleet], replaced: Sequence[Engine], now: float
+        self, pool: InferencePool, fleets: Sequence[Fleet], replaced: Sequence[Engine], seen: Observation
     ) -> None:
         engines = [engine for fleet in fleets for engine in fleet.engines if engine not in replaced]
-        actions = multinode.tend(engines, self._resting, pool.spec.engine.startup_timeout, now)
-        self._resting = actions.resting
+        actions = multinode.tend(engines, seen.resting, pool.spec.engine.startup_timeout, seen.now)
+        seen.resting |= actions.rest
         for engine, reason in actions.restart:
             await self._delete(engine, Event("Warning", "Restarting", f"restarting all of {engine.name}: {reason}"))
         for rank, pod in enumerate(actions.admit.pods if actions.admit else ()):

@@ -26,6 +26,7 @@ GPU = "nvidia.com/gpu"
 _SHARED = "engines"  # the suffix of the headless Service and of the hooks' ConfigMap
 _HOOKS_MOUNT = "/etc/baton/hooks"
 _HOOKS_FILE = "hooks.py"
+_HOOKS_SOURCE = inspect.getsource(engine_hooks)
 _STARTUP_PERIOD_SECONDS = 2
 
 
@@ -49,7 +50,7 @@ def service(pool: InferencePool) -> Object:
 
 
 def hooks(pool: InferencePool) -> Object:
-    return identity.child(pool, "ConfigMap", _SHARED, data={_HOOKS_FILE: inspect.getsource(engine_hooks)})
+    return identity.child(pool, "ConfigMap", _SHARED, data={_HOOKS_FILE: _HOOKS_SOURCE})
 
 
 def pod_template(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
@@ -87,7 +88,7 @@ def _unmarked(pool: InferencePool, role: Role, image: str, installation: Install
         template = merge(template, {"spec": {"schedulingGates": [{"name": identity.GATE}]}})
     if role == "decode" and spec.router.mode == "Sidecar":
         template = merge(template, router.sidecar(pool, installation))
-    return overlaid(template, engine.pod_template, own.pod_template)
+    return overlaid(template, engine=engine.pod_template, **{role: own.pod_template})
 
 
 def _container(pool: InferencePool, role: Role) -> Object:

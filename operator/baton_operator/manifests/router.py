@@ -31,6 +31,7 @@ _TOKEN = {
 
 def deployment(pool: InferencePool, installation: Installation) -> Object:
     selector = {"matchLabels": identity.labels(pool, names.ROUTER)}
+    template = _pod_template(pool, installation)
     spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
@@ -41,10 +42,7 @@ def deployment(pool: InferencePool, installation: Installation) -> Object:
         "replicas": pool.spec.router.replicas,
         "selector": selector,
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}},
-        "template": merge(
-            {"spec": {"topologySpreadConstraints": [spread]}},
-            _pod_template(pool, installation),
-        ),
+        "template": merge({"metadata": {}, "spec": {"topologySpreadConstraints": [spread]}}, template),
     }
     return identity.child(pool, "Deployment", names.ROUTER, spec=spec)
 
@@ -78,7 +76,7 @@ def access(pool: InferencePool, templates: Iterable[Object]) -> list[Object]:
     """Lets routers watch pods, also under a service account that an overlay gave one of these pod templates."""
     name = identity.child_name(pool, names.ROUTER)
     routing = [template for template in templates if names.ROUTES_LABEL in template["metadata"]["labels"]]
-    accounts = sorted({name, *(template["spec"]["serviceAccountName"] for template in routing)})
+    accounts = sorted({name, *(str(template["spec"]["serviceAccountName"]) for template in routing)})
     rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch"]}]
     return [
         identity.child(pool, "ServiceAccount", names.ROUTER),
@@ -127,7 +125,7 @@ def _pod_template(pool: InferencePool, installation: Installation) -> Object:
         "metadata": {"labels": identity.labels(pool, names.ROUTER) | identity.router_labels(pool)},
         "spec": merge(spec, pods.pull_secrets(() if router.image else installation.pull_secrets)),
     }
-    return overlaid(template, router.pod_template)
+    return overlaid(template, router=router.pod_template)
 
 
 def _secrets(pool: InferencePool) -> tuple[dict[str, Object], dict[str, str]]:

@@ -1,0 +1,155 @@
+"""An API server in memory, with as much of the controllers and the kubelet as a reconcile can see."""
+
+import copy
+import itertools
+import time
+from datetime import UTC, datetime
+
+from baton_core import names
+from baton_operator.installation import Installation
+from baton_operator.manifests.identity import TEMPLATE_LABEL
+from baton_operator.manifests.overlay import merge
+from baton_operator.reconcile import Reconciler
+
+
+def stamp(seconds_ago=0):
+    return datetime.fromtimestamp(time.time() - seconds_ago, UTC).isoformat()
+
+
+def condition(type_, status="True", seconds_ago=60, **more):
+    return {"type": type_, "status": status, "lastTransitionTime": stamp(seconds_ago), **more}
+
+
+def run_well(pod):
+    pod["spec"]["nodeName"] = "node"
+    pod["status"] = {
+        "phase": "Running",
+        "conditions": [condition(type_) for type_ in ("PodScheduled", "ContainersReady", "Ready")],
+        "containerStatuses": [{"name": "vllm", "ready": True, "state": {"running": {"startedAt": stamp(90)}}}],
+    }
+
+
+def find_no_node(pod, message="0/3 nodes are available: 3 Insufficient nvidia.com/gpu. preemption: 0/3 nodes"):
+    pod["spec"].pop("nodeName", None)
+    unscheduled = condition("PodScheduled", "False", reason="Unschedulable", message=message)
+    pod["status"] = {"phase": "Pending", "conditions": [unscheduled]}
+
+
+def fail(pod, **container):
+    pod["spec"]["nodeName"] = "node"
+    status = {"name": "vllm", "image": "image:1", "state": {"waiting": {"reason": "CrashLoopBackOff"}}, **container}
+    pod["status"] = {"phase": "Running", "conditions": [condition("PodScheduled")], "containerStatuses": [status]}
+
+
+class MemoryCluster:
+    """Holds one pool, `p`. `kubelet` is called once for each new engine pod, when nothing gates it."""
+
+    def __init__(self, kubelet=run_well, **spec):
+        self.kubelet = kubelet
+        self.objects, self.writes, self.events, self.log = {}, [], [], ""
+        self._uids, self._fallbacks = itertools.count(), {}
+        self.pool = self.add({"apiVersion": "baton.dev/v1alpha1", "kind": names.KIND, "metadata": {"name": "p"}})
+        self.pool["spec"] = {"model": {"name": "m"}, **spec}
+        self.start_operator()
+
+    def start_operator(self, installation=None):
+        self.reconciler = Reconciler(self, installation or Installation("baton:1"))
+
+    def change(self, **spec):
+        self.pool["spec"] = merge(self.pool["spec"], spec)
+        self.pool["metadata"]["generation"] += 1
+
+    async def settle(self, rounds=12, check=lambda: None):
+        for _ in range(rounds):
+            await self.reconciler.run(copy.deepcopy(self.pool))
+            self._control()
+            check()
+
+    def add(self, manifest):
+        defaults = {"namespace": "ns", "uid": str(next(self._uids)), "generation": 1, "creationTimestamp": stamp()}
+        manifest = merge({"metadata": defaults}, copy.deepcopy(manifest))
+        self.objects[manifest["kind"], manifest["metadata"]["name"]] = manifest
+        return manifest
+
+    def pods(self, prefix=("p-prefill", "p-decode")):
+        return {name: pod for (kind, name), pod in self.objects.items() if kind == "Pod" and name.startswith(prefix)}
+
+    def uids(self):
+        return {name: pod["metadata"]["uid"] for name, pod in self.pods().items()}
+
+    def condition(self, type_):
+        found = next(each for each in self.pool["status"]["conditions"] if each["type"] == type_)
+        return found["status"], found["reason"], found["message"]
+
+    async def get(self, kind, namespace, name):
+        return copy.deepcopy(self.objects.get((kind, name)))
+
+    async def list(self, kind, namespace, labels="", fields=""):
+        of_kind = [each for (each_kind, _), each in self.objects.items() if each_kind == kind]
+        return copy.deepcopy(
+            [each for each in of_kind if fields or names.POOL_LABEL in each["metadata"].get("labels", {})]
+        )
+
+    async def apply(self, manifest, subresource=""):
+        key = self._write("apply", manifest)
+        live = self.objects.get(key) or self.add(manifest)
+        live.update(copy.deepcopy({field: value for field, value in manifest.items() if field != "metadata"}))
+        return copy.deepcopy(live)
+
+    async def patch(self, target, changes):
+        pod = self.objects[self._write("patch", target)]
+        pod["metadata"]["labels"] |= changes["metadata"]["labels"]
+        pod["spec"] |= changes["spec"]
+
+    async def delete(self, target, force=False):
+        del self.objects[self._write("force" if force else "delete", target)]
+
+    async def create(self, event):
+        self.events.append((event["type"], event["reason"], event["message"]))
+
+    async def logs(self, namespace, pod, container, previous):
+        return self.log
+
+    def _write(self, verb, target):
+        self.writes.append((verb, target["kind"], target["metadata"]["name"]))
+        return self.writes[-1][1:]
+
+    def _control(self):
+        for name in ("p-prefill", "p-decode"):
+            if stateful_set := self.objects.get(("StatefulSet", name)):
+                self._control_stateful_set(name, stateful_set)
+        self.objects.pop(("Pod", "p-router-a-a"), None)
+        if deployment := self.objects.get(("Deployment", "p-router")):
+            run_well(self._add_pod("p-router-a-a", deployment["spec"]["template"], "ReplicaSet", "p-router-a"))
+            deployment["status"] = dict.fromkeys(
+                ["observedGeneration", "replicas", "updatedReplicas", "readyReplicas"], 1
+            )
+
+    def _control_stateful_set(self, name, stateful_set):
+        spec = stateful_set["spec"]
+        fallback = self._fallbacks.setdefault(name, spec["template"])
+        partition = spec["updateStrategy"].get("rollingUpdate", {}).get("partition", 0)
+        wanted = [f"{name}-{ordinal}" for ordinal in range(spec["replicas"])]
+        for surplus in self.pods(name).keys() - wanted:
+            del self.objects["Pod", surplus]
+        for ordinal, pod_name in enumerate(wanted):
+            template = spec["template"] if ordinal >= partition else fallback
+            pod = self.objects.get(("Pod", pod_name)) or self._add_pod(pod_name, template, "StatefulSet", name)
+            if not pod["status"] and not pod["spec"].get("schedulingGates"):
+                self.kubelet(pod)
+        pods = self.pods(name).values()
+        if all(_hash(pod) == _hash(spec["template"]) and len(pod["status"].get("conditions", [])) == 3 for pod in pods):
+            self._fallbacks[name] = spec["template"]
+        stateful_set["status"] = {"currentRevision": _hash(self._fallbacks[name])}
+
+    def _add_pod(self, name, template, owner_kind, owner):
+        metadata = {
+            "name": name,
+            "labels": {"controller-revision-hash": _hash(template)},
+            "ownerReferences": [{"kind": owner_kind, "name": owner}],
+        }
+        return self.add(merge(template, {"kind": "Pod", "metadata": metadata, "status": {}}))
+
+
+def _hash(template):
+    return template["metadata"]["labels"].get(TEMPLATE_LABEL)

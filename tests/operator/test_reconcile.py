@@ -1,0 +1,207 @@
+import asyncio
+
+import pytest
+
+from baton_core import names
+from baton_operator import loops
+from baton_operator.app import watch_settings
+from baton_operator.cluster import ApiError
+from baton_operator.installation import Installation
+from baton_operator.pod import Pod
+from tests.operator.memory_cluster import MemoryCluster, condition, fail, find_no_node, run_well, stamp
+
+
+async def running(**spec):
+    cluster = MemoryCluster(**spec)
+    await cluster.settle(6)
+    assert cluster.condition("Progressing")[1] == "Complete"
+    return cluster
+
+
+def serving(cluster):
+    pods = [Pod(pod) for pod in cluster.pods().values()]
+    return [pod.name for pod in pods if pod.ready]
+
+
+async def test_a_new_pool_turns_ready_and_then_nothing_is_written():
+    cluster = await running(ratio="3:1")
+    assert cluster.condition("Ready") == ("True", "Serving", "4 of 4 engines are ready")
+    assert (cluster.pool["status"]["prefill"]["ready"], cluster.pool["status"]["observedGeneration"]) == ("3/3", 1)
+    assert [reason for _, reason, _ in cluster.events] == ["Starting", "Serving", "Complete"]
+    cluster.writes.clear()
+    await cluster.settle(2)
+    assert cluster.writes == []
+
+
+async def test_a_pool_is_not_ready_until_both_roles_are_but_stays_so_with_one():
+    cluster = MemoryCluster(lambda pod: run_well(pod) if "decode" in pod["metadata"]["name"] else find_no_node(pod))
+    await cluster.settle(3)
+    assert cluster.condition("Ready")[:2] == ("False", "InsufficientGPUs")
+    run_well(cluster.pods()["p-prefill-0"])
+    await cluster.settle(1)
+    find_no_node(cluster.pods()["p-prefill-0"])
+    await cluster.settle(1)
+    assert cluster.condition("Ready") == (
+        "True",
+        "Serving",
+        "1 of 2 engines are ready, so one role serves requests whole",
+    )
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {},
+        {"engine": {"simulate": True}},
+        {"router": {"mode": "Sidecar"}, "decode": {"replicas": 2}},
+    ],
+)
+async def test_upgrading_baton_restarts_no_engine_and_the_next_rollout_takes_its_image(spec):
+    cluster = await running(**spec)
+    before = cluster.uids()
+    templates = [cluster.objects["StatefulSet", name]["spec"]["template"] for name in ("p-prefill", "p-decode")]
+    cluster.start_operator(Installation("baton:2", gpu_engine_image="vllm:next"))
+    await cluster.settle(2)
+    assert cluster.uids() == before
+    assert [cluster.objects["StatefulSet", name]["spec"]["template"] for name in ("p-prefill", "p-decode")] == templates
+    cluster.change(model={"revision": "v2"})
+    await cluster.settle()
+    assert "baton:1" not in str(cluster.objects)
+    assert "vllm:next" not in str(cluster.objects)
+
+
+async def test_a_change_to_one_role_leaves_the_other_alone():
+    cluster = await running()
+    before = cluster.uids()
+    cluster.change(decode={"maxSequences": 8})
+    await cluster.settle(4)
+    assert [name for name, uid in cluster.uids().items() if uid != before[name]] == ["p-decode-0"]
+
+
+async def test_a_new_engine_is_given_time_to_be_found_before_the_last_old_one_goes():
+    def just_ready(pod):
+        run_well(pod)
+        pod["status"]["conditions"][-1] = condition("Ready", seconds_ago=-3600)
+
+    cluster = await running()
+    cluster.kubelet, before = just_ready, cluster.uids()
+    cluster.change(model={"revision": "v2"})
+    await cluster.settle(4)
+    assert [name for name, uid in cluster.uids().items() if uid != before[name]] == ["p-prefill-0"]
+
+
+async def test_a_rollout_that_waits_for_a_pending_engine_says_so():
+    cluster = await running(prefill={"replicas": 2})
+    find_no_node(cluster.pods()["p-prefill-1"])
+    cluster.change(decode={"maxSequences": 8})
+    await cluster.settle(2)
+    _, reason, message = cluster.condition("Progressing")
+    assert (reason, message.partition(" (")[0]) == ("RolloutHalted", "p-prefill-1 is Pending: no node has a free GPU")
+
+
+@pytest.mark.parametrize(
+    ("change", "pods"),
+    [
+        ({"topology": "Aggregated"}, ["p-decode-0"]),
+        (
+            {role: {"nodes": 2, "tensorParallel": 2} for role in names.ROLES},
+            ["p-decode-0", "p-decode-1", "p-prefill-0", "p-prefill-1"],
+        ),
+    ],
+)
+async def test_a_change_of_shape_always_leaves_an_engine_serving(change, pods):
+    cluster = await running()
+    cluster.change(**change)
+
+    def check():
+        assert serving(cluster)
+
+    await cluster.settle(16, check)
+    assert sorted(serving(cluster)) == pods
+    assert cluster.condition("Progressing")[1] == "Complete"
+    assert (("StatefulSet", "p-prefill") in cluster.objects) == ("topology" not in change)
+
+
+async def test_a_router_is_ready_throughout_a_change_of_mode():
+    cluster = await running(decode={"replicas": 2})
+
+    def check():
+        assert any(Pod(pod).label(names.ROUTES_LABEL) for pod in cluster.pods("p-").values())
+
+    for mode in ("Sidecar", "Deployment"):
+        cluster.change(router={"mode": mode})
+        await cluster.settle(6, check)
+        assert (("Deployment", "p-router") in cluster.objects) == (mode == "Deployment")
+        assert cluster.condition("Progressing")[1] == "Complete"
+
+
+async def test_a_paused_pool_is_only_reported_on():
+    cluster = await running()
+    cluster.pool["metadata"]["annotations"] = {names.PAUSE_ANNOTATION: "true"}
+    cluster.change(model={"revision": "v2"})
+    cluster.writes.clear()
+    await cluster.settle(3)
+    assert cluster.writes == [("apply", names.KIND, "p")]
+
+
+async def test_a_spec_that_cannot_be_used_is_reported_and_leaves_the_pods_running():
+    cluster = await running()
+    before = cluster.uids()
+    cluster.change(drainTimeout="0s")
+    await cluster.settle(2)
+    assert cluster.condition("Degraded") == (
+        "True",
+        "InvalidSpec",
+        "p: spec.drainTimeout: a duration must be above zero",
+    )
+    assert cluster.uids() == before
+
+
+async def test_a_pod_that_only_has_the_labels_is_left_alone():
+    cluster = await running()
+    labels = {names.POOL_LABEL: "p", names.ROLE_LABEL: "decode"}
+    fail(cluster.add({"kind": "Pod", "metadata": {"name": "debug-0", "labels": labels}, "spec": {}}))
+    cluster.change(model={"revision": "v2"})
+    await cluster.settle()
+    assert ("Pod", "debug-0") in cluster.objects
+
+
+@pytest.mark.parametrize(
+    ("ready", "deleted_seconds_ago", "forced"),
+    [("False", 40, True), ("False", 5, False), ("True", 2000, False), ("True", 2200, True)],
+)
+async def test_a_terminating_pod_is_forced_out_only_when_its_kubelet_is_silent(ready, deleted_seconds_ago, forced):
+    cluster = await running()
+    pod = cluster.pods()["p-decode-0"]
+    pod["status"]["conditions"][-1] = condition("Ready", ready)
+    pod["metadata"] |= {"deletionTimestamp": stamp(deleted_seconds_ago - 2130), "deletionGracePeriodSeconds": 2130}
+    await cluster.settle(1)
+    assert (("force", "Pod", "p-decode-0") in cluster.writes) == forced
+
+
+async def test_a_pool_that_hangs_or_fails_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(loops, "FIRST_RETRY_SECONDS", 0.01)
+    cluster, failures = MemoryCluster(), []
+    read = cluster.get
+
+    async def get(kind, namespace, name):
+        if name == "hangs":
+            await asyncio.Future()
+        if name == "fails":
+            failures.append(name)
+            raise ApiError(500, "no")
+        return await read(kind, namespace, name)
+
+    cluster.get = get
+    pools = loops.Loops(cluster, Installation("baton"))
+    for name in ("hangs", "fails", "p"):
+        pools.wake("ns", name)
+    while "status" not in cluster.pool or len(failures) < 2:
+        await asyncio.sleep(0.01)
+    await pools.stop()
+    assert ("StatefulSet", "p-decode") in cluster.objects
+
+
+def test_a_watch_that_goes_silent_is_renewed():
+    watching = watch_settings().watching
+    assert 0 < watching.server_timeout < watching.client_timeout
