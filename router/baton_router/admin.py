@@ -15,7 +15,7 @@ from baton_router.dispatch import Dispatcher
 from baton_router.front import Front, check_size
 from baton_router.members import Rank
 from baton_router.prompts import describe
-from baton_router.refusal import Refusal
+from baton_router.refusal import Refusal, as_refusal
 from baton_router.scheduling import Job
 
 
@@ -86,7 +86,7 @@ def admin_app(dispatcher: Dispatcher, front: Front) -> Starlette:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = error if isinstance(error, Refusal) else Refusal(400, "invalid_request", str(error))
+    refusal = as_refusal(error)
     return Response(refusal.body, refusal.status, media_type="application/json")
 
 

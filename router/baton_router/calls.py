@@ -113,13 +113,15 @@ class Call:
             exchange.close(_LateError("lease", "did not take up the handoff in time"))
 
     async def failure(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
+        answered = bool(self.exchange and self.exchange.status)
         if await has_died(self.rank.member):
             cause = "crash"
-        elif cause == "disconnect":
-            self.rank.member.origin.drop_idle()
-        elif cause == "error" and self.source:  # vLLM's error does not mention the transfer
+        # vLLM's error does not mention the transfer, and on a Responses stream it only breaks the connection.
+        elif self.source and answered and cause != "busy":
             cause = "transfer"
             await has_died(self.source.member)
+        elif cause == "disconnect":
+            self.rank.member.origin.drop_idle()
         return AttemptError(cause, self.rank, problem, source=self.source, quote=quote)
 
     async def _refused(self, status: int, headers: Headers, body: bytes) -> Exception:

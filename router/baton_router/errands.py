@@ -1,5 +1,6 @@
 """Short calls that the router makes to engines for its own purposes, on a request's behalf."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,12 +48,14 @@ class Lease:
         return call.source is not None and age < handoff.LEASE_SECONDS and not (cancelled and arrived)
 
 
-async def release(dispatcher: Dispatcher, request: Request, headers: bytes, lease: Lease, target: Rank) -> None:
+async def release(dispatcher: Dispatcher, request: Request, headers: bytes, lease: Lease, call: Call) -> None:
     """Free a lease that nobody will claim. Only a decode engine can tell its holder (docs/vllm.md, section 3)."""
+    if call.exchange and not call.exchange.status:
+        await asyncio.sleep(_ARRIVAL_SECONDS)  # the aborted request must not pull blocks that have been freed
     body = handoff.release_step(request, lease.params)
     others = [next(iter(member.ranks.values())) for member in dispatcher.fleet.usable(lease.source.revision)]
     messengers = [
-        rank for rank in dict.fromkeys([target, *others]) if rank.role == "decode" and rank is not lease.source
+        rank for rank in dict.fromkeys([call.rank, *others]) if rank.role == "decode" and rank is not lease.source
     ]
     for rank in [rank for rank in messengers if rank.member.health == "ready"][:_ENGINES_ASKED]:
         try:

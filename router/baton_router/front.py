@@ -1,7 +1,6 @@
 """The port that clients use."""
 
 import asyncio
-import logging
 import random
 import re
 import time
@@ -16,11 +15,9 @@ from baton_router.access import Keys
 from baton_router.dispatch import Dispatcher
 from baton_router.journey import Journey
 from baton_router.lookups import Lookups
-from baton_router.refusal import Headers, Refusal
+from baton_router.refusal import Headers, Refusal, as_refusal
 from baton_router.sink import ClientSink, Sink
 from baton_router.trip import Trip
-
-log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 128 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # the bodies of all requests together
@@ -94,13 +91,9 @@ class Front:
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, sink))
             await self._route(path, headers, b"".join(pieces), sink, trip)
         except Exception as error:
-            refusal = _as_refusal(error, trip)
+            refusal = as_refusal(error, trip.id)
             trip.conclude(refusal.status, refusal.code)
-            if sink.started:
-                sink.write(refusal.events(path))
-                await sink.end()
-            else:
-                await sink.reply(refusal.status, refusal.headers, refusal.body)
+            await sink.reply(refusal.status, refusal.headers, refusal.body)
         finally:
             self._held_bytes -= sum(map(len, pieces))
             if watcher:
@@ -177,12 +170,3 @@ def _priority(headers: dict[bytes, bytes]) -> int:
     if given is not None and not re.fullmatch(rb"[+-]?\d{1,9}", given):
         raise InputError("The header x-baton-priority must be a whole number. Lower goes first.")
     return int(given or 0)
-
-
-def _as_refusal(error: Exception, trip: Trip) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, InputError):
-        return Refusal(400, "invalid_request", str(error))
-    log.error("request %s failed in the router", trip.id, exc_info=error)
-    return Refusal(500, "internal_error", f"The router failed. Its log has the cause, under the id {trip.id}.")

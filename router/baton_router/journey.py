@@ -15,8 +15,8 @@ from baton_router.dispatch import Dispatcher
 from baton_router.errands import Lease, detokenize, release
 from baton_router.members import Rank, rank_of
 from baton_router.prompts import describe
-from baton_router.refusal import Headers, Refusal
-from baton_router.retries import AttemptError, Failure
+from baton_router.refusal import Headers, Refusal, as_refusal
+from baton_router.retries import AttemptError, Failure, suspects
 from baton_router.scheduling import Job, Placement
 from baton_router.sink import Sink
 from baton_router.streams.chunks import ChunkRelay, StopFound
@@ -68,14 +68,8 @@ class Journey:
         try:
             self._dispatcher.retries.admit(self._prompt.fingerprint, trip.arrived_at)
             await self._travel()
-        except (Refusal, RejectedError) as error:
-            refusal = error if isinstance(error, Refusal) else None
-            trip.conclude(error.status, refusal.code if refusal else None)
-            if not (relay and relay.started):
-                await self._sink.reply(error.status, [*error.headers, *self._names()], error.body)
-                return
-            refusal = refusal or Refusal(502, "engine_failed", f"No other engine took the request over ({error}).")
-            self._sink.write(refusal.events(self._request.path))
+        except Exception as error:
+            await self._refuse(error)
         finally:
             self._dispatcher.journeys.discard(self)
             self._attempt.job.owner = None  # a cycle would keep a large request until the next garbage collection
@@ -105,6 +99,21 @@ class Journey:
     def rebalance(self) -> None:
         self._ask_to_move("rebalance")
 
+    async def _refuse(self, error: Exception) -> None:
+        started = self._relay is not None and self._relay.started
+        if isinstance(error, RejectedError) and not started:
+            self._trip.conclude(error.status)
+            await self._sink.reply(error.status, [*error.headers, *self._names()], error.body)
+            return
+        if isinstance(error, RejectedError):
+            error = Refusal(502, "reply_interrupted", f"An engine refused to go on with this reply ({error}).")
+        refusal = as_refusal(error, self._trip.id)
+        self._trip.conclude(refusal.status, refusal.code)
+        if started:
+            self._sink.write(refusal.events(self._request.path))
+        else:
+            await self._sink.reply(refusal.status, refusal.headers, refusal.body)
+
     async def _travel(self) -> None:
         while True:
             attempt = self._attempt
@@ -133,7 +142,7 @@ class Journey:
             return await self._decode(attempt, call, lease)
         except BaseException as error:
             if lease and lease.may_be_unclaimed(call, cancelled=not isinstance(error, Exception)):
-                self._dispatcher.send_off(release(self._dispatcher, self._request, self._headers, lease, call.rank))
+                self._dispatcher.send_off(release(self._dispatcher, self._request, self._headers, lease, call))
             raise
 
     async def _prefill(self, attempt: _Attempt, placement: Placement) -> Lease | None:
@@ -331,7 +340,7 @@ class Journey:
             priority=self._trip.priority,
             streamed=self._relay is not None,
             whole=request.whole or ("transfer-failed" if transfer_failed else None),
-            avoid={failure.rank for failure in failures if failure.cause not in ("transfer", "resume")},
+            avoid=suspects(failures),
             revision=revision,
             prefill_hint=None if failures else self._hint,
             owner=self,

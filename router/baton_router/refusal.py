@@ -1,12 +1,15 @@
 """The errors that the router itself gives a client."""
 
+import logging
 from typing import Any
 
 import msgspec
 
-from baton_core.errors import BatonError
+from baton_core.errors import BatonError, InputError
 from baton_core.request import MESSAGES, RESPONSES
 from baton_router.sse import DONE, event_of
+
+log = logging.getLogger(__name__)
 
 Headers = list[tuple[bytes, bytes]]
 JSON = (b"content-type", b"application/json")
@@ -43,3 +46,12 @@ class Refusal(BatonError):
     def _error(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"message": str(self), "type": kind, "param": None, "code": self.code}
+
+
+def as_refusal(error: Exception, request_id: str = "") -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, InputError):
+        return Refusal(400, "invalid_request", str(error))
+    log.error("request %s failed in the router", request_id, exc_info=error)
+    return Refusal(500, "internal_error", f"The router failed. Its log has the cause, under the id {request_id}.")

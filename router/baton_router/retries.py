@@ -12,9 +12,9 @@ MAX_ATTEMPTS = 16
 MAX_FAILURES = 4  # not counting engines that could not be reached
 _MEMORY_SECONDS = 600.0  # a long reply is forgiven what happened to it earlier
 _POISON_SECONDS = 60.0
-_BUDGET = 200.0
-_BUDGET_PER_REQUEST = 0.2
-_BUDGET_PER_SECOND = 10.0
+BUDGET = 200.0
+BUDGET_PER_REQUEST = 0.2
+BUDGET_PER_SECOND = 10.0
 
 
 class AttemptError(Exception):
@@ -37,17 +37,23 @@ class Failure:
     tokens: int  # that the attempt had streamed
 
 
+def suspects(failures: list[Failure]) -> set[Rank]:
+    """The engines that a request should keep away from. One broken connection says little about an engine."""
+    excused = ("transfer", "resume", "disconnect") if len(failures) == 1 else ("transfer", "resume")
+    return {failure.rank for failure in failures if failure.cause not in excused}
+
+
 @dataclass(slots=True)
 class Retries:
     """The limits that a router's requests share."""
 
-    _budget: float = _BUDGET
+    _budget: float = field(default_factory=lambda: BUDGET)
     _refilled_at: float = 0.0
     _poisonous: dict[int, float] = field(default_factory=dict)  # a prompt's fingerprint, and until when
 
     def admit(self, fingerprint: int, now: float) -> None:
         """Clients retry by themselves, and each retry of a poisonous request would cost more engines."""
-        self._budget = min(self._budget + _BUDGET_PER_REQUEST, _BUDGET)
+        self._budget = min(self._budget + BUDGET_PER_REQUEST, BUDGET)
         if self._poisonous:
             self._poisonous = {known: until for known, until in self._poisonous.items() if until > now}
             if fingerprint in self._poisonous:
@@ -72,7 +78,7 @@ class Retries:
             raise Refusal(504 if error.cause == "stall" else 502, "engine_failed", message)
 
     def _spend(self, now: float) -> bool:
-        self._budget = min(self._budget + (now - self._refilled_at) * _BUDGET_PER_SECOND, _BUDGET)
+        self._budget = min(self._budget + (now - self._refilled_at) * BUDGET_PER_SECOND, BUDGET)
         self._refilled_at = now
         if self._budget < 1:
             return False

@@ -41,7 +41,6 @@ class ClientSink:
 
     def __init__(self, send: Send, headers: Callable[[], Headers]) -> None:
         """`headers` gives those that every reply has."""
-        self.started = False
         self._ended = False
         self._send = send
         self._headers = headers
@@ -58,7 +57,6 @@ class ClientSink:
         await self._send_body(body, more=False)
 
     def start(self, headers: Headers) -> None:
-        self.started = True
         self._head = [*headers, *self._headers(), (b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
         self._sender = asyncio.create_task(self._flush())
 

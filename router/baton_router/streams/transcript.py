@@ -5,6 +5,7 @@ call's arguments, a list of logprobs) is followed as a strand of its own, wherev
 """
 
 import io
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -93,4 +94,4 @@ def _as_text(name: str, value: str | list[Any]) -> str:
     """A list becomes one character per item. Logprobs differ slightly from run to run, so they are only counted."""
     if isinstance(value, str):
         return value
-    return "".join(map(chr, value)) if name == "token_ids" else "." * len(value)
+    return "".join(chr(token % sys.maxunicode) for token in value) if name == "token_ids" else "." * len(value)

@@ -1,0 +1,99 @@
+"""Streams that lose their engine, on real vLLM. The last test kills an engine, which takes a while to return."""
+
+import httpx
+import pytest
+from openai import OpenAI
+
+STORY = "Once upon a time, in a small village by the sea, there lived a fisherman with three daughters. " * 4
+PARROTS = "🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘"  # each character is three tokens
+CASES = {
+    "chat": {"messages": [{"role": "user", "content": f"Continue the story. {STORY}"}], "logprobs": True},
+    "completions": {"prompt": STORY, "logprobs": 0, "stop": ["this never comes"]},
+    "characters": {"prompt": PARROTS},
+}
+TOKENS = 64
+
+
+class Stream:
+    def __init__(self, pool, case, url=None):
+        self._client = OpenAI(base_url=f"{url or pool.url}/v1", api_key="none", max_retries=0, timeout=600)
+        api = self._client.chat.completions if "messages" in CASES[case] else self._client.completions
+        options = {"max_tokens": TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
+        self._stream = api.create(
+            model=pool.model, stream=True, extra_body={"min_tokens": TOKENS}, **options, **CASES[case]
+        )
+        self.engine = self._stream.response.headers.get("x-baton-decode")
+        self.chunks = []
+
+    def read(self, count):
+        self.chunks += [next(self._stream).to_dict() for _ in range(count)]
+
+    def finish(self):
+        with self._client:
+            self.chunks += [chunk.to_dict() for chunk in self._stream]
+        choices = [choice for chunk in self.chunks for choice in chunk["choices"]]
+        logprobs = [choice.get("logprobs") or {} for choice in choices]
+        return {
+            "text": "".join(choice.get("text") or choice.get("delta", {}).get("content", "") for choice in choices),
+            "ids": len({chunk["id"] for chunk in self.chunks}),
+            "roles": sum("role" in choice.get("delta", {}) for choice in choices),
+            "endings": [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
+            "usage": [self.chunks[-1]["usage"][name] for name in ("prompt_tokens", "completion_tokens")],
+            "logprobs": [item["token"] for each in logprobs for item in each.get("content", [])],
+            "offsets": [offset for each in logprobs for offset in each.get("text_offset", [])],
+            "token ids": any(choice.get("token_ids") for choice in choices),
+        }
+
+
+@pytest.fixture(scope="module")
+def unbroken(pool):
+    pool.wait_ready()
+    streams = {case: Stream(pool, case, pool.engines["prefill-0"].url) for case in CASES}
+    return {case: stream.finish() for case, stream in streams.items()}
+
+
+def set_drained(pool, name, drained):
+    httpx.request("POST" if drained else "DELETE", f"{pool.admin_url}/engines/{name}/drain").raise_for_status()
+
+
+def start_on_one_engine(pool):
+    set_drained(pool, "decode-1", True)
+    try:
+        streams = {case: Stream(pool, case) for case in CASES}
+    finally:
+        set_drained(pool, "decode-1", False)
+    for stream in streams.values():
+        assert stream.engine == "decode-0"
+        stream.read(5)
+    return streams
+
+
+def prompt_tokens(engine, source):
+    return engine.metric("prompt_tokens_by_source_total", source=source)
+
+
+def test_drained_streams_move_with_their_kv_cache_and_read_as_unbroken(pool, unbroken):
+    target = pool.engines["decode-1"]
+    pulls, computed = target.metric("nixl_bytes_transferred_count"), prompt_tokens(target, "local_compute")
+    pulled = prompt_tokens(target, "external_kv_transfer")
+    streams = start_on_one_engine(pool)
+    set_drained(pool, "decode-0", True)
+    try:
+        assert {case: stream.finish() for case, stream in streams.items()} == unbroken
+    finally:
+        set_drained(pool, "decode-0", False)
+    pool.wait_for(lambda: target.metric("nixl_bytes_transferred_count") == pulls + len(CASES), "the transfers", 30)
+    assert prompt_tokens(target, "external_kv_transfer") - pulled > 150
+    assert prompt_tokens(target, "local_compute") - computed <= len(CASES)
+    pool.wait_for(lambda: not pool.engines["decode-0"].metric("kv_cache_usage_perc"), "the source to be empty", 20)
+
+
+def test_streams_of_a_killed_engine_read_as_unbroken(pool, unbroken):
+    survivor = pool.engines["decode-1"]
+    generated = survivor.metric("generation_tokens_total")
+    streams = start_on_one_engine(pool)
+    pool.kill("decode-0")
+    assert {case: stream.finish() for case, stream in streams.items()} == unbroken
+    assert 0 < survivor.metric("generation_tokens_total") - generated <= (TOKENS - 2) * len(CASES), (
+        "resumed, not replayed"
+    )
