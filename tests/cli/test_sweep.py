@@ -1,0 +1,90 @@
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from click.testing import CliRunner
+
+from baton.main import main
+from baton_core.documents import to_yaml
+from baton_core.timing import load_profile
+
+POOL = """
+apiVersion: baton.dev/v1alpha1
+kind: InferencePool
+metadata: {name: tiny}
+spec: {model: {name: tiny}, topology: %s, engine: {simulate: true}}
+"""
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(grid, topology="Disaggregated"):
+        (tmp_path / "pool.yaml").write_text(POOL % topology)
+        workload = {"inputTokens": 4000, "outputTokens": 4, "requests": 16, "concurrency": 8}
+        (tmp_path / "s.yaml").write_text(to_yaml({"pool": "pool.yaml", "workload": workload, "grid": grid}))
+
+    return write
+
+
+def sweep(*arguments):
+    return CliRunner().invoke(main, ["sweep", "s.yaml", *arguments], catch_exceptions=False)
+
+
+def test_the_simulator_finds_that_more_prefill_engines_answer_sooner(write, tmp_path):
+    write({"prefill.replicas": [1, 4]})
+    result = sweep("--on", "simulator", "--json")
+    results = json.loads(result.stdout)
+    few, many = results["points"]
+    assert (result.exit_code, results["simulated"], few["gpus"], many["gpus"]) == (0, True, 2, 5)
+    assert many["summary"]["ttftSeconds"]["mean"] < few["summary"]["ttftSeconds"]["mean"]
+    assert "These figures are simulated" in (tmp_path / "s-results/report.html").read_text(encoding="utf-8")
+    assert "Resuming: 2 of 2" in sweep("--on", "simulator").stderr
+
+
+def test_each_role_is_simulated_with_the_profile_of_its_tensor_parallelism(write, tmp_path):
+    profile = load_profile().model_dump()
+    profile["step"]["prefillTokenMs"] /= 2
+    (tmp_path / "two.yaml").write_text(to_yaml(profile | {"gpus": 2}))
+    write({"prefill.tensorParallel": [1, 2, 4], "router.disaggregate": "always"})
+    result = sweep("--on", "simulator", "--profile", "h200-llama-8b", "--profile", "two.yaml", "--json")
+    one, two, four = json.loads(result.stdout)["points"]
+    assert [point["gpus"] for point in (one, two, four)] == [2, 3, 2]
+    assert two["summary"]["ttftSeconds"]["mean"] < 0.8 * one["summary"]["ttftSeconds"]["mean"]
+    assert "prefill.tensorParallel is 1 here" in four["warnings"][0]
+
+
+def test_a_failed_point_is_shown_and_sets_the_exit_code(write):
+    write({"prefill.tensorParallel": 2, "decode.tensorParallel": [3, 2]})
+    for arguments in (["--dry-run"], ["--on", "simulator"]):
+        result = sweep(*arguments)
+        assert result.exit_code == 1
+        assert "must divide" in result.stdout
+
+
+def test_nothing_is_deployed_until_the_place_is_named(write):
+    write({})
+    assert "--on cluster" in sweep().stderr
+    assert "--namespace is for --on cluster" in sweep("--on", "local", "-n", "a").stderr
+
+
+def test_ctrl_c_stops_a_local_pool_and_keeps_the_finished_points(write, tmp_path):
+    write({"workload.requests": [2, 50_000]}, "Aggregated")
+    command = [sys.executable, "-m", "baton", "sweep", "s.yaml", "--on", "local", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        assert any(line.startswith("[2/2]") for line in process.stderr)
+        process.send_signal(signal.SIGINT)
+        time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        [point] = json.load(process.stdout)["points"]
+    assert (process.returncode, point["summary"]["requests"], point["summary"]["failed"]) == (130, 2, 0)
+    logs = tmp_path / "s-results" / point["folder"] / "logs"
+    assert {"decode-0.log", "router.log"} <= {path.name for path in logs.iterdir()}
+    [engine] = json.loads((logs / "router.json").read_text())["decode"]
+    with socket.socket() as probe:
+        assert probe.connect_ex(("127.0.0.1", int(engine.rpartition(":")[2]))), "the engine is still listening"
