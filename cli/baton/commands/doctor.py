@@ -1,0 +1,40 @@
+import click
+
+from baton.diagnosis.options import target_options
+
+
+@click.command()
+@target_options
+def command(target: str | None, namespace: str | None, context: str | None, as_json: bool) -> None:
+    """Check a pool from its operator to its KV transfers, and print a fix for each failure.
+
+    Name a POOL in a cluster, or leave it out if the namespace has only one. For a local pool, give its router's
+    ADMIN_URL, such as http://127.0.0.1:9000. If its engines have an API key, put that in BATON_ENGINE_KEY.
+
+    It sends one short request through each pair of engines, and changes nothing else. The exit status is 1 if a check
+    failed. Warnings, and what could not be checked, do not change it.
+    """
+    import asyncio
+    import json
+    import os
+
+    from rich.console import Console
+
+    from baton.diagnosis.doctor import diagnose, has_failed
+    from baton.diagnosis.findings import Finding
+    from baton.diagnosis.sites import open_site
+    from baton.diagnosis.views import doctor_view
+
+    async def examine() -> tuple[str, list[Finding]]:
+        with Console(stderr=True).status("Connecting") as progress:
+            async with open_site(target, namespace, context) as site:
+                findings = await diagnose(site, os.environ.get("BATON_ENGINE_KEY", "").strip(), progress.update)
+                return site.title, findings
+
+    title, findings = asyncio.run(examine())
+    if as_json:
+        click.echo(json.dumps({"format": 1, "target": title, "findings": list(map(vars, findings))}, indent=2))
+    else:
+        Console(highlight=False).print(doctor_view(title, findings))
+    if has_failed(findings):
+        raise SystemExit(1)

@@ -1,0 +1,1 @@
+"""What `baton status` and `baton doctor` find out about a running pool."""

@@ -1,0 +1,148 @@
+"""The CRD, the operator and its rights, and the pool's pods."""
+
+import json
+from collections.abc import Iterator
+
+from baton.diagnosis.findings import Check, Finding, not_checked
+from baton.diagnosis.fleet import each
+from baton.diagnosis.sites import ClusterSite
+from baton_core import names
+from baton_core.documents import parse
+from baton_core.errors import InputError
+from baton_core.pool import InferencePool
+from baton_operator import problems
+from baton_operator.cluster import ApiError, Cluster
+from baton_operator.kinds import CHILDREN, Object
+from baton_operator.observation import observe
+
+_UPGRADE = "Run `helm upgrade --install` with charts/baton"
+_OPERATOR_LABELS = "app.kubernetes.io/name=baton,app.kubernetes.io/component=operator"
+_READ = ("get", "list", "watch")
+_FIXES = {
+    "InsufficientGPUs": "Add GPU nodes, or lower the replicas or the parallelism. Check that the device plugin runs.",
+    "Unschedulable": "Lower the role's cpu and memory, or correct spec.engine's nodeSelector and tolerations.",
+    "ImagePullFailed": "Correct the image's name, or name a Secret for its registry in imagePullSecrets.",
+    "MissingSecret": "Create that Secret in the pool's namespace, with the key that the pool names.",
+    "ModelAccessDenied": "Accept the model's terms, and name a Secret with your token in spec.model.tokenSecret.",
+    "StartupTimeout": "Raise spec.engine.startupTimeout, or keep the weights close with spec.model.cache.",
+    "NodeLost": "Repair or remove the node. The operator replaces the pod.",
+}
+
+
+async def check_crd(cluster: Cluster) -> list[Finding]:
+    """Through discovery, which every user may read."""
+    check = Check("CRD")
+    try:
+        await cluster.request("GET", f"/apis/{names.GROUP}/{names.VERSION}")
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        check.fail("", f"the cluster does not serve {names.PLURAL}.{names.GROUP}", f"{_UPGRADE}.")
+    return check.conclude(f"{names.PLURAL}.{names.GROUP}/{names.VERSION} is served")
+
+
+async def check_operator(site: ClusterSite) -> list[Finding]:
+    try:
+        deployments = await site.cluster.list("Deployment", None, labels=_OPERATOR_LABELS)
+    except ApiError as error:
+        return not_checked(["operator", "RBAC"], str(error))
+    check = Check("operator")
+    serving = [deployment for deployment in deployments if _serves(deployment, site.namespace)]
+    if not serving:
+        cause = f"no operator serves namespace {site.namespace}" if deployments else "no operator is installed"
+        check.fail("", cause, f"{_UPGRADE}, with `namespaces` empty or holding {site.namespace}.")
+        return check.findings() + not_checked(["RBAC"], cause)
+    if len(serving) > 1:
+        for deployment in serving:
+            check.fail(_name(deployment), f"all serve {site.namespace}", "Give each release its own `namespaces`.")
+    operator = serving[0]
+    where = f"-n {operator['metadata']['namespace']} deployment/{operator['metadata']['name']}"
+    if not operator.get("status", {}).get("availableReplicas"):
+        check.fail(_name(operator), "has no pod running", f"See `kubectl describe {where}` and `kubectl logs {where}`.")
+    elif site.pool.get("status", {}).get("observedGeneration") != site.pool["metadata"]["generation"]:
+        check.warn(_name(operator), "has not acted on the pool's latest spec", f"If that lasts: `kubectl logs {where}`")
+    if site.pool["metadata"].get("annotations", {}).get(names.PAUSE_ANNOTATION) == "true":
+        check.warn("", "the pool is paused", f"Remove its annotation {names.PAUSE_ANNOTATION}.")
+    return check.conclude(f"{_name(operator)} is running") + await _check_rights(site, operator)
+
+
+async def check_pods(site: ClusterSite) -> list[Finding]:
+    """Looks for itself, since the pool's status is stale when the operator is down."""
+    check = Check("pods")
+    try:
+        pool = parse(InferencePool, site.pool, site.title)
+        seen = await observe(site.cluster, pool, {})
+    except (ApiError, InputError) as error:
+        return not_checked([check.name], str(error))
+    found = {pod.name: problems.of_pod(pod, seen) for pod in seen.pods}
+    for pod in seen.pods:
+        look = f"See `kubectl describe pod -n {site.namespace} {pod.name}` and its logs."
+        if problem := found[pod.name]:
+            cause = problem.message.removeprefix(f"{pod.name} ")
+            check.fail(pod.name if cause != problem.message else "", cause, _FIXES.get(problem.reason, look))
+        elif not pod.ready:
+            state = "terminating" if pod.terminating else "not ready yet"
+            check.warn(pod.name, state, "Wait. Loading a model and draining a long reply both take minutes.")
+    degraded = pool.status and pool.status.condition("Degraded")
+    if degraded and degraded.status == "True" and not any(found.values()):
+        look = f"See `kubectl describe pdpool -n {site.namespace} {pool.metadata.name}`."
+        check.fail("", degraded.message, _FIXES.get(degraded.reason, look))
+    elif not seen.pods:
+        check.fail("", "the pool has no pods", "Fix the operator first.")
+    return check.conclude(f"all {len(seen.pods)} are ready")
+
+
+async def _check_rights(site: ClusterSite, operator: Object) -> list[Finding]:
+    check = Check("RBAC")
+    accounts = {
+        "operator": (operator["metadata"]["namespace"], operator["spec"]["template"]["spec"]["serviceAccountName"]),
+        "router": (site.namespace, f"{site.pool['metadata']['name']}-{names.ROUTER}"),
+    }
+    rights = [("operator", *right) for right in _operator_rights()] + [("router", "", "pods", verb) for verb in _READ]
+
+    async def is_granted(right: tuple[str, str, str, str]) -> bool:
+        holder, group, path, verb = right
+        namespace, account = accounts[holder]
+        resource, _, subresource = path.partition("/")
+        asked = {"group": group, "resource": resource, "subresource": subresource, "verb": verb}
+        spec = {
+            "user": f"system:serviceaccount:{namespace}:{account}",
+            "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}", "system:authenticated"],
+            "resourceAttributes": {"namespace": site.namespace, **asked},
+        }
+        url = f"/apis/authorization.k8s.io/v1/namespaces/{site.namespace}/localsubjectaccessreviews"
+        review = {"metadata": {"namespace": site.namespace}, "spec": spec}
+        return bool(json.loads(await site.cluster.request("POST", url, body=review))["status"]["allowed"])
+
+    granted, unknown = await each(rights, is_granted)
+    for reason in unknown.values():
+        check.skip("", reason)
+    for holder, _, resource, verb in (right for right, allowed in granted.items() if not allowed):
+        fix = f"{_UPGRADE}, which restores its role." if holder == "operator" else "The operator restores its Role."
+        check.fail(f"{verb} {resource}", f"denied to the {holder}", fix)
+    return check.conclude("the operator and the routers have the rights that they need")
+
+
+def _operator_rights() -> Iterator[tuple[str, str, str]]:
+    """The chart's rules, as (group, resource, verb)."""
+    verbs: dict[tuple[str, str], tuple[str, ...]] = {
+        (names.GROUP, names.PLURAL): _READ,
+        (names.GROUP, f"{names.PLURAL}/status"): ("patch",),
+        (names.GROUP, f"{names.PLURAL}/finalizers"): ("update",),
+        ("", "pods"): (*_READ, "patch", "delete"),
+        ("", "pods/log"): ("get",),
+        ("", "events"): ("list", "create"),
+    }
+    for api_version, plural in CHILDREN.values():
+        verbs[api_version.rpartition("/")[0], plural] = (*_READ, "create", "patch", "delete")
+    return ((group, resource, verb) for (group, resource), needed in verbs.items() for verb in needed)
+
+
+def _serves(deployment: Object, namespace: str) -> bool:
+    args = deployment["spec"]["template"]["spec"]["containers"][0].get("args", [])
+    chosen = [arg.removeprefix("--namespace=") for arg in args if arg.startswith("--namespace=")]
+    return not chosen or namespace in chosen
+
+
+def _name(deployment: Object) -> str:
+    return f"{deployment['metadata']['namespace']}/{deployment['metadata']['name']}"

@@ -1,0 +1,65 @@
+"""Whether each rank's NIXL side channel can be reached from the engines that would pull from it.
+
+An engine answers /health whatever the state of its side channel, so nothing else notices this until a transfer fails.
+"""
+
+import httpx
+
+from baton.diagnosis.examination import Examination
+from baton.diagnosis.findings import Check, Finding
+from baton.diagnosis.fleet import Engine, each
+from baton.diagnosis.sites import is_loopback
+
+UNREACHABLE_FIX = (
+    "Let engines reach each other on every TCP port (NetworkPolicy, firewall, service mesh), and check "
+    "VLLM_NIXL_SIDE_CHANNEL_HOST. If nothing listens there, restart the engine."
+)
+
+
+def unreachable(host: str, port: int, cause: str) -> str:
+    return f"answers /health, but its side channel at {host}:{port} is unreachable ({cause})"
+
+
+async def check_side_channels(seen: Examination) -> tuple[list[Finding], set[tuple[str, str]]]:
+    """Also returns the ways that are blocked, as the name of a rank and the server that cannot reach it."""
+    check = Check("side channel")
+    addresses = _addresses(seen, check)
+    channels = list(addresses)
+
+    async def dial_from(origin: Engine) -> list[str]:
+        return await seen.dial(origin, [addresses[engine] for engine in channels])
+
+    # Only decode engines pull, from prefill engines and, for migration, from each other.
+    origins = seen.servers("decode") or seen.servers()[:1]
+    dialled, undialled = await each(origins if channels else [], dial_from)
+    for origin, reason in undialled.items():
+        check.skip(origin.name, reason)
+    blocked = set()
+    for origin, causes in dialled.items():
+        for engine, cause in zip(channels, causes, strict=True):
+            if cause:
+                blocked.add((engine.name, origin.url))
+                everywhere = all(others[channels.index(engine)] for others in dialled.values())
+                where = "" if everywhere else f" from {origin.name}"
+                check.fail(engine.name, unreachable(*addresses[engine], cause + where), UNREACHABLE_FIX)
+    return check.conclude(f"all {len(channels)} ranks answer, from every decode engine"), blocked
+
+
+def _addresses(seen: Examination, check: Check) -> dict[Engine, tuple[str, int]]:
+    addresses = {}
+    for engine in seen.ready():
+        if seen.fleet.lacks_connector(engine):
+            check.fail(engine.name, "runs without NixlConnector", "Start it with --kv-transfer-config.")
+            continue
+        if not (hosts := seen.hosts.get(engine.url)):
+            check.skip(engine.name, seen.unseen[engine.url])
+            continue
+        ranks = max(hosts[0].data_parallel, engine.rank + 1)
+        host = hosts[engine.rank * len(hosts) // ranks]
+        address = host.side_channel_host
+        if not is_loopback(httpx.URL(engine.url).host) and (is_loopback(address) or address in ("0.0.0.0", "::")):
+            cause = f"advertises {address} as its side channel, so the engine that pulls would dial itself"
+            check.fail(engine.name, cause, "Set VLLM_NIXL_SIDE_CHANNEL_HOST to the engine's own address.")
+        else:
+            addresses[engine] = address, host.side_channel_port + engine.rank
+    return addresses

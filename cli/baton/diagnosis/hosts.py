@@ -1,0 +1,27 @@
+"""What the probe reports about the place where an engine runs."""
+
+from typing import Any
+
+import msgspec
+
+
+class Experts(msgspec.Struct):
+    backend: str
+    ucx_version: str | None
+    nvshmem: str | None  # the library's path
+    ibgda_variable: str | None
+    driver_parameters: str | None  # /proc/driver/nvidia/params
+    gdrcopy: bool
+
+
+class Host(msgspec.Struct):
+    """One pod of an engine, or the machine of a local one."""
+
+    tensor_parallel: int
+    data_parallel: int
+    side_channel_host: str
+    side_channel_port: int
+    shared_memory_bytes: int
+    wants_rdma: bool
+    model_config: dict[str, Any] | None
+    experts: Experts | None  # with expert parallelism

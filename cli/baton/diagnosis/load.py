@@ -1,0 +1,106 @@
+"""What each engine is doing, from two readings of its metrics."""
+
+from dataclasses import dataclass
+
+from baton.diagnosis.fleet import Engine, Fleet
+from baton_core.demand import add_up, read_demand
+from baton_core.metrics import total
+from baton_core.names import Role
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    """None means that the engine did not say, or had nothing to average."""
+
+    name: str
+    role: Role
+    revision: str
+    state: str
+    running: float | None
+    waiting: float | None
+    waiting_for_room: float | None  # the rest wait for a transfer
+    kv_usage: float | None
+    preemptions: float | None
+    finished_requests: float | None
+    cache_hit_ratio: float | None
+    queue_seconds: float | None
+    prefill_seconds: float | None
+    decode_seconds: float | None
+    token_gap_seconds: float | None
+    transfer_seconds: float | None
+    transfer_bytes: float | None
+    error: str | None  # why it gave no metrics
+
+
+@dataclass(frozen=True)
+class PoolLoad:
+    window_seconds: float | None  # what the means cover; None is since each process started
+    engines: list[EngineLoad]
+    queued_for_prefill: float  # in the routers
+    queued_for_decode: float
+    ttft_seconds: float | None
+    tpot_seconds: float | None
+    objectives: dict[str, float]
+
+
+def pool_load(before: Fleet, now: Fleet) -> PoolLoad:
+    """Means cover the time between the readings, or all time if no request finished in between."""
+    recent = _load(before, now)
+    return recent if any(engine.finished_requests for engine in recent.engines) else _load(None, now)
+
+
+def _load(before: Fleet | None, now: Fleet) -> PoolLoad:
+    demand = add_up(filter(None, map(read_demand, now.router_pages.values())))
+
+    def router_rise(name: str) -> float:
+        earlier = before.router_pages if before else {}
+        pages = now.router_pages.items()
+        return sum(_rise(total(earlier.get(router, b""), name), total(page, name)) or 0 for router, page in pages)
+
+    return PoolLoad(
+        window_seconds=now.at - before.at if before else None,
+        engines=[_engine_load(engine, before, now) for engine in now.engines],
+        queued_for_prefill=demand.prefill_queued_requests,
+        queued_for_decode=demand.decode_queued_requests,
+        ttft_seconds=_ratio(router_rise("baton_ttft_seconds_sum"), router_rise("baton_ttft_seconds_count")),
+        tpot_seconds=_ratio(router_rise("baton_tpot_seconds_sum"), router_rise("baton_tpot_seconds_count")),
+        objectives=now.objectives,
+    )
+
+
+def _engine_load(engine: Engine, before: Fleet | None, now: Fleet) -> EngineLoad:
+    def rise(name: str) -> float | None:
+        return _rise(before.figure(engine, name) if before else None, now.figure(engine, name))
+
+    def mean(histogram: str) -> float | None:
+        return _ratio(rise(f"{histogram}_sum"), rise(f"{histogram}_count"))
+
+    return EngineLoad(
+        name=engine.name,
+        role=engine.role,
+        revision=engine.revision,
+        state=engine.state,
+        running=now.figure(engine, "num_requests_running"),
+        waiting=now.figure(engine, "num_requests_waiting"),
+        waiting_for_room=now.figure(engine, "num_requests_waiting_by_reason", reason="capacity"),
+        kv_usage=now.figure(engine, "kv_cache_usage_perc"),
+        preemptions=rise("num_preemptions_total"),
+        finished_requests=rise("request_queue_time_seconds_count"),
+        cache_hit_ratio=_ratio(rise("prefix_cache_hits_total"), rise("prefix_cache_queries_total")),
+        queue_seconds=mean("request_queue_time_seconds"),
+        prefill_seconds=mean("request_prefill_time_seconds"),
+        decode_seconds=mean("request_decode_time_seconds"),
+        token_gap_seconds=mean("inter_token_latency_seconds"),
+        transfer_seconds=mean("nixl_xfer_time_seconds"),
+        transfer_bytes=mean("nixl_bytes_transferred"),
+        error=now.silent.get(engine.url),
+    )
+
+
+def _rise(before: float | None, now: float | None) -> float | None:
+    """A counter that fell belongs to a process that restarted."""
+    return now if now is None or before is None or now < before else now - before
+
+
+def _ratio(amount: float | None, count: float | None) -> float | None:
+    return amount / count if amount is not None and count else None

@@ -1,0 +1,189 @@
+"""The two places where a pool can be: behind a router's admin URL, or in a cluster."""
+
+import asyncio
+import base64
+import contextlib
+import inspect
+import ipaddress
+import json
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+import httpx
+
+from baton import tunnel
+from baton.diagnosis import probe
+from baton_core import names
+from baton_core.errors import BatonError, InputError
+from baton_core.pods import nodes, ordinal
+from baton_operator.cluster import Cluster, connect
+from baton_operator.kinds import Object
+
+_PROBE_SECONDS = 120
+_PROBES_AT_ONCE = 16
+_RUN_PROBE = """
+import json, sys
+source, function, argument = json.loads(sys.stdin.readline())
+exec(source)
+print(json.dumps(globals()[function](argument)))
+"""
+
+
+class Site(Protocol):
+    """A `server` is an engine's URL as its router knows it. A `host` is one of the places where that engine runs."""
+
+    title: str
+
+    async def routers(self) -> dict[str, str]:
+        """Each router's name, and a URL by which its admin port can be reached from here."""
+
+    async def reach(self, server: str) -> str:
+        """A URL by which the server can be reached from here."""
+
+    def hosts(self, server: str) -> list[str]:
+        """In the order of their ranks."""
+
+    async def probe(self, host: str, function: str, argument: object) -> Any:
+        """Call a function of probe.py on the host."""
+
+    async def engine_key(self) -> str | None:
+        """The engines' API key, if the site knows it."""
+
+
+class LocalSite:
+    def __init__(self, admin_url: str) -> None:
+        self.title = admin_url
+
+    async def routers(self) -> dict[str, str]:
+        return {self.title: self.title}
+
+    async def reach(self, server: str) -> str:
+        return server
+
+    def hosts(self, server: str) -> list[str]:
+        return [server]
+
+    async def probe(self, host: str, function: str, argument: object) -> Any:
+        # The loopback of a router elsewhere, or behind a port-forward, is not ours: `describe` then finds no process.
+        if not is_loopback(httpx.URL(host).host):
+            raise BatonError("it runs on another machine")
+        return await asyncio.to_thread(getattr(probe, function), argument)
+
+    async def engine_key(self) -> str | None:
+        return None
+
+
+class ClusterSite:
+    def __init__(self, cluster: Cluster, namespace: str, name: str | None, stack: contextlib.AsyncExitStack) -> None:
+        self.cluster = cluster
+        self.namespace = namespace
+        self.title = f"namespace {namespace}"
+        self.pool: Object = {}
+        self.pods: list[Object] = []
+        self._name = name
+        self._stack = stack
+        self._tunnels: dict[tuple[str, int], str] = {}
+        self._probes = asyncio.Semaphore(_PROBES_AT_ONCE)
+
+    async def refresh(self) -> None:
+        """Read the pool and its pods."""
+        self.pool = await self._find_pool()
+        self._name = self.pool["metadata"]["name"]
+        self.title = f"pool {self.namespace}/{self._name}"
+        self.pods = await self.cluster.list("Pod", self.namespace, labels=f"{names.POOL_LABEL}={self._name}")
+
+    async def routers(self) -> dict[str, str]:
+        await self.refresh()
+        pods = (pod["metadata"]["name"] for pod in self.pods if _routes(pod))
+        return {pod: await self._forward(pod, names.ADMIN_PORT) for pod in pods}
+
+    async def reach(self, server: str) -> str:
+        return await self._forward(self._pod_at(server)["metadata"]["name"], httpx.URL(server).port or 80)
+
+    def hosts(self, server: str) -> list[str]:
+        leader = self._pod_at(server)
+        prefix = leader["metadata"]["name"].rpartition("-")[0]
+        return [f"{prefix}-{ordinal(leader) + rank}" for rank in range(nodes(leader))]
+
+    async def probe(self, host: str, function: str, argument: object) -> Any:
+        call = json.dumps([inspect.getsource(probe), function, argument]).encode() + b"\n"
+        command = ["python3", "-c", _RUN_PROBE]
+        try:
+            async with self._probes, asyncio.timeout(_PROBE_SECONDS):
+                output = await tunnel.execute(self.cluster, self.namespace, host, names.ENGINE_CONTAINER, command, call)
+        except TimeoutError:
+            raise BatonError(f"no answer from inside {host}") from None
+        return json.loads(output.splitlines()[-1])  # a library that the probe loads may print too
+
+    async def engine_key(self) -> str | None:
+        reference = self.pool["spec"].get("router", {}).get("engineKeySecret")
+        if not reference:
+            return None
+        path = f"/api/v1/namespaces/{self.namespace}/secrets/{reference['name']}"
+        data = json.loads(await self.cluster.request("GET", path)).get("data", {})
+        return base64.b64decode(data.get(reference["key"], "")).decode().strip()
+
+    async def _find_pool(self) -> Object:
+        if self._name and (pool := await self.cluster.get(names.KIND, self.namespace, self._name)):
+            return pool
+        pools = await self.cluster.list(names.KIND, self.namespace)
+        if len(pools) == 1 and not self._name:
+            return pools[0]
+        found = ", ".join(pool["metadata"]["name"] for pool in pools)
+        missing = f"has no pool {self._name}" if self._name else "has several pools" if pools else "has no pool"
+        hint = f"name one of {found}" if pools else "try --namespace, or give a router's admin URL"
+        raise InputError(f"namespace {self.namespace} {missing}: {hint}")
+
+    def _pod_at(self, server: str) -> Object:
+        address = httpx.URL(server).host
+        for pod in self.pods:
+            if _runs(pod) and pod["status"].get("podIP") == address:
+                return pod
+        raise BatonError(f"no pod has the address {address} any more")
+
+    async def _forward(self, pod: str, port: int) -> str:
+        if (pod, port) not in self._tunnels:
+            forwarding = tunnel.forward(self.cluster, self.namespace, pod, port)
+            self._tunnels[pod, port] = await self._stack.enter_async_context(forwarding)
+        return self._tunnels[pod, port]
+
+
+@contextlib.asynccontextmanager
+async def open_site(target: str | None, namespace: str | None, context: str | None) -> AsyncIterator[Site]:
+    """`target` is a router's admin URL, a pool's name, or None for the only pool of the namespace."""
+    if target and ":" in target:
+        if namespace or context:
+            raise InputError("--namespace and --context go with a pool's name, not with a URL")
+        yield LocalSite(_admin_url(target))
+        return
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            cluster = await stack.enter_async_context(connect(context))
+        except BatonError as error:
+            raise BatonError(f"{error}\nFor a local pool, give its admin URL, such as http://127.0.0.1:9000") from error
+        # kubectl writes a pool as pdpool/NAME.
+        yield ClusterSite(cluster, namespace or cluster.namespace, target and target.rpartition("/")[2], stack)
+
+
+def _admin_url(text: str) -> str:
+    with contextlib.suppress(httpx.InvalidURL):
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+        if url.scheme in ("http", "https") and url.host and not url.userinfo and (url.port or 0) < 65536:
+            return str(url).rstrip("/")
+    raise InputError("the admin URL must look like http://127.0.0.1:9000")
+
+
+def _runs(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Pending", "Running") and "podIP" in pod["status"]
+
+
+def _routes(pod: Object) -> bool:
+    metadata = pod["metadata"]
+    return _runs(pod) and names.ROUTES_LABEL in metadata["labels"] and "deletionTimestamp" not in metadata
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,78 @@
+"""The terminal output of `baton status` and `baton doctor`. Names and messages go in as Text, never as markup."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from baton.diagnosis.bottleneck import Verdict
+from baton.diagnosis.findings import Finding, Outcome, listed
+from baton.diagnosis.load import EngineLoad, PoolLoad
+from baton_lab.results import format_seconds
+
+_STYLES: dict[Outcome, str] = {"passed": "green", "warning": "yellow", "failed": "bold red", "not checked": "cyan"}
+
+
+def status_view(title: str, load: PoolLoad, verdict: Verdict) -> RenderableType:
+    """Two narrow tables, so that it fits 80 columns."""
+    present = _table(["Engine", "Role", "Revision", "State"], ["Running", "Waiting", "KV use"])
+    means = _table(["Engine"], ["Cache hits", "Queue", "Prefill", "Decode", "Transfer", "Size"])
+    for engine in load.engines:
+        figures = _number(engine.running, ".0f"), _number(engine.waiting, ".0f"), _number(engine.kv_usage, ".0%")
+        cells = map(Text, (engine.name, engine.role, engine.revision or "-", engine.state, *figures))
+        present.add_row(*cells, style=None if engine.state == "ready" else "yellow")
+        means.add_row(*map(Text, (engine.name, *_means(engine))))
+    unread: dict[str, list[str]] = {}
+    for engine in load.engines:
+        if engine.error:
+            unread.setdefault(engine.error, []).append(engine.name)
+    period = f"over the last {load.window_seconds:.0f} s" if load.window_seconds else "since each engine started"
+    return Group(
+        Text(title, style="bold"),
+        present,
+        *(Text(f"No metrics from {listed(names)}: {cause}", style="yellow") for cause, names in unread.items()),
+        f"In the router's queue: {load.queued_for_prefill:.0f} for prefill, {load.queued_for_decode:.0f} for decode",
+        "",
+        f"Means {period}: TTFT {format_seconds(load.ttft_seconds)}, TPOT {format_seconds(load.tpot_seconds)}",
+        means,
+        "",
+        Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), verdict.reason),
+        *([Text(verdict.change)] if verdict.change else []),
+    )
+
+
+def doctor_view(title: str, findings: Sequence[Finding]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True, style="bold")
+    table.add_column(overflow="fold")
+    for finding in findings:
+        detail = Text(finding.detail)
+        if finding.fix:
+            detail.append("\nFix: ", "bold").append(finding.fix)
+        table.add_row(Text(finding.outcome, style=_STYLES[finding.outcome]), finding.check, detail)
+    counts = Counter(finding.outcome for finding in findings)
+    summary = ", ".join(f"{outcome}: {counts[outcome]}" for outcome in _STYLES)
+    return Group(Text(title, style="bold"), table, "", summary.capitalize())
+
+
+def _table(words: list[str], figures: list[str]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in words:
+        table.add_column(heading, overflow="fold")
+    for heading in figures:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
+
+
+def _means(engine: EngineLoad) -> list[str]:
+    times = engine.queue_seconds, engine.prefill_seconds, engine.decode_seconds, engine.transfer_seconds
+    size = "-" if engine.transfer_bytes is None else decimal(round(engine.transfer_bytes))
+    return [_number(engine.cache_hit_ratio, ".0%"), *map(format_seconds, times), size]
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)

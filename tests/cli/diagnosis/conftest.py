@@ -1,0 +1,88 @@
+import asyncio
+import contextlib
+import functools
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from baton.diagnosis import probe
+from baton.main import main
+from baton_core.routing import RouterSettings
+from baton_lab.engine.server import SimulatedServer
+from baton_router.config import Config
+from tests.router.harness import Pool, free_ports, until
+
+
+class Patient(Pool):
+    """A router and simulated engines, on a machine whose /proc is the directory `root`."""
+
+    root = None
+
+    def started_with(self, name, *args, model="sim", **env):
+        """Makes the engine look like a process with these further arguments and variables."""
+        server = self[name]
+        process = self.root / "proc" / str(server.port)
+        process.mkdir(parents=True, exist_ok=True)
+        argv = [f"{self.root}/venv/bin/python", "vllm", "serve", model, "--port", server.port, *args]
+        env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": server.settings.side_channel_port, "HOME": self.root} | env
+        (process / "cmdline").write_text("\0".join(map(str, argv)))
+        (process / "environ").write_text("\0".join(f"{key}={value}" for key, value in env.items()))
+
+    def write(self, path, text=""):
+        (self.root / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / path).write_text(text)
+
+    async def run(self, command, *args, env=None):
+        invoke = functools.partial(CliRunner().invoke, env=env, catch_exceptions=False)
+        return await asyncio.to_thread(invoke, main, [command, self.admin_url, *args])
+
+    async def doctor(self, **options):
+        """Each check's findings, as text."""
+        result = await self.run("doctor", "--json", **options)
+        report = {}
+        for finding in json.loads(result.stdout)["findings"]:
+            assert bool(finding["fix"]) == (finding["outcome"] in ("failed", "warning"))
+            text = f"{finding['outcome']}: {finding['detail']}. {finding['fix'] or ''}"
+            report[finding["check"]] = f"{report.get(finding['check'], '')}\n{text}".strip()
+        assert result.exit_code == ('"outcome": "failed"' in result.stdout)
+        return report
+
+
+@pytest.fixture
+async def start(tmp_path, monkeypatch):
+    """Starts a Patient. Each keyword is an engine's name, such as decode_0, with its settings."""
+    (tmp_path / "dev/shm").mkdir(parents=True)
+    monkeypatch.setattr(probe, "describe", functools.partial(probe.describe, root=str(tmp_path)))
+    monkeypatch.delenv("BATON_ENGINE_KEY", raising=False)
+
+    async def start(*, router=None, engine_key=None, **named):
+        engines, urls = {}, {"prefill": [], "decode": []}
+        for name, settings in (named or {"prefill_0": {}, "decode_0": {}}).items():
+            role = name.partition("_")[0]
+            server = await started({"role": role, "api_key": engine_key} | settings)
+            engines[name.replace("_", "-")] = server
+            urls[role].append(server.url)
+        port, admin_port = free_ports(2)
+        own = {"disaggregate": "always", "scrape_interval": "50ms", "request_log": False} | (router or {})
+        settings = RouterSettings(**urls, **own, port=port, admin_port=admin_port)
+        patient = Patient(engines, Config(settings, None, engine_key and engine_key.encode()))
+        patient.root = tmp_path
+        await stack.enter_async_context(patient.router.serving())
+        await stack.enter_async_context(patient.http)
+        await until(lambda: all(patient.state(name) == "ready" for name in engines))
+        for name in engines:
+            patient.started_with(name)
+        return patient
+
+    async def started(settings):
+        """Its side channels are on ports in a row, and any but the first may be taken."""
+        while True:
+            server = SimulatedServer(**settings, side_channel_port=free_ports(1)[0])
+            stack.push_async_callback(server.close)
+            with contextlib.suppress(OSError):
+                await server.start()
+                return server
+
+    async with contextlib.AsyncExitStack() as stack:
+        yield start

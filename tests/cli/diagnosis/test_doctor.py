@@ -1,0 +1,222 @@
+"""`baton doctor` on a local pool. e2e/cluster/test_doctor.py has the checks that need Kubernetes."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+from click.testing import CliRunner
+
+from baton.diagnosis import probe
+from baton.main import main
+from baton_core.handoff import prefill_step
+from baton_core.metrics import total
+from baton_core.request import COMPLETIONS, read_request
+from baton_core.timing import load_profile
+from tests.router.harness import body_for, free_ports, until
+
+GOOD_DRIVER = 'EnableStreamMemOPs: 1\nRegistryDwords: "PeerMappingOverride=1;"\n'
+
+
+def troubles(report):
+    return {check: text for check, text in report.items() if "failed:" in text or "warning:" in text}
+
+
+async def test_a_healthy_pool_passes_and_is_left_holding_nothing(start):
+    pool = await start(prefill_0={"ranks": 2}, decode_0={}, decode_1={})
+    await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
+    report = await pool.doctor()
+    assert [check for check, text in report.items() if not text.startswith("passed")] == ["transfer speed"]
+    assert "all 4 ranks" in report["side channel"] and "all 4 pairs" in report["transfer"]
+    page = (await pool.http.get(f"{pool['prefill-0'].url}/metrics")).content
+    assert all(total(page, "vllm:request_success_total", engine=rank) >= 2 for rank in "01")
+    await pool.settle()
+    assert not any(engine.misuses for engine in pool.engines.values())
+
+
+@pytest.mark.parametrize("visible", [True, False], ids=["dialled", "found by a transfer"])
+async def test_an_engine_that_is_healthy_but_for_its_side_channel_is_named(start, visible):
+    pool = await start(prefill_0={}, prefill_1={}, decode_0={})
+    await pool["prefill-1"].close_side_channel()
+    if not visible:
+        shutil.rmtree(pool.root / "proc")
+    [(check, text)] = troubles(await pool.doctor()).items()
+    assert check == ("side channel" if visible else "transfer")
+    assert "prefill-1: answers /health, but its side channel at" in text and "connection refused" in text
+    assert "prefill-0" not in text
+
+
+async def test_a_decode_engines_side_channel_counts_too(start):
+    pool = await start()
+    await pool["decode-0"].close_side_channel()
+    assert troubles(await pool.doctor())["side channel"].startswith("failed: decode-0: ")
+
+
+@pytest.mark.parametrize("recompute", [False, True], ids=["an error", "hidden by recomputing"])
+async def test_the_one_pair_that_moves_no_bytes_is_named(start, recompute):
+    pool = await start(prefill_0={}, prefill_1={}, decode_0={"recompute": recompute})
+    pool["decode-0"].faults.transfers_from = {pool["prefill-1"].port}
+    text = troubles(await pool.doctor())["transfer"]
+    assert text.startswith("failed: prefill-1 to decode-0: no bytes moved") and "prefill-0" not in text
+    await pool.settle()
+
+
+async def test_a_prefill_engine_with_no_connector_is_named(start):
+    pool = await start(prefill_0={"role": None}, decode_0={})
+    report = await pool.doctor()
+    assert report["side channel"].startswith("failed: prefill-0: runs without NixlConnector")
+    assert "prefill-0: offers no KV cache" in report["transfer"]
+
+
+@pytest.mark.parametrize(("bytes_per_second", "outcome"), [(0.5e9, "failed"), (20e9, "passed")])
+async def test_a_slow_transfer_suggests_tcp_where_rdma_was_meant(start, bytes_per_second, outcome):
+    profile = load_profile().model_copy(update={"transfer_gigabytes_per_second": bytes_per_second / 1e9})
+    pool = await start(prefill_0={"max_length": 512}, decode_0={"profile": profile})
+    assert (await pool.doctor())["transfer speed"].startswith("not checked")
+    pool.started_with("decode-0", UCX_NET_DEVICES="mlx5_0:1")
+    text = (await pool.doctor())["transfer speed"]
+    assert text.startswith(outcome) and ("suggests TCP" in text) == (outcome == "failed")
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "config", "expected"),
+    [
+        (8, 2, {"num_key_value_heads": 4}, "Lower prefill.tensorParallel to 4"),
+        (8, 2, {"text_config": {"num_key_value_heads": 4}}, "only 4 KV heads"),
+        (8, 2, {"num_attention_heads": 32}, "passed"),
+        (2, 8, {"num_key_value_heads": 1}, "passed"),
+        (8, 2, {"num_key_value_heads": 4, "kv_lora_rank": 512}, "passed"),
+        (8, 2, {"num_key_value_heads": 4, "layer_types": ["linear_attention"]}, "passed"),
+        (8, 2, None, "not checked"),
+        (2, 3, None, "a multiple of the other"),
+    ],
+)
+async def test_layout_rules_follow_the_models_heads(start, prefill, decode, config, expected):
+    pool = await start()
+    if config:
+        pool.write(".cache/huggingface/hub/models--a--b/refs/main", "123")
+        pool.write(".cache/huggingface/hub/models--a--b/snapshots/123/config.json", json.dumps(config))
+    pool.started_with("prefill-0", "--tensor-parallel-size", prefill, model="a/b")
+    pool.started_with("decode-0", f"--tensor_parallel_size={decode}", model="a/b")
+    report = await pool.doctor()
+    assert expected in report["layout"]
+    assert report["transfer"].startswith("not checked" if "failed" in report["layout"] else "passed")
+
+
+async def test_block_sizes_must_divide(start):
+    pool = await start(prefill_0={"block_tokens": 32}, decode_0={"block_tokens": 16})
+    assert "32 tokens on prefill and 16 on decode" in troubles(await pool.doctor())["layout"]
+
+
+async def test_engines_of_different_revisions_are_named_and_never_paired(start):
+    pool = await start()
+    fleet = pool.router.dispatcher.fleet
+    fleet.replace([replace(member.server, revision=name[0], uid="new") for name, member in fleet.members.items()])
+    await until(lambda: all(pool.state(name) == "ready" for name in pool.engines))
+    report = await pool.doctor()
+    assert report["revisions"].startswith("failed") and "p on prefill-0; d on decode-0" in report["revisions"]
+    assert report["transfer"].startswith("not checked") and not pool["decode-0"].received
+
+
+async def test_engines_of_different_models_are_named(start):
+    pool = await start(prefill_0={"model": "[bold]a"}, decode_0={})
+    output = (await pool.run("doctor", env={"COLUMNS": "300"})).stdout
+    assert "prefill-0 has model [bold]a, but decode-0 has model sim" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "expected"),
+    [
+        (None, "IBGDA", "passed"),
+        ("old", "UCX", "failed: decode-0: 1.18.1 is older than 1.19"),
+        ("nvshmem", "NVSHMEM", "failed: decode-0: the library is missing"),
+        ("driver", "IBGDA", "failed: decode-0: turned off in the NVIDIA driver"),
+        ("variable", "IBGDA", "failed: decode-0: turned off by NVSHMEM_IB_ENABLE_IBGDA"),
+        ("no driver", "IBGDA", "not checked"),
+    ],
+)
+async def test_what_expert_parallelism_lacks_is_named(start, monkeypatch, fault, check, expected):
+    pool = await start()
+    monkeypatch.setattr(probe, "_ucx_version", lambda _: "1.18.1" if fault == "old" else "1.20.0")
+    monkeypatch.setattr(probe.ctypes.util, "find_library", lambda _: None)
+    if fault != "nvshmem":
+        pool.write("venv/lib/python3.12/site-packages/nvidia/nvshmem/lib/libnvshmem_host.so.3")
+    if fault != "no driver":
+        pool.write("proc/driver/nvidia/params", "EnableStreamMemOPs: 0\n" if fault == "driver" else GOOD_DRIVER)
+    args = "--enable-expert-parallel", "--all2all-backend", "deepep_low_latency"
+    pool.started_with("decode-0", *args, NVSHMEM_IB_ENABLE_IBGDA=int(fault != "variable"))
+    report = await pool.doctor()
+    assert report[check].startswith(expected)
+    assert set(troubles(report)) <= {check}
+
+
+async def test_frequent_fallbacks_and_expired_leases_are_warnings(start):
+    pool = await start(prefill_0={"lease_seconds": 0.01}, decode_0={})
+    await pool.drain("decode-0")
+    for number in range(5):
+        await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
+        request = read_request(COMPLETIONS, json.dumps({"prompt": f"unclaimed {number}"}).encode())
+        await pool.http.post(pool["prefill-0"].url + COMPLETIONS, content=prefill_step(request, None)[1])
+    await pool.settle()
+    report = await pool.doctor()
+    assert report["fallbacks"].startswith("warning: 5 of 5 requests were served whole, for reason no-decode")
+    assert report["leases"].startswith("warning: prefill-0: 5 leases")
+
+
+async def test_a_dead_engine_fails_and_leaves_the_rest_not_checked(start):
+    pool = await start()
+    await pool.kill("decode-0")
+    await until(lambda: pool.state("decode-0") == "down")
+    report = await pool.doctor()
+    assert "decode-0: down" in report["engines"] and "no decode engine is ready" in report["engines"]
+    assert report["transfer"].startswith("not checked") and report["layout"].startswith("not checked")
+
+
+async def test_what_cannot_be_seen_is_never_passed(start):
+    pool = await start()
+    shutil.rmtree(pool.root / "proc")
+    report = await pool.doctor()
+    for check in ("/dev/shm", "layout", "side channel", "UCX", "NVSHMEM", "IBGDA"):
+        assert report[check].startswith("not checked") and "passed" not in report[check]
+    assert report["transfer"].startswith("passed")
+
+
+async def test_the_engines_key_is_asked_for_and_never_shown(start):
+    pool = await start(engine_key="s3cret")
+    pool.started_with("prefill-0", "--api-key", "s3cret", VLLM_API_KEY="s3cret")
+    assert "set BATON_ENGINE_KEY" in (await pool.doctor())["transfer"]
+    report = await pool.doctor(env={"BATON_ENGINE_KEY": "s3cret\n"})
+    assert report["transfer"].startswith("passed")
+    assert "s3cret" not in f"{report} {probe.describe(pool['prefill-0'].port)}"
+
+
+async def test_an_aggregated_pool_has_no_transfer_to_check(start):
+    pool = await start(decode_0={"role": None}, router={"disaggregate": "never"})
+    report = await pool.doctor()
+    assert list(report) == ["engines", "revisions", "/dev/shm"] and not troubles(report)
+
+
+async def test_the_client_port_is_told_from_the_admin_port(start):
+    pool = await start()
+    pool.admin_url = pool.url.removeprefix("http://")
+    assert "not a router's admin port" in (await pool.doctor())["router"]
+
+
+@pytest.mark.parametrize("command", ["doctor", "status"])
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["http://127.0.0.1:{port}/"], "no answer"),
+        (["ftp://127.0.0.1"], "must look like"),
+        (["127.0.0.1:99999"], "must look like"),
+        (["127.0.0.1:{port}", "-n", "team"], "--namespace"),
+        (["qwen"], "For a local pool, give its admin URL"),
+    ],
+)
+def test_a_target_that_leads_nowhere_is_explained(tmp_path, monkeypatch, command, args, message):
+    monkeypatch.setattr("kubernetes_asyncio.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "none"))
+    monkeypatch.setattr("baton_operator.cluster._OWN_NAMESPACE", tmp_path / "none")
+    args = [arg.format(port=free_ports(1)[0]) for arg in args]
+    env = {"KUBECONFIG": str(tmp_path / "none"), "COLUMNS": "300"}
+    result = CliRunner().invoke(main, [command, *args], env=env, catch_exceptions=False)
+    assert result.exit_code == 1 and message in result.output

@@ -1,0 +1,110 @@
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+from dataclasses import fields
+
+import pytest
+
+from baton.diagnosis.bottleneck import find_bottleneck
+from baton.diagnosis.load import EngineLoad, PoolLoad
+from baton_core.request import COMPLETIONS
+from tests.router.harness import body_for, paced, until
+
+
+async def status(pool):
+    return json.loads((await pool.run("status", "--json", "--interval", "0.1")).stdout)
+
+
+@contextlib.asynccontextmanager
+async def waiting_requests(pool, count, **body):
+    bodies = [body_for(COMPLETIONS, f"{number:4}" * 300, **body) for number in range(count)]
+    tasks = [asyncio.create_task(pool.stream(COMPLETIONS, body)) for body in bodies]
+    await until(lambda: pool.metric("demand_active_requests") == count)
+    yield
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def test_each_engine_shows_its_figures(start):
+    pool = await start()
+    for _ in range(2):
+        await pool.stream(COMPLETIONS, body_for(COMPLETIONS, "word" * 160))
+    report = await status(pool)
+    prefill, decode = report["engines"]
+    moved = await pool.engine_metric("decode-0", "nixl_bytes_transferred_sum")
+    assert (prefill["role"], prefill["transfer_bytes"], decode["transfer_bytes"]) == ("prefill", None, moved / 2)
+    assert 0.4 < prefill["cache_hit_ratio"] <= 0.5
+    assert decode["finished_requests"] == 2 and decode["kv_usage"] == 0
+    assert (report["window_seconds"], report["bottleneck"]) == (None, None)
+
+    text = (await pool.run("status", "--interval", "0.1", env={"COLUMNS": "80"})).stdout
+    assert "since each engine started" in text and "Bottleneck: none. The pool is idle." in text and "…" not in text
+
+
+async def test_prompts_that_pile_up_point_at_prefill(start):
+    pool = await start()
+    pool["prefill-0"].stall()
+    async with waiting_requests(pool, 8):
+        report = await status(pool)
+    assert report["bottleneck"] == "prefill" and "Add prefill engines" in report["change"]
+
+
+async def test_a_full_kv_cache_points_at_decode(start):
+    pool = await start(prefill_0={}, decode_0=paced(0.2, kv_tokens=1024))
+    async with waiting_requests(pool, 8, max_tokens=500):
+        await until(lambda: pool["decode-0"].in_flight and not pool["prefill-0"].in_flight)
+        report = await status(pool)
+    assert report["bottleneck"] == "decode" and "Add decode engines" in report["change"]
+
+
+async def test_with_no_engine_the_exit_status_is_1(start):
+    pool = await start(decode_0={})
+    await pool.kill("decode-0")
+    await until(lambda: pool.state("decode-0") == "down")
+    result = await pool.run("status", "--interval", "0.1")
+    assert result.exit_code == 1 and "No metrics from decode-0" in result.stdout and "baton doctor" in result.stdout
+
+
+async def test_watching_follows_the_traffic_until_ctrl_c(start):
+    pool = await start()
+    command = sys.executable, "-m", "baton", "status", pool.admin_url, "--watch", "--json", "--interval", "0.1"
+    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
+    try:
+        assert json.loads(await process.stdout.readline())["window_seconds"] is None
+        await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
+        while not (report := json.loads(await process.stdout.readline()))["ttft_seconds"]:
+            pass
+        assert report["window_seconds"] > 0
+    finally:
+        process.send_signal(signal.SIGINT)
+        await process.communicate()
+    assert process.returncode == 0
+
+
+def load_of(prefill, decode, count=2, **pool):
+    blank = {field.name: None for field in fields(EngineLoad)} | {"state": "ready"}
+    engines = [EngineLoad(**blank | {"role": "prefill"} | prefill), EngineLoad(**blank | {"role": "decode"} | decode)]
+    figures = {"queued_for_prefill": 0, "queued_for_decode": 0, "ttft_seconds": 0.5, "tpot_seconds": 0.02} | pool
+    return PoolLoad(5, engines * count, **figures, objectives={"ttft": 3, "tpot": 0.05})
+
+
+@pytest.mark.parametrize(
+    ("load", "bottleneck", "advice"),
+    [
+        (load_of({"waiting": 1}, {"kv_usage": 0.6, "waiting": 5}), None, ""),
+        (load_of({"waiting": 4}, {"kv_usage": 0.1}), "prefill", "from decode to prefill"),
+        (load_of({"queue_seconds": 2}, {"kv_usage": 0.7}), "prefill", "Add prefill"),
+        (load_of({}, {}, ttft_seconds=4), "prefill", "tensorParallel"),
+        (load_of({"running": 0}, {"kv_usage": 0.95}), "decode", "from prefill to decode"),
+        (load_of({"running": 1}, {}, tpot_seconds=0.08), "decode", "Add decode"),
+        (load_of({}, {"preemptions": 1}, count=1), "decode", "Add decode"),
+        (load_of({"waiting": 9}, {"kv_usage": 0.95}), "both", "both roles"),
+        (load_of({"prefill_seconds": 0.2}, {"transfer_seconds": 0.9}), "transfer", "RDMA"),
+    ],
+)
+def test_the_bottleneck_comes_with_what_to_change(load, bottleneck, advice):
+    verdict = find_bottleneck(load)
+    assert verdict.bottleneck == bottleneck and advice in (verdict.change or "")
