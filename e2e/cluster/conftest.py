@@ -26,6 +26,15 @@ class Node:
     def load_image(self, image):
         self._script("load-image", image)
 
+    @contextlib.contextmanager
+    def firewall(self, rule):
+        """An iptables rule, in the node's own network namespace."""
+        self._script("exec", "iptables", "--wait", "--insert", *rule.split())
+        try:
+            yield
+        finally:
+            self._script("exec", "iptables", "--wait", "--delete", *rule.split())
+
 
 @pytest.fixture(scope="session")
 def proxy(tmp_path_factory):
