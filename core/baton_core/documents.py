@@ -157,7 +157,8 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
 
 
 def _dotted(location: Sequence[int | str]) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).removeprefix(".")
+    parts = (f".{part}" if isinstance(part, str) and part.isprintable() else f"[{part!r}]" for part in location)
+    return "".join(parts).removeprefix(".")
 
 
 def _suggest_field(model: type[BaseModel], location: Sequence[int | str]) -> str:

@@ -7,7 +7,7 @@ import pytest
 
 from baton_core import flags, launch
 from baton_core.pool import InferencePool, load_pool
-from baton_core.rules import REFUSED_FLAGS
+from baton_core.rules.arguments import REFUSED_FLAGS
 from tests.cli.test_validate import EXAMPLES
 from tests.core.pools import manifest
 from tests.core.test_launch import pod_arguments

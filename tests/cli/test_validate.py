@@ -52,6 +52,7 @@ def test_every_example_is_valid(validate, example):
         ({"engine": {"env": [{"name": "A", "valeu": "b"}]}}, "env[0].valeu: unknown field; did you mean value?"),
         ({"ttft": "3s"}, "did you mean spec.objectives.ttft?"),
         ({"replicas": "4"}, "with no quotes"),
+        ({"ratio\u00a0": "3:1"}, r"spec['ratio\xa0']: unknown field; did you mean ratio?"),
         ({"ratio": 181}, "read 3:1 as 181"),
     ],
 )
