@@ -45,9 +45,9 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
     best, console = plan.best, Console(highlight=False)
     console.print(_table(plan), "")
     headline = f"Deploy {best} ({best.profile.name}): {best.rate:,.1f} requests/s on {_gpus(best.gpus)}, simulated."
-    console.print(Text(headline, style="bold"))
+    console.print(Text(headline, style="bold"), soft_wrap=True)
     if verdict:
-        console.print(Text(verdict))
+        console.print(Text(verdict), soft_wrap=True)
     click.echo(f"Wrote {written_to}" if written_to else f"\n{manifest_text(plan, pool)}".rstrip())
 
 

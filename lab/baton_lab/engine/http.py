@@ -89,6 +89,7 @@ class Connection(asyncio.Protocol):
             while self._requests:
                 request = self._requests.popleft()
                 await self._handle(request, self)
+                self.bytes_until_cut = None
                 if not request.keep_alive:
                     self.close()
         except ConnectionAbortedError:

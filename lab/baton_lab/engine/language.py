@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton_lab.engine.requests import CHAT, Body, Json, read_body, read_prompts
+from baton_lab.engine.requests import CHAT, Body, Json, read_body, read_prompts, refusing_bad_types
 from baton_lab.engine.tokens import EOS, Detokenizer, encode, pack
 
 _WORDS = """
@@ -56,6 +56,7 @@ def expected_reply(path: str, body: Json, *, adapter: str = "", choice: int = 0,
     return generate(path, parsed, read_prompts(path, parsed, max_length)[0], adapter, choice, max_length)
 
 
+@refusing_bad_types()
 def generate(path: str, body: Body, prompt: list[int], adapter: str, choice: int, max_length: int) -> Output:
     stops = [body.stop] if isinstance(body.stop, str) and body.stop else [*(body.stop or body.stop_sequences or [])]
     longest_stop = max(map(len, stops), default=1)

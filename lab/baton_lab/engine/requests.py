@@ -1,5 +1,7 @@
 """Reads a request to one of vLLM's routes, and refuses what vLLM refuses."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -104,6 +106,16 @@ class Body(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(Body, strict=False)
 
 
+@contextlib.contextmanager
+def refusing_bad_types() -> Iterator[None]:
+    """Tools, messages and schemas are read as plain JSON, so a value of the wrong type shows only when it is used."""
+    try:
+        yield
+    except (AttributeError, TypeError, LookupError, RecursionError) as error:
+        raise ApiError(400, f"A nested field has the wrong type: {error}") from None
+
+
+@refusing_bad_types()
 def read_body(path: str, data: bytes) -> Body:
     """The checks that vLLM makes before its handler runs, which therefore release no lease."""
     try:
@@ -128,6 +140,7 @@ def read_body(path: str, data: bytes) -> Body:
     return body
 
 
+@refusing_bad_types()
 def read_prompts(path: str, body: Body, max_length: int) -> list[list[int]]:
     """The tokens of each prompt, once the request has passed the checks of vLLM's handler."""
     if (body.limit or 0) > max_length:

@@ -135,3 +135,21 @@ async def test_prometheus_can_read_the_metrics_whatever_the_models_name(start):
     families = {family.name: family for family in text_string_to_metric_families((await engine.page()).decode())}
 
     assert [s.labels["model_name"] for s in families["vllm:num_requests_running"].samples] == ['a "b"\\\n'] * 2
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/v1/responses", "/v1/messages", "/v1/embeddings", "/tokenize"])
+async def test_an_odd_request_is_answered_or_refused_and_never_breaks_the_connection(start, path):
+    engine = await start("decode")
+    for odd in [
+        {"tools": [{"function": "find"}]},
+        {"tools": [{}], "tool_choice": {"function": 5}},
+        {"response_format": {"type": "json_schema", "json_schema": []}},
+        {"structured_outputs": {"choice": [1]}},
+        {"structured_outputs": {"choice": "a"}},
+        {"thinking": {"budget_tokens": "many"}},
+        {"messages": [{"content": [None, 5, {"text": 5}]}], "prompt": [1, "a"], "input": [{}, 5]},
+        {"kv_transfer_params": {"prompt_token_ids": [-1, True]}},
+        {"truncate_prompt_tokens": -5, "dimensions": -1, "stop": "", "logprobs": -3, "echo": True},
+    ]:
+        response = await engine.post(path, **asking(CHAT, "a") | {"prompt": "a", "input": "a", "max_tokens": 2} | odd)
+        assert response.status_code in (200, 400)
