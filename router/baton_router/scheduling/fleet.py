@@ -16,12 +16,14 @@ class Fleet:
     def __init__(self) -> None:
         self.engines: list[Engine] = []
         self.usable: dict[Role, list[Engine]] = {"prefill": [], "decode": []}
+        self.local: list[Engine] = []
         self._prefill_by_revision: dict[str, list[Engine]] = {}
         self._failing_until: dict[tuple[Engine, Engine], float] = {}
 
     def regroup(self) -> None:
         """To be called after any change to `engines` or to which of them are usable."""
         self.usable = {role: [e for e in self.engines if e.usable and e.role == role] for role in self.usable}
+        self.local = [engine for engine in self.usable["decode"] if engine.local]
         self._prefill_by_revision = {}
         for engine in self.usable["prefill"]:
             self._prefill_by_revision.setdefault(engine.revision, []).append(engine)

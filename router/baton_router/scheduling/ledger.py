@@ -54,6 +54,7 @@ class Job:
     waiting_since: float = field(default=0, init=False)
     placed_at: float = field(default=0, init=False)
     started_at: float | None = field(default=None, init=False)
+    deadlines_missed: int = field(default=0, init=False)
     needs_room: bool = field(default=False, init=False)  # it is queued because no decode engine has KV room
 
 
@@ -73,14 +74,20 @@ class Engine:
 
     # Dicts serve as sets that keep the order of placement.
     jobs: dict[Job, None] = field(default_factory=dict, init=False)
-    prefilling: dict[Job, None] = field(default_factory=dict, init=False)  # jobs whose prompt it has yet to read
+    prefilling: dict[Job, float] = field(default_factory=dict, init=False)  # prompts yet to read, and by when
     reserved: dict[Job, None] = field(default_factory=dict, init=False)  # jobs still in prefill on another engine
     job_tokens: int = field(default=0, init=False)
     uncached_tokens: int = field(default=0, init=False)
+    prefill_seconds: float = field(default=0, init=False)
     prefill_ends_at: float = field(default=0, init=False)
+    progressed_at: float = field(default=0, init=False)  # when it began on its present prompt
+    recent_prefill_seconds: float = field(default=0, init=False)  # fades with time, and was last added to at:
+    recent_prefill_at: float = field(default=0, init=False)
     stranded: deque[tuple[float, int]] = field(default_factory=deque, init=False)  # each lease's end and tokens
     stranded_tokens: int = field(default=0, init=False)
     placed_since_sample: int = field(default=0, init=False)
+    read_since_sample_seconds: float = field(default=0, init=False)
+    bit: int = field(default=0, init=False)  # stands for it in the prefix index
     turn: int = field(default=0, init=False)  # the number of the last placement that used it
 
     unseen_requests: float = field(default=0, init=False)
@@ -119,20 +126,26 @@ class Engine:
             self.job_tokens -= job.tokens
 
     def begin_prefill(self, job: Job, now: float) -> None:
-        self.prefilling[job] = None
+        if not self.prefilling:
+            self.progressed_at = self.prefill_ends_at = now
         self.uncached_tokens += job.uncached_tokens
-        self.prefill_ends_at = max(now, self.prefill_ends_at) + job.prefill_seconds
+        self.prefill_seconds += job.prefill_seconds
+        self.prefilling[job] = self.prefill_ends_at = max(now, self.prefill_ends_at) + job.prefill_seconds
 
     def end_prefill(self, job: Job, now: float) -> None:
         """An engine reads prompts in order, so an answer also tells when it began on the others."""
-        if job in self.prefilling:
-            first = next(iter(self.prefilling)) is job
-            del self.prefilling[job]
-            self.uncached_tokens -= job.uncached_tokens
-            if first:
-                self.prefill_ends_at = now + sum(other.prefill_seconds for other in self.prefilling)
-            else:
-                self.prefill_ends_at -= job.prefill_seconds
+        first = next(iter(self.prefilling)) is job
+        self._drop_prefill(job)
+        if first:
+            self.progressed_at, self.prefill_ends_at = now, now + self.prefill_seconds
+        else:
+            self.prefill_ends_at -= job.prefill_seconds
+
+    def _drop_prefill(self, job: Job) -> None:
+        del self.prefilling[job]
+        self.read_since_sample_seconds += job.prefill_seconds
+        self.uncached_tokens -= job.uncached_tokens
+        self.prefill_seconds = self.prefill_seconds - job.prefill_seconds if self.prefilling else 0
 
     def strand(self, tokens: int, until: float) -> None:
         self.stranded.append((until, tokens))
@@ -140,6 +153,7 @@ class Engine:
 
     def observe(self, sample: Sample, now: float) -> None:
         self.sample, self.sampled_at, self.placed_since_sample = sample, now, 0
+        self.read_since_sample_seconds = 0
         self.capacity_tokens = sample.kv_capacity_tokens or self.capacity_tokens
         self.unseen_requests = self.unseen_tokens = 0
         if sample.running is None:
@@ -161,12 +175,14 @@ class Engine:
             self.unseen_requests = self.unseen_tokens = 0
         while self.stranded and self.stranded[0][0] <= now:
             self.stranded_tokens -= self.stranded.popleft()[1]
-        if self.prefilling and self.prefill_ends_at <= now:
-            for job in [job for job in self.prefilling if is_silent(job)]:
-                del self.prefilling[job]
-                self.uncached_tokens -= job.uncached_tokens
+        if self.prefilling:
+            for job in [
+                job for job, due_at in self.prefilling.items() if due_at <= now and is_silent(job, job.placement)
+            ]:
+                self._drop_prefill(job)
+                self.progressed_at = now
 
 
-def is_silent(job: Job) -> bool:
-    """Whether the end of this job's prefill goes unreported."""
-    return not job.streamed and job.placement is not None and job.placement.prefill is None
+def is_silent(job: Job, placement: Placement | None) -> bool:
+    """Whether the end of a job's prefill goes unreported."""
+    return not job.streamed and placement is not None and placement.prefill is None

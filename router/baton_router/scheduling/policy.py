@@ -22,6 +22,7 @@ class Policy(ABC):
     speeds: Speeds
     rng: random.Random
     wake_at: float | None = None  # when time alone may release a job that `release` held back
+    blocked: Job | None = None  # the job for whose KV room the queue waits
 
     def rank(self, job: Job, now: float) -> float:
         """A job's place among those of its priority. The lowest goes first."""

@@ -14,7 +14,6 @@ from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine, Job
 
 @dataclass(slots=True)
 class _Cache:
-    bit: int
     blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # hash to tokens, oldest first
     tokens: int = 0
 
@@ -27,18 +26,20 @@ def _block_tokens(job: Job) -> int:
 class Match:
     """How much of one prompt each engine holds."""
 
-    __slots__ = ("_caches", "_tiers")
+    __slots__ = ("_tiers",)
 
-    def __init__(self, caches: dict[Engine, _Cache], tiers: list[tuple[int, int]]) -> None:
-        self._caches = caches
+    def __init__(self, tiers: list[tuple[int, int]]) -> None:
         self._tiers = tiers  # tokens, and the engines that hold at least so many; the longest first
 
     def on(self, engine: Engine) -> int:
-        if self._tiers and (cache := self._caches.get(engine)):
-            for tokens, holders in self._tiers:
-                if holders & cache.bit:
-                    return tokens
+        for tokens, holders in self._tiers:
+            if holders & engine.bit:
+                return tokens
         return 0
+
+    def best_holders(self, count: int) -> list[int]:
+        """The engines with each of the longest matches, as masks."""
+        return [holders for _, holders in self._tiers[:count]]
 
     @property
     def longest(self) -> int:
@@ -54,11 +55,13 @@ class PrefixIndex:
         return len(self._holders)
 
     def add(self, engine: Engine) -> None:
-        taken = {cache.bit for cache in self._caches.values()}
-        self._caches[engine] = _Cache(next(1 << n for n in itertools.count() if 1 << n not in taken))
+        taken = {other.bit for other in self._caches}
+        engine.bit = next(1 << n for n in itertools.count() if 1 << n not in taken)
+        self._caches[engine] = _Cache()
 
     def remove(self, engine: Engine) -> None:
-        self._trim(self._caches.pop(engine), 0)
+        self._trim(self._caches.pop(engine), engine.bit, 0)
+        engine.bit = 0
 
     def match(self, job: Job) -> Match:
         tiers: list[tuple[int, int]] = []
@@ -73,13 +76,13 @@ class PrefixIndex:
             else:
                 tiers.append((min(job.tokens, len(job.blocks) * size), holders))
             tiers.reverse()
-        return Match(self._caches, tiers)
+        return Match(tiers)
 
     def record(self, job: Job, engine: Engine) -> None:
         if not job.blocks:
             return
         cache, holders, size = self._caches[engine], self._holders, _block_tokens(job)
-        blocks, bit, before = cache.blocks, cache.bit, len(cache.blocks)
+        blocks, bit, before = cache.blocks, engine.bit, len(cache.blocks)
         for block in reversed(job.blocks):
             if block in blocks:
                 blocks.move_to_end(block)
@@ -87,10 +90,10 @@ class PrefixIndex:
                 blocks[block] = size
                 holders[block] = holders[block] | bit if block in holders else bit
         cache.tokens += (len(blocks) - before) * size
-        self._trim(cache, engine.capacity_tokens or ASSUMED_KV_TOKENS)
+        self._trim(cache, bit, engine.capacity_tokens or ASSUMED_KV_TOKENS)
 
-    def _trim(self, cache: _Cache, limit_tokens: float) -> None:
-        holders, bit, tokens, pop = self._holders, cache.bit, cache.tokens, cache.blocks.popitem
+    def _trim(self, cache: _Cache, bit: int, limit_tokens: float) -> None:
+        holders, tokens, pop = self._holders, cache.tokens, cache.blocks.popitem
         while tokens > limit_tokens:
             block, size = pop(False)
             tokens -= size

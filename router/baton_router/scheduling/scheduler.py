@@ -11,6 +11,7 @@ from baton_core.scheduling import Objectives, PolicyName, Scheduling
 from baton_router.scheduling import baselines
 from baton_router.scheduling.demand import DemandMeter
 from baton_router.scheduling.fleet import Fleet
+from baton_router.scheduling.latency import Latency
 from baton_router.scheduling.ledger import Engine, Job, Placement, is_silent
 from baton_router.scheduling.policy import Policy
 from baton_router.scheduling.prefixes import PrefixIndex
@@ -19,7 +20,7 @@ from baton_router.scheduling.speeds import Speeds
 from baton_router.scheduling.waiting import Queue, QueueFull
 
 _POLICIES: dict[PolicyName, type[Policy]] = {
-    "latency": baselines.KvCost,
+    "latency": Latency,
     "round-robin": baselines.RoundRobin,
     "queue-depth": baselines.QueueDepth,
     "cache-aware": baselines.CacheAware,
@@ -87,9 +88,9 @@ class Scheduler:
         self.tick()
 
     def observe(self, engine: Engine, sample: Sample) -> None:
-        if engine.sample and engine.capacity_tokens and engine.prefill_ends_at <= engine.sampled_at:
-            self.speeds.stepped(engine.sample, sample, engine.capacity_tokens)
-        engine.observe(sample, self._clock())
+        now = self._clock()
+        self.speeds.stepped(engine, sample, now)
+        engine.observe(sample, now)
 
     def avoid_pair(self, prefill: Engine, decode: Engine, seconds: float) -> None:
         """Sends no transfer from one engine to the other for a while."""
@@ -134,7 +135,7 @@ class Scheduler:
         now = job.started_at = self._clock()
         if job in (engine := job.placement.decode).prefilling:
             engine.end_prefill(job, now)
-            if self._only_whole():
+            if self._only_whole() or len(engine.jobs) == len(engine.prefilling) + 1:
                 self.speeds.ended_prefill(engine, job.tokens, job.tokens - job.uncached_tokens, now)
             else:
                 self.speeds.forget(engine)
@@ -179,8 +180,7 @@ class Scheduler:
         """Movable jobs that should move now. Each is returned once."""
         if not self._settings.rebalance.enabled:
             return []
-        first = next(iter(self._queue), None)
-        wanted_tokens = first.tokens if first and first.needs_room else 0
+        wanted_tokens = self._policy.blocked.tokens if self._policy.blocked else 0
         return self._rebalancer.choose(self._settings.rebalance, wanted_tokens, self._clock())
 
     def tick(self) -> None:
@@ -216,6 +216,8 @@ class Scheduler:
         }
 
     def demand(self) -> Demand:
+        for job in self._queue:
+            job.needs_room = self._policy.blocked is not None
         return self._meter.read(self._queue, self._fleet.engines, self._clock())
 
     def _only_whole(self) -> bool:
@@ -235,7 +237,7 @@ class Scheduler:
             for engine in self._fleet.engines:
                 engine.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
         if not self._queue or not any(self._fleet.usable.values()):
-            self._policy.wake_at = None
+            self._policy.wake_at = self._policy.blocked = None
             return
         self._queue.promote_oldest(now - _STARVING_TTFTS * self._objectives.ttft)
         placed = []
@@ -255,7 +257,7 @@ class Scheduler:
         job.uncached_tokens = job.tokens - cached
         job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached)
         self.speeds.began_prefill(reader, now)
-        if is_silent(job):
+        if is_silent(job, placement):
             self.speeds.forget(reader)
         reader.begin_prefill(job, now)
         self._hold(job, reader)

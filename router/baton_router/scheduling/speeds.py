@@ -136,11 +136,21 @@ class Speeds:
     def replied(self, output_tokens: int) -> None:
         self.output_tokens += 0.02 * (output_tokens - self.output_tokens)
 
-    def stepped(self, before: Sample, after: Sample, capacity_tokens: float) -> None:
-        """Learns from two samples between which the engine only decoded."""
+    def stepped(self, engine: Engine, after: Sample, now: float) -> None:
+        """Learns from the gaps between tokens since the engine's last sample, less the time that prompts took."""
+        before, elapsed = engine.sample, now - engine.sampled_at
+        if (
+            not before
+            or not engine.capacity_tokens
+            or engine.read_since_sample_seconds + engine.prefill_seconds >= elapsed / 2
+        ):
+            return
         if before.token_gaps is None or after.token_gaps is None or after.token_gaps <= before.token_gaps:
             return
         if before.running and after.running and before.kv_usage and after.kv_usage:
             seconds = (after.token_gap_seconds or 0) - (before.token_gap_seconds or 0)
             requests, usage = (before.running + after.running) / 2, (before.kv_usage + after.kv_usage) / 2
-            self._step.add(1, requests, usage * capacity_tokens, seconds / (after.token_gaps - before.token_gaps))
+            seconds *= 1 - engine.read_since_sample_seconds / elapsed
+            self._step.add(
+                1, requests, usage * engine.capacity_tokens, seconds / (after.token_gaps - before.token_gaps)
+            )

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterator
 
 from baton_core.errors import BatonError
@@ -25,6 +24,7 @@ class Queue:
         self._entries: dict[Job, _Entry] = {}  # in order of arrival
         self._numbers = itertools.count()
         self._turns = 0
+        self.prefill_seconds = 0.0
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -37,20 +37,22 @@ class Queue:
 
     def put(self, job: Job, rank: float) -> None:
         """Adds a job, or gives a waiting one a new rank."""
-        entry = self._entries.get(job)
+        if not (entry := self._entries.get(job)):
+            self.prefill_seconds += job.prefill_seconds
         self._insert(job, entry[0] if entry else job.priority, rank)
 
     def remove(self, job: Job) -> None:
         del self.ordered[bisect.bisect_left(self.ordered, self._entries.pop(job))]
         self._turns += 1
+        self.prefill_seconds = self.prefill_seconds - job.prefill_seconds if self._entries else 0
 
     def promote_oldest(self, arrived_before: float) -> None:
         """Gives the oldest job an occasional turn, so that a stream of higher priorities cannot starve it."""
         if self._turns >= _TURNS_PER_OLDEST and self._entries:
             self._turns = 0
-            oldest = next(iter(self._entries))
-            if oldest.waiting_since < arrived_before:
-                self._insert(oldest, -math.inf, oldest.waiting_since)
+            priority, rank, _, oldest = next(iter(self._entries.values()))
+            if priority > self.ordered[0][0] and oldest.waiting_since < arrived_before:
+                self._insert(oldest, self.ordered[0][0], rank)
 
     def _insert(self, job: Job, priority: float, rank: float) -> None:
         if old := self._entries.get(job):
