@@ -3,7 +3,9 @@
 The page is 75 KB and a router reads one per engine every scrape interval, so only the wanted lines are looked at.
 """
 
+import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,14 +30,20 @@ class Sample:
 
 
 _FIELDS = {
-    "vllm:num_requests_running": "running",
-    "vllm:num_requests_waiting": "waiting",
-    "vllm:kv_cache_usage_perc": "kv_usage",
-    "vllm:generation_tokens_total": "generated_tokens",
-    "vllm:iteration_tokens_total_count": "steps",
-    "vllm:inter_token_latency_seconds_count": "token_gaps",
-    "vllm:inter_token_latency_seconds_sum": "token_gap_seconds",
+    b"num_requests_running": "running",
+    b"num_requests_waiting": "waiting",
+    b"kv_cache_usage_perc": "kv_usage",
+    b"cache_config_info": "kv_capacity_tokens",
+    b"generation_tokens_total": "generated_tokens",
+    b"prompt_tokens_by_source_total": "computed_prompt_tokens",
+    b"iteration_tokens_total_count": "steps",
+    b"inter_token_latency_seconds_count": "token_gaps",
+    b"inter_token_latency_seconds_sum": "token_gap_seconds",
 }
+_WANTED = re.compile(rb"\nvllm:(%b)(\{.*\})? (\S+)" % b"|".join(_FIELDS))
+_RANK = re.compile(rb'[{,]engine="(\d+)"')
+_CAPACITY = re.compile(rb'[{,]kv_cache_size_tokens="(\d+)"')
+_STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)")
 
 
 def series(page: bytes, name: str) -> Iterator[tuple[dict[str, str], float]]:
@@ -52,20 +60,15 @@ def total(page: bytes, name: str, **labels: str) -> float | None:
 
 def read_samples(page: bytes) -> dict[int, Sample]:
     """The sample of each data-parallel rank."""
-    samples: dict[int, Sample] = {}
-
-    def of(labels: dict[str, str]) -> Sample:
-        return samples.setdefault(int(labels.get("engine", 0)), Sample())
-
-    for name, field in _FIELDS.items():
-        for labels, value in series(page, name):
-            setattr(of(labels), field, value)
-    for labels, value in series(page, "vllm:prompt_tokens_by_source_total"):
-        if labels.get("source") == "local_compute":
-            of(labels).computed_prompt_tokens = value
-    for labels, _ in series(page, "vllm:cache_config_info"):
-        if labels.get("kv_cache_size_tokens", "").isdigit():
-            of(labels).kv_capacity_tokens = float(labels["kv_cache_size_tokens"])
-    for sample in samples.values():
-        sample.started_at = total(page, "process_start_time_seconds")
-    return samples
+    page = b"\n" + page
+    started = _STARTED.search(page)
+    samples: defaultdict[int, Sample] = defaultdict(lambda: Sample(started_at=float(started[1]) if started else None))
+    for name, labels, value in _WANTED.findall(page):
+        if name == b"cache_config_info":
+            value = capacity[1] if (capacity := _CAPACITY.search(labels)) else "nan"
+        elif name == b"prompt_tokens_by_source_total" and b'source="local_compute"' not in labels:
+            continue
+        rank = _RANK.search(labels)
+        number = float(value)
+        setattr(samples[int(rank[1]) if rank else 0], _FIELDS[name], number if math.isfinite(number) else None)
+    return dict(samples)

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import json
-import socket
 from dataclasses import dataclass, field, replace
 
 import httpx
 
+from baton.runner.machine import Ports
 from baton_core.metrics import total
 from baton_core.request import CHAT, COMPLETIONS
 from baton_core.routing import RouterSettings
@@ -151,9 +151,13 @@ class Pool:
         await until(lambda: not any(e.held_blocks or e.in_flight for e in self.engines.values() if e.alive), 20)
 
 
+@contextlib.contextmanager
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    ports = Ports()
+    try:
+        yield [ports.take() for _ in range(count)]
+    finally:
+        ports.release()
 
 
 @contextlib.asynccontextmanager
@@ -166,7 +170,7 @@ async def pool_of(prefill=1, decode=1, *, engine=None, client_keys=None, engine_
                 server = await stack.enter_async_context(SimulatedServer(**{"role": role} | (engine or {})))
                 engines[f"{role}-{index}"] = server
                 urls[role].append(server.url)
-        port, admin_port = free_ports(2)
+        port, admin_port = stack.enter_context(free_ports(2))
         defaults = {"disaggregate": "always", "scrape_interval": "50ms", "port": port, "admin_port": admin_port}
         pool = Pool(engines, Config(RouterSettings(**urls | defaults | settings), client_keys, engine_key))
         await stack.enter_async_context(pool.router.serving())

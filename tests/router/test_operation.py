@@ -211,7 +211,13 @@ async def test_spans_continue_the_clients_trace():
     assert times == sorted(times)
 
 
-async def test_on_sigterm_the_router_turns_unready_and_finishes_its_streams():
+@pytest.fixture
+def ports():
+    with free_ports(2) as taken:
+        yield taken
+
+
+async def test_on_sigterm_the_router_turns_unready_and_finishes_its_streams(ports):
     async def answers(path, status):
         while True:
             try:
@@ -221,7 +227,7 @@ async def test_on_sigterm_the_router_turns_unready_and_finishes_its_streams():
                 assert router.poll() is None
             await asyncio.sleep(0.05)
 
-    (port, admin_port), body = free_ports(2), body_for(CHAT, max_tokens=50, stream=True)
+    (port, admin_port), body = ports, body_for(CHAT, max_tokens=50, stream=True)
     async with (
         SimulatedServer("decode", **paced(0.02)) as engine,
         httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,

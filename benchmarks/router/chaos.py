@@ -1,0 +1,209 @@
+"""Requests through a real router while simulated engines are killed, stalled, drained and restarted.
+
+    python -m benchmarks.router.chaos
+
+Every greedy reply is compared with what the simulated model must say. Sampled tool calls are counted apart, since a
+stream of those can be neither resumed nor replayed. Exits with 1 if any other request fails.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import random
+import statistics
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+import uvloop
+
+from baton_core.metrics import total
+from baton_core.names import ROLES
+from baton_core.request import CHAT, COMPLETIONS
+from baton_core.timing import steady_profile
+from baton_lab.engine.language import expected_reply
+from baton_lab.engine.server import SimulatedServer
+from baton_router.sse import Framer, data_of
+from baton_router.upstream import Origin, UpstreamError
+from benchmarks.router import rig
+
+ENGINES_PER_ROLE = 3
+CONCURRENCY = 32
+STALL_SECONDS = 2.0
+LEASE_SECONDS = 30.0
+FAULTS = ("kill", "stall", "drain", "restart")
+_TOOL = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}
+
+
+@dataclass
+class Outcome:
+    requests: int = 0
+    failed: int = 0
+    wrong: int = 0
+    sampled_tool_streams: int = 0
+    sampled_tool_streams_ended_with_an_error: int = 0
+    faults: Counter[str] = field(default_factory=Counter)
+    failovers: float = 0
+    migrations: float = 0
+    misuses: int = 0
+    blocks_left_held: int = 0
+    longest_pause_seconds: float = 0
+    router_mb_by_quarter: list[float] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def clean(self) -> bool:
+        return not (self.failed or self.wrong or self.misuses or self.blocks_left_held)
+
+
+class Chaos:
+    def __init__(self, engines: dict[str, SimulatedServer], router: rig.Running, requests: int, faults: int) -> None:
+        self._engines, self._router, self._requests, self._faults = engines, router, requests, faults
+        self._client, self._admin = Origin(router.url), Origin(router.admin_url)
+        self._rng = random.Random(0)
+        self._outcome = Outcome()
+        self._memory: list[float] = []
+        self._begun = 0
+
+    async def run(self) -> Outcome:
+        outcome, engines = self._outcome, self._engines.values()
+        await asyncio.gather(self._break_engines(), *(self._send() for _ in range(CONCURRENCY)))
+        # A prefill step whose reply was lost leaves a lease that only time can end.
+        deadline = time.monotonic() + LEASE_SECONDS + 5
+        while any(engine.held_blocks for engine in engines) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        page = (await self._admin.fetch("/metrics", None, seconds=30)).body
+        outcome.failovers = total(page, "baton_failovers_total") or 0
+        outcome.migrations = total(page, "baton_migrations_total") or 0
+        outcome.blocks_left_held = sum(engine.held_blocks for engine in engines)
+        outcome.misuses = sum(len(engine.misuses) for engine in engines)
+        quarter = len(self._memory) // 4
+        outcome.router_mb_by_quarter = [statistics.median(self._memory[n * quarter :][:quarter]) for n in range(4)]
+        self._client.close()
+        self._admin.close()
+        return outcome
+
+    async def _break_engines(self) -> None:
+        """The faults are spread evenly over the requests. They overlap, but always leave one engine alone."""
+        broken: dict[str, asyncio.Task[None]] = {}
+        for number in range(self._faults):
+            while self._begun < (number + 0.5) * self._requests / self._faults or not (
+                names := await self._spare(broken)
+            ):
+                await asyncio.sleep(0.02)
+            fault, name = FAULTS[number % len(FAULTS)], self._rng.choice(names)
+            self._outcome.faults[fault] += 1
+            broken[name] = asyncio.create_task(self._inflict(fault, name))
+        await asyncio.gather(*broken.values())
+
+    async def _spare(self, broken: dict[str, asyncio.Task[None]]) -> list[str]:
+        """The engines in use, if one of them can be spared."""
+        known = msgspec.json.decode((await self._admin.fetch("/engines", None, seconds=30)).body)["engines"]
+        ready = [engine["name"] for engine in known if engine["state"] == "ready"]
+        names = [name for name in ready if name not in broken or broken[name].done()]
+        return names if len(names) > 1 else []
+
+    async def _inflict(self, fault: str, name: str) -> None:
+        engine = self._engines[name]
+        if fault == "kill":
+            await engine.kill()
+            await asyncio.sleep(1)
+        elif fault == "stall":
+            engine.stall()
+            await asyncio.sleep(STALL_SECONDS + 1)
+            engine.resume()
+            return
+        elif fault == "drain":
+            await self._admin.fetch(f"/engines/{name}/drain", b"", seconds=30)
+            await asyncio.sleep(0.2)
+            while engine.in_flight or engine.held_blocks:
+                await asyncio.sleep(0.05)
+        await engine.start()
+
+    async def _send(self) -> None:
+        while self._begun < self._requests:
+            self._begun += 1
+            await self._ask(*self._draw())
+            self._outcome.requests += 1
+            self._memory.append(self._router.memory_mb("VmRSS"))
+
+    def _draw(self) -> tuple[str, dict[str, Any]]:
+        rng = self._rng
+        text = f"Request {self._begun}. " + "Some context. " * rng.randrange(200)
+        path = rng.choice([CHAT, COMPLETIONS])
+        body: dict[str, Any] = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+        body |= {"max_tokens": rng.randrange(8, 64), "stream": rng.random() < 0.85}
+        tools = {"tools": [_TOOL], "tool_choice": "required", "temperature": 1, "stream": True} if path == CHAT else {}
+        extras: list[dict[str, Any]] = [{}, {"stop": ["cat dog"]}, {"presence_penalty": 1}, tools]
+        return path, body | rng.choices(extras, [7, 1, 1, 1])[0]
+
+    async def _ask(self, path: str, body: dict[str, Any]) -> None:
+        outcome, framer, events, heard_at = self._outcome, Framer(), [], None
+
+        def take(piece: bytes) -> None:
+            nonlocal heard_at
+            now = time.monotonic()
+            outcome.longest_pause_seconds = max(outcome.longest_pause_seconds, round(now - (heard_at or now), 2))
+            heard_at = now
+            events.extend(framer.feed(piece))
+
+        try:
+            exchange = await self._client.send(path, msgspec.json.encode(body), on_stream=take)
+            await exchange.wait()
+            chunks = [msgspec.json.decode(data_of(event)) for event in events[:-1]] or [json.loads(exchange.body)]
+            error = chunks[-1].get("error", {}).get("code")
+        except UpstreamError as cut:
+            error = str(cut)
+        sampled = "tools" in body
+        outcome.sampled_tool_streams += sampled
+        if sampled and error == "reply_interrupted":
+            outcome.sampled_tool_streams_ended_with_an_error += 1
+        elif error:
+            outcome.failed += 1
+            outcome.errors[str(error)] += 1
+        elif not sampled:
+            outcome.wrong += "".join(map(_text, chunks)) != expected_reply(path, body).text
+
+
+def _text(chunk: dict[str, Any]) -> str:
+    choice = chunk["choices"][0]
+    return choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+
+
+async def run(requests: int, faults: int) -> Outcome:
+    async with contextlib.AsyncExitStack() as stack:
+        engines = {
+            f"{role}-{index}": SimulatedServer(role, profile=steady_profile(0.01), port=rig.ports.take())
+            for role in ROLES
+            for index in range(ENGINES_PER_ROLE)
+        }
+        for engine in engines.values():
+            await stack.enter_async_context(engine)
+        config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "router.yaml"
+        config.write_text(f"stallTimeout: {STALL_SECONDS}s\n")
+        starting = rig.baton(
+            [(role, engines[f"{role}-{n}"].url) for role in ROLES for n in range(ENGINES_PER_ROLE)],
+            f"--config={config}",
+        )
+        router = await asyncio.to_thread(stack.enter_context, starting)
+        return await Chaos(engines, router, requests, faults).run()
+
+
+@click.command(help=__doc__)
+@click.option("--requests", default=10_000, type=click.IntRange(100, 1_000_000))
+@click.option("--faults", default=120, type=click.IntRange(1, 10_000))
+def main(requests: int, faults: int) -> None:
+    logging.basicConfig()
+    outcome = uvloop.run(run(requests, faults))
+    print(json.dumps(vars(outcome), indent=2))
+    raise SystemExit(0 if outcome.clean else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Engines that cost almost nothing, so that a router in front of them is the thing measured.
+
+    python -m benchmarks.router.light_engine STEP_MS ROLE:PORT...
+
+Each step writes one chunk to every running stream, as a real engine's does. The prefill role puts a checksum of the
+prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. The metrics page
+is a real engine's.
+"""
+
+import asyncio
+import functools
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, cast
+
+import httptools
+import msgspec
+import uvloop
+
+encode = msgspec.json.encode
+
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+_STREAM_END = b"0\r\n\r\n"
+# With room for every stream, so that no router holds one back.
+_PAGE = Path(__file__).with_name("metrics.txt").read_bytes().replace(b'tokens="8672"', b'tokens="100000000"')
+_FIXED = {
+    b"/health": b"",
+    b"/version": b'{"version":"0.0.0"}',
+    b"/v1/models": b'{"object":"list","data":[{"id":"light","object":"model","max_model_len":1000000}]}',
+    b"/metrics": _PAGE,
+}
+
+_streams: dict[asyncio.Transport, Iterator[bytes]] = {}
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, role: str, port: int) -> None:
+        self._role, self._port = role, port
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._body: list[bytes] = []
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _streams.pop(self._transport, None)
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_body(self, body: bytes) -> None:
+        self._body.append(body)
+
+    def on_message_complete(self) -> None:
+        url, body = self._url, b"".join(self._body)
+        self._url, self._body = b"", []
+        if url == b"/v1/chat/completions":
+            self._generate(msgspec.json.decode(body))
+        else:
+            self._reply(200 if url in _FIXED else 404, _FIXED.get(url, b"{}"))
+
+    def _reply(self, status: int, body: bytes) -> None:
+        head = b"HTTP/1.1 %d -\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        self._transport.write(head % (status, len(body)) + body)
+
+    def _generate(self, request: dict[str, Any]) -> None:
+        prompt = "".join(message["content"] for message in request["messages"]).encode()
+        checksum, prompt_tokens = f"{zlib.crc32(prompt):08x}", len(prompt) // 4 + 1
+        count = request.get("max_completion_tokens") or request["max_tokens"]
+        given, handoff = request.get("kv_transfer_params") or {}, None
+        if self._role == "prefill":
+            good = given.get("do_remote_decode") and count == 1 and not request.get("stream")
+            handoff = {
+                "do_remote_prefill": True,
+                "do_remote_decode": False,
+                "remote_block_ids": [list(range(prompt_tokens // 16 + 1))],
+                "remote_engine_id": f"light-{self._port}",
+                "remote_request_id": checksum,
+                "remote_host": "127.0.0.1",
+                "remote_port": self._port,
+                "tp_size": 1,
+            }
+        else:
+            good = given.get("do_remote_prefill") and given.get("remote_request_id") == checksum
+        head = {"id": checksum, "object": "chat.completion", "created": int(time.time()), "model": "light"}
+        if not good:
+            self._reply(400, b'{"error":{"message":"this is not the handoff of this prompt"}}')
+        elif request.get("stream"):
+            self._transport.write(_STREAM_HEAD)
+            _streams[self._transport] = _stream(head, count, prompt_tokens if request.get("return_token_ids") else 0)
+        else:
+            message = {"role": "assistant", "content": "".join(f" t{index}" for index in range(count))}
+            choices = [{"index": 0, "message": message, "logprobs": None, "finish_reason": "length"}]
+            usage = {"prompt_tokens": prompt_tokens, "completion_tokens": count, "total_tokens": prompt_tokens + count}
+            self._reply(200, encode(head | {"choices": choices, "usage": usage, "kv_transfer_params": handoff}))
+
+
+def _stream(head: dict[str, Any], count: int, prompt_ids: int) -> Iterator[bytes]:
+    """One write per step. `sent_ns` lets a client on this machine time the delivery."""
+    event = encode(head | {"object": "chat.completion.chunk"})[:-1]
+    event += b',"choices":[{"index":0,"delta":{"content":" t%d"},"logprobs":null,"finish_reason":%b,"token_ids":%b}]'
+    event += b',"sent_ns":%d%b}'
+    for index in range(count):
+        last = index == count - 1
+        opening = b',"prompt_token_ids":' + encode(list(range(prompt_ids))) if prompt_ids and not index else b""
+        ids = b"[%d]" % index if prompt_ids else b"null"
+        data = _frame(event % (index, b'"length"' if last else b"null", ids, time.monotonic_ns(), opening))
+        yield data + _frame(b"[DONE]") + _STREAM_END if last else data
+
+
+def _frame(data: bytes) -> bytes:
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+
+
+async def _serve(step_ms: str, *engines: str) -> None:
+    loop = asyncio.get_running_loop()
+    for role, _, port in (engine.partition(":") for engine in engines):
+        await loop.create_server(functools.partial(_Connection, role, int(port)), "127.0.0.1", int(port), backlog=8192)
+    while True:
+        await asyncio.sleep(float(step_ms) / 1000)
+        for transport, writes in list(_streams.items()):
+            transport.write(data := next(writes))
+            if data.endswith(b"\r\n" + _STREAM_END):
+                del _streams[transport]
+
+
+if __name__ == "__main__":
+    uvloop.run(_serve(*sys.argv[1:]))

@@ -1,0 +1,96 @@
+"""A closed loop of chat requests to light engines. Replies are checked afterwards, so as not to disturb the timing."""
+
+import asyncio
+import itertools
+import random
+import time
+import zlib
+from dataclasses import dataclass, field
+
+import msgspec
+
+from baton_router.upstream import Origin
+
+_WORDS = [
+    "def",
+    "return",
+    "self.value",
+    '"quoted"',
+    "the",
+    "file",
+    "\n",
+    "import",
+    "naïve",
+    "x = {1: 2}",
+    "tool_result",
+]
+_MESSAGE_BYTES = 2500
+_serial = itertools.count()
+
+
+@dataclass
+class Reply:
+    checksum: str
+    tokens: int
+    pieces: list[tuple[int, bytes]] = field(default_factory=list)  # of a stream, each with its time of arrival
+    body: bytes = b""
+
+    def take(self, piece: bytes) -> None:
+        self.pieces.append((time.monotonic_ns(), piece))
+
+    def check(self) -> list[float]:
+        """Raises if the reply is wrong. Returns how long each chunk of a stream took from the engine, in seconds."""
+        *events, done, rest = b"".join(piece for _, piece in self.pieces).split(b"\n\n") if self.pieces else (b"", b"")
+        chunks = [msgspec.json.decode(event[6:]) for event in events] or [msgspec.json.decode(self.body)]
+        key = "delta" if events else "message"
+        right = all(chunk.get("id") == self.checksum for chunk in chunks) and not rest
+        if not right or (events and done != b"data: [DONE]"):
+            raise ValueError(f"a wrong reply: {str(chunks[-1])[:300]}")
+        if "".join(chunk["choices"][0][key]["content"] for chunk in chunks) != "".join(
+            f" t{n}" for n in range(self.tokens)
+        ):
+            raise ValueError("a reply has the wrong text")
+        arrivals = (at for at, piece in self.pieces for _ in range(piece.count(b"\n\n")))
+        return [(at - chunk["sent_ns"]) / 1e9 for chunk, at in zip(chunks, arrivals, strict=False)]
+
+
+class Load:
+    """Each request has the same history, as an agent's do, and a last turn of its own."""
+
+    def __init__(self, url: str, *, prompt_bytes: int = 0, stream: bool = False) -> None:
+        self._origin, self._stream = Origin(url), stream
+        words = random.Random(0)
+        turns = [" ".join(words.choices(_WORDS, k=335)) for _ in range(prompt_bytes // _MESSAGE_BYTES)]
+        messages = ({"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns))
+        self._history = [msgspec.Raw(msgspec.json.encode(message)) for message in messages]
+        self._checksum = zlib.crc32("".join(turns).encode())
+
+    async def run(self, requests: int, concurrency: int, tokens: int) -> list[Reply]:
+        replies: list[Reply] = []
+        tickets = iter(range(requests))
+
+        async def work() -> None:
+            for _ in tickets:
+                replies.append(await self._ask(tokens))
+
+        async with asyncio.timeout(600):
+            await asyncio.gather(*(work() for _ in range(concurrency)))
+        return replies
+
+    def close(self) -> None:
+        self._origin.close()
+
+    async def _ask(self, tokens: int) -> Reply:
+        turn = f"Question {next(_serial)}: what does this function return?"
+        messages = [*self._history, {"role": "user", "content": turn}]
+        body = msgspec.json.encode(
+            {"model": "light", "messages": messages, "max_tokens": tokens, "stream": self._stream}
+        )
+        reply = Reply(f"{zlib.crc32(turn.encode(), self._checksum):08x}", tokens)
+        exchange = await self._origin.send("/v1/chat/completions", body, on_stream=reply.take)
+        await exchange.wait()
+        if self._stream and exchange.status == 200 and not exchange.streamed:  # the peer labels a stream as JSON
+            for piece in exchange.pieces:
+                reply.take(piece)
+        reply.body = exchange.body
+        return reply
