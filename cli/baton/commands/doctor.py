@@ -12,7 +12,7 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
     ADMIN_URL, such as http://127.0.0.1:9000. If its engines have an API key, put that in BATON_ENGINE_KEY.
 
     It sends one short request through each pair of engines, and changes nothing else. The exit status is 1 if a check
-    failed. Warnings, and what could not be checked, do not change it.
+    failed, and 3 if none did but the engines or their transfers could not be checked.
     """
     import asyncio
     import json
@@ -20,7 +20,7 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
 
     from rich.console import Console
 
-    from baton.diagnosis.doctor import diagnose, has_failed
+    from baton.diagnosis.doctor import diagnose, exit_status
     from baton.diagnosis.findings import Finding
     from baton.diagnosis.sites import open_site
     from baton.diagnosis.views import doctor_view
@@ -36,5 +36,4 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
         click.echo(json.dumps({"format": 1, "target": title, "findings": list(map(vars, findings))}, indent=2))
     else:
         Console(highlight=False).print(doctor_view(title, findings))
-    if has_failed(findings):
-        raise SystemExit(1)
+    raise SystemExit(exit_status(findings))

@@ -46,7 +46,7 @@ def command(
                     continue
                 verdict = find_bottleneck(load)
                 if in_place:
-                    live.update(status_view(site.title, load, verdict))
+                    live.update(status_view(site.title, load, verdict, live=True))
                     continue
                 live.stop()
                 if as_json:

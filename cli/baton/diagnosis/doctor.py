@@ -21,7 +21,7 @@ async def diagnose(site: Site, engine_key: str | None, on_progress: Callable[[st
     if isinstance(site, ClusterSite):
         on_progress("Checking the installation")
         findings += await installation.check_crd(site.cluster)
-        if has_failed(findings):
+        if _has_failed(findings):
             return findings + not_checked(["operator", "RBAC", "pods", "engines", *_ENGINE_CHECKS], "there is no CRD")
         await site.refresh()
         findings += await installation.check_operator(site) + await installation.check_pods(site)
@@ -45,7 +45,13 @@ async def diagnose(site: Site, engine_key: str | None, on_progress: Callable[[st
         return findings + await _check_fleet(caller, fleet, engine_key, wants_rdma, on_progress)
 
 
-def has_failed(findings: list[Finding]) -> bool:
+def exit_status(findings: list[Finding]) -> int:
+    """Zero must mean that the pool serves and that its KV caches move, so not knowing that has a status of its own."""
+    unknown = any(each.outcome == "not checked" and each.check in ("engines", "transfer") for each in findings)
+    return 1 if _has_failed(findings) else 3 if unknown else 0
+
+
+def _has_failed(findings: list[Finding]) -> bool:
     return any(finding.outcome == "failed" for finding in findings)
 
 
@@ -60,7 +66,7 @@ async def _check_fleet(
     findings += layout + history.check_fallbacks(fleet) + history.check_leases(fleet)
     on_progress("Dialling the side channels")
     channels, blocked = await check_side_channels(seen)
-    if has_failed(layout):  # a bad handoff can kill a decode engine
+    if _has_failed(layout):  # a bad handoff can kill a decode engine
         return findings + channels + not_checked(_TRANSFER_CHECKS, "the layouts do not fit")
     on_progress("Moving KV caches")
     return findings + channels + await check_transfers(seen, blocked, wants_rdma=wants_rdma, on_progress=on_progress)

@@ -22,7 +22,7 @@ class Check:
     """Gathers what one check finds. Subjects that share a cause share a finding, so a large pool's report is short."""
 
     name: str
-    _subjects: dict[Finding, list[str]] = field(default_factory=dict)
+    _subjects: dict[Finding, dict[str, None]] = field(default_factory=dict)  # each an ordered set
 
     def fail(self, subject: str, cause: str, fix: str) -> None:
         self._add(subject, Finding(self.name, "failed", cause, fix))
@@ -39,14 +39,14 @@ class Check:
 
     def findings(self) -> list[Finding]:
         return [
-            replace(finding, detail=f"{listed(subjects)}: {finding.detail}") if subjects else finding
+            replace(finding, detail=f"{listed(list(subjects))}: {finding.detail}") if subjects else finding
             for finding, subjects in self._subjects.items()
         ]
 
     def _add(self, subject: str, finding: Finding) -> None:
-        subjects = self._subjects.setdefault(finding, [])
-        if subject and subject not in subjects:
-            subjects.append(subject)
+        subjects = self._subjects.setdefault(finding, {})
+        if subject:
+            subjects[subject] = None
 
 
 def not_checked(checks: Iterable[str], reason: str) -> list[Finding]:

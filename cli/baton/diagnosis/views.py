@@ -16,8 +16,8 @@ from baton_lab.results import format_seconds
 _STYLES: dict[Outcome, str] = {"passed": "green", "warning": "yellow", "failed": "bold red", "not checked": "cyan"}
 
 
-def status_view(title: str, load: PoolLoad, verdict: Verdict) -> RenderableType:
-    """Two narrow tables, so that it fits 80 columns."""
+def status_view(title: str, load: PoolLoad, verdict: Verdict, *, live: bool = False) -> RenderableType:
+    """Two narrow tables, so that it fits 80 columns. A live view is cut at the screen's end, so its verdict leads."""
     present = _table(["Engine", "Role", "Revision", "State"], ["Running", "Waiting", "KV use"])
     means = _table(["Engine"], ["Cache hits", "Queue", "Prefill", "Decode", "Transfer", "Size"])
     for engine in load.engines:
@@ -30,18 +30,18 @@ def status_view(title: str, load: PoolLoad, verdict: Verdict) -> RenderableType:
         if engine.error:
             unread.setdefault(engine.error, []).append(engine.name)
     period = f"over the last {load.window_seconds:.0f} s" if load.window_seconds else "since each engine started"
-    return Group(
-        Text(title, style="bold"),
+    tables = Group(
         present,
         *(Text(f"No metrics from {listed(names)}: {cause}", style="yellow") for cause, names in unread.items()),
         f"In the router's queue: {load.queued_for_prefill:.0f} for prefill, {load.queued_for_decode:.0f} for decode",
         "",
         f"Means {period}: TTFT {format_seconds(load.ttft_seconds)}, TPOT {format_seconds(load.tpot_seconds)}",
         means,
-        "",
-        Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), verdict.reason),
-        *([Text(verdict.change)] if verdict.change else []),
     )
+    advice = f"{verdict.reason}\n{verdict.change or ''}".strip()
+    conclusion = Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), advice)
+    first, last = (conclusion, tables) if live else (tables, conclusion)
+    return Group(Text(title, style="bold"), first, "", last)
 
 
 def doctor_view(title: str, findings: Sequence[Finding]) -> RenderableType:

@@ -8,10 +8,11 @@ from click.testing import CliRunner
 
 from baton.diagnosis import probe
 from baton.main import main
+from baton.runner.machine import Ports
 from baton_core.routing import RouterSettings
 from baton_lab.engine.server import SimulatedServer
 from baton_router.config import Config
-from tests.router.harness import Pool, free_ports, until
+from tests.router.harness import Pool, until
 
 
 class Patient(Pool):
@@ -45,7 +46,8 @@ class Patient(Pool):
             assert bool(finding["fix"]) == (finding["outcome"] in ("failed", "warning"))
             text = f"{finding['outcome']}: {finding['detail']}. {finding['fix'] or ''}"
             report[finding["check"]] = f"{report.get(finding['check'], '')}\n{text}".strip()
-        assert result.exit_code == ('"outcome": "failed"' in result.stdout)
+        unknown = "not checked" in report["engines"] + report.get("transfer", "")
+        assert result.exit_code == (1 if '"outcome": "failed"' in result.stdout else 3 if unknown else 0)
         return report
 
 
@@ -60,12 +62,12 @@ async def start(tmp_path, monkeypatch):
         engines, urls = {}, {"prefill": [], "decode": []}
         for name, settings in (named or {"prefill_0": {}, "decode_0": {}}).items():
             role = name.partition("_")[0]
-            server = await started({"role": role, "api_key": engine_key} | settings)
+            own = {"role": role, "api_key": engine_key, "side_channel_port": ports.take(settings.get("ranks", 1))}
+            server = await stack.enter_async_context(SimulatedServer(**own | settings))
             engines[name.replace("_", "-")] = server
             urls[role].append(server.url)
-        port, admin_port = free_ports(2)
         own = {"disaggregate": "always", "scrape_interval": "50ms", "request_log": False} | (router or {})
-        settings = RouterSettings(**urls, **own, port=port, admin_port=admin_port)
+        settings = RouterSettings(**urls, **own, port=ports.take(), admin_port=ports.take())
         patient = Patient(engines, Config(settings, None, engine_key and engine_key.encode()))
         patient.root = tmp_path
         await stack.enter_async_context(patient.router.serving())
@@ -75,14 +77,7 @@ async def start(tmp_path, monkeypatch):
             patient.started_with(name)
         return patient
 
-    async def started(settings):
-        """Its side channels are on ports in a row, and any but the first may be taken."""
-        while True:
-            server = SimulatedServer(**settings, side_channel_port=free_ports(1)[0])
-            stack.push_async_callback(server.close)
-            with contextlib.suppress(OSError):
-                await server.start()
-                return server
-
     async with contextlib.AsyncExitStack() as stack:
+        ports = Ports()
+        stack.callback(ports.release)
         yield start

@@ -216,7 +216,8 @@ async def test_the_client_port_is_told_from_the_admin_port(start):
 def test_a_target_that_leads_nowhere_is_explained(tmp_path, monkeypatch, command, args, message):
     monkeypatch.setattr("kubernetes_asyncio.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "none"))
     monkeypatch.setattr("baton_operator.cluster._OWN_NAMESPACE", tmp_path / "none")
-    args = [arg.format(port=free_ports(1)[0]) for arg in args]
     env = {"KUBECONFIG": str(tmp_path / "none"), "COLUMNS": "300"}
-    result = CliRunner().invoke(main, [command, *args], env=env, catch_exceptions=False)
+    with free_ports(1) as [port]:
+        args = [arg.format(port=port) for arg in args]
+        result = CliRunner().invoke(main, [command, *args], env=env, catch_exceptions=False)
     assert result.exit_code == 1 and message in result.output

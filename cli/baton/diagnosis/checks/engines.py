@@ -27,7 +27,8 @@ def check_engines(fleet: Fleet, *, asleep: bool) -> list[Finding]:
             check.fail(router, f"this router does not answer: {cause}", "See its log.")
     for engine in fleet.engines:
         if engine.state in ("starting", "draining"):
-            check.warn(engine.name, f"{engine.state}, so it gets no requests", "Wait. If that lasts, see its log.")
+            state = f"{engine.state} ({engine.problem})" if engine.problem else engine.state
+            check.warn(engine.name, f"{state}, so it gets no requests", "Wait. If that lasts, see its log.")
         elif not engine.ready:
             check.fail(engine.name, f"{engine.state} ({engine.problem})", "See its log, and restart it.")
         elif engine.url in fleet.silent:

@@ -71,7 +71,7 @@ async def check_pods(site: ClusterSite) -> list[Finding]:
     check = Check("pods")
     try:
         pool = parse(InferencePool, site.pool, site.title)
-        seen = await observe(site.cluster, pool, {})
+        seen = await observe(site.cluster, pool)
     except (ApiError, InputError) as error:
         return not_checked([check.name], str(error))
     found = {pod.name: problems.of_pod(pod, seen) for pod in seen.pods}

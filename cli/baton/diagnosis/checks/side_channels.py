@@ -36,10 +36,10 @@ async def check_side_channels(seen: Examination) -> tuple[list[Finding], set[tup
         check.skip(origin.name, reason)
     blocked = set()
     for origin, causes in dialled.items():
-        for engine, cause in zip(channels, causes, strict=True):
+        for index, (engine, cause) in enumerate(zip(channels, causes, strict=True)):
             if cause:
                 blocked.add((engine.name, origin.url))
-                everywhere = all(others[channels.index(engine)] for others in dialled.values())
+                everywhere = all(others[index] for others in dialled.values())
                 where = "" if everywhere else f" from {origin.name}"
                 check.fail(engine.name, unreachable(*addresses[engine], cause + where), UNREACHABLE_FIX)
     return check.conclude(f"all {len(channels)} ranks answer, from every decode engine"), blocked
