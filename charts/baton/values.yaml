@@ -9,7 +9,7 @@ image:
   pullPolicy: IfNotPresent
 # As [{name: SECRET}], for every pod that runs this image. Each pool's namespace needs its own copy of the Secret.
 imagePullSecrets: []
-# The vLLM image of new pools that name none. By default, vLLM's official one.
+# The vLLM image of new GPU pools that name none. By default, vLLM's official one.
 engineImage: ""
 
 # The namespaces whose pools the operator runs; it gets no rights in others. Empty means all.
