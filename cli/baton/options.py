@@ -63,7 +63,9 @@ def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
     elif source is not None:
         if not Path(source).exists():
             raise click.BadParameter(f"{source!r} is not chat, agent or a file", param_hint="--workload")
-        base = parse(Workload, read_document(Path(source)), source).beside(Path(source))
+        if not (document := read_document(source)):
+            raise click.BadParameter(f"{source} is empty", param_hint="--workload")
+        base = parse(Workload, document, source).beside(Path(source))
     return base.changed(**flags)
 
 

@@ -26,7 +26,7 @@ class Curves(Schema):
     percents: tuple[int, ...] = CURVE_PERCENTS
     ttft_seconds: tuple[float, ...]
     tpot_seconds: tuple[float, ...]
-    e2e_seconds: tuple[float, ...]
+    e2e_seconds: tuple[float, ...] = Field(alias="e2eSeconds")
 
 
 class Point(Schema):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from pydantic import Field
 
 from baton_core.scheduling import Objectives
 from baton_core.schema import Schema
@@ -121,7 +122,7 @@ class Summary(Schema):
     """The share of prompt tokens that came from a cache, where the server says."""
     ttft_seconds: Percentiles | None
     tpot_seconds: Percentiles | None
-    e2e_seconds: Percentiles | None
+    e2e_seconds: Percentiles | None = Field(alias="e2eSeconds")
     gap_seconds: Percentiles | None
 
     @property

@@ -52,3 +52,12 @@ def test_users_text_stays_text_in_the_page_and_in_cells(tmp_path):
     _, failed = csv.DictReader((tmp_path / "requests.csv").read_text().splitlines())
     assert first["model.name"] == second["error"] == failed["error"] == f"'{HOSTILE}"
     assert Results.model_validate_json((tmp_path / "results.json").read_text()) == saved
+
+
+def test_the_json_keeps_its_names():
+    [point] = results(measured(1, 0.01)[0]).model_dump()["points"]
+    assert " ".join(point["summary"]) == (
+        "objectives requests failed errors durationSeconds attainment requestsPerSecond goodputPerSecond "
+        "inputTokensPerSecond outputTokensPerSecond cacheHitRatio ttftSeconds tpotSeconds e2eSeconds gapSeconds"
+    )
+    assert " ".join(point["curves"]) == "percents ttftSeconds tpotSeconds e2eSeconds"

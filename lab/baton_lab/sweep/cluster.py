@@ -82,9 +82,9 @@ class ClusterSite:
                 raise
             yield deployed
         finally:
-            progress.stage(f"Removing {name}")
             removal = asyncio.create_task(deployed.remove())
             try:
+                progress.stage(f"Removing {name}")
                 await asyncio.shield(removal)
             finally:
                 await removal
