@@ -15,6 +15,8 @@ from baton_operator.autoscaling.history import Steps
 # Until the batch size has varied, guess that a request adds this share of the fixed time, as is usual on a GPU.
 _GUESSED_SHARE = 0.02
 _GUESS_WEIGHT = 2e-4  # beside the data's weight of 1
+# Noise in the batch size flattens the fit, and a flat fit says that more engines would not help a slow pool.
+_LEAST_SHARE = 0.005
 
 
 class StepCost(NamedTuple):
@@ -34,4 +36,7 @@ def fit_step_cost(steps: Sequence[Steps]) -> StepCost:
     seconds = np.array([step.seconds for step in steps] + [mean_seconds / (1 + _GUESSED_SHARE * mean_decoding)])
     weights = np.sqrt([step.tokens / total for step in steps] + [_GUESS_WEIGHT])
     fixed, token, _ = np.linalg.lstsq(terms * weights[:, None], seconds * weights, rcond=None)[0]
-    return StepCost(max(0.0, float(fixed)), max(0.0, float(token)), mean_seconds)
+    decoding_seconds = min(max(0.0, float(fixed + token * mean_decoding)), mean_seconds)
+    least, most = decoding_seconds / (1 / _LEAST_SHARE + mean_decoding), decoding_seconds / mean_decoding
+    token_seconds = min(max(float(token), least), most)
+    return StepCost(decoding_seconds - token_seconds * mean_decoding, token_seconds, mean_seconds)

@@ -1,7 +1,7 @@
 """Estimates what a load will be by the time a new engine is ready.
 
-A long average is steady but late, and a short one is prompt but noisy. So the long one stands unless the short one
-is above it by more than chance explains.
+A long average is steady but late, and a short one is prompt but noisy. So the long one stands unless shorter ones
+differ from it by more than chance explains.
 """
 
 import math
@@ -22,30 +22,27 @@ Measure = Callable[[Sequence[Period]], float]
 class Forecast(NamedTuple):
     now: float
     ahead: float
+    falling: bool = False
 
 
 def forecast(periods: Sequence[Period], measure: Measure, lead_periods: float) -> Forecast:
-    level = max(
-        measure(periods[-STEADY_PERIODS:]),
-        _at_least(periods[-STEADY_PERIODS // 2 :], measure),
-        _at_least(periods[-RECENT_PERIODS:], measure),
-    )
-    return Forecast(level, max(level, _extrapolated(periods, measure, lead_periods)))
-
-
-def _at_least(periods: Sequence[Period], measure: Measure) -> float:
-    requests = sum(period.requests for period in periods)
-    return measure(periods) / (1 + _CHANCE / math.sqrt(requests)) if requests else 0.0
-
-
-def _extrapolated(periods: Sequence[Period], measure: Measure, lead_periods: float) -> float:
-    """Carries on the least of three successive rises. A jump shows in two at most, so it is not taken for a trend."""
-    # Each rise is measured over about as long as it is carried on, or its noise would be multiplied.
+    """A trend is a change in three successive spans. A jump shows in two at most, so it is not taken for one."""
+    recent = max(measure(span) / _noise(span) for span in (periods[-RECENT_PERIODS:], periods[-STEADY_PERIODS // 2 :]))
+    level = max(measure(periods[-STEADY_PERIODS:]), recent)
+    # Each change is measured over about as long as it is carried on, or its noise would be multiplied.
     length = min(max(round(lead_periods), STEADY_PERIODS // 4), KEPT_PERIODS // 4)
     if len(periods) < 4 * length:
-        return 0.0
+        return Forecast(level, level)
     levels = [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)]
-    rise = min(later - earlier for earlier, later in pairwise(levels))
-    if rise <= 0:
-        return 0.0
-    return levels[-1] + rise * (0.5 + min(lead_periods / length, 1.5))
+    rises = [later - earlier for earlier, later in pairwise(levels)]
+    if min(rises) > 0:
+        return Forecast(level, max(level, levels[-1] + min(rises) * (0.5 + min(lead_periods / length, 1.5))))
+    if max(rises) < 0 and levels[0] > levels[-1] * _noise(periods[-length:]) ** 2:
+        level = max(min(level, levels[-1] + (levels[-1] - levels[0]) / 6), recent)  # half a span on, which is now
+        return Forecast(level, level, falling=True)
+    return Forecast(level, level)
+
+
+def _noise(periods: Sequence[Period]) -> float:
+    """The factor by which chance may put the load of these periods out."""
+    return 1 + _CHANCE / math.sqrt(max(sum(period.requests for period in periods), 1))

@@ -31,6 +31,7 @@ class Period:
     steps: tuple[Steps, ...]
     # At the end of the period.
     queued: dict[Role, float]  # requests, in routers and engines
+    starting: frozenset[Role]  # the roles with an engine on the way
     decoding: float  # requests on decode engines
     kv_engines: float  # KV tokens in use, in decode engines' worth
 
@@ -89,6 +90,7 @@ def _between(before: Snapshot, after: Snapshot) -> Period | None:
         generated_tokens=sum(_rise(old.token_gaps, new.token_gaps) for _, old, new in ranks),
         steps=tuple(steps for role, old, new in ranks if role == "decode" and (steps := _steps(old, new, seconds))),
         queued=queues,
+        starting=frozenset(role for role in ROLES if after.of(role, "starting")),
         decoding=sum(sample.running or 0 for samples in decoders for sample in samples),
         kv_engines=sum((sample.kv_usage or 0) / len(samples) for samples in decoders for sample in samples),
     )

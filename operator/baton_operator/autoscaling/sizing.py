@@ -19,6 +19,7 @@ _STEP_TARGET = 0.9  # of the TPOT objective
 _LEAST_STEP_SHARE = 0.2  # bounds the answer when even an empty step misses the objective
 _QUEUE_MARGIN = 4.0  # waits fall off exponentially with spare engines; exp(-4) of requests wait too long
 _SHRINK_BELOW = 0.9  # an engine goes only if the rest would be this full at most, so that noise cannot bring it back
+_LENT_SHARE = 0.8  # of a decode engine's spare time; a long prompt does not fit in it
 _MOST_HIDDEN = 4.0  # the most by which decode load is scaled up for requests that have not reached it
 _STUCK_PERIODS = 2 * RECENT_PERIODS
 _LESSON_PERIODS = 360
@@ -27,9 +28,11 @@ _LESSON_PERIODS = 360
 class _Estimate(NamedTuple):
     """In engines."""
 
-    load: float
+    load: float  # headroom included
     backlog: float
+    falling: bool
     reason: str
+    step_share: float = 1.0  # of an engine's time, what is left for work
 
 
 class DemandPolicy:
@@ -37,21 +40,27 @@ class DemandPolicy:
         self._lessons: dict[Role, tuple[float, float]] = {}  # how far a role's estimate fell short, and until when
 
     def __call__(self, situation: Situation, role: Role) -> Need:
-        load, backlog, reason = _prefill(situation) if role == "prefill" else _decode(situation)
+        load, backlog, falling, reason, _ = _prefill(situation) if role == "prefill" else _decode(situation)
+        lent = min(_lendable(situation), load) if role == "prefill" else 0
         now, ready = situation.snapshot.now, len(situation.snapshot.of(role, "ready"))
-        if load + backlog <= ready and (wait_seconds := _stuck_seconds(situation, role)):
+        if load - lent + backlog <= ready and (wait_seconds := _stuck_seconds(situation, role)):
             # The estimate is wrong. Remember by how much, or the new engine would soon look surplus.
             if load:
-                self._lessons[role] = (ready + 0.5) / load, now + _LESSON_PERIODS * situation.settings.interval
+                self._lessons[role] = (ready + lent + 0.5) / load, now + _LESSON_PERIODS * situation.settings.interval
             waiting = situation.periods[-1].queued[role]
             return Need(ready + 1, ready + 1, f"{waiting:.0f} requests are queued, for {wait_seconds:.1f} s each")
+        if lent >= 0.05:
+            reason += f", while decode engines can take on {lent:.1f}"
         factor, until = self._lessons.get(role, (1.0, now))
         if now < until:
             load *= min(factor, _MOST_HIDDEN)
             reason += ", and requests have lately queued at such a load"
-        engines = load + backlog
-        replicas = max(math.ceil(engines), min(situation.wanted[role], math.ceil(engines / _SHRINK_BELOW)))
-        return Need(replicas, load, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines")
+        engines = load - lent + backlog
+        kept = math.ceil(engines if falling else engines / _SHRINK_BELOW)
+        replicas = max(math.ceil(engines), min(situation.wanted[role], kept))
+        return Need(
+            replicas, load - lent, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines"
+        )
 
 
 def _prefill(situation: Situation) -> _Estimate:
@@ -64,8 +73,20 @@ def _prefill(situation: Situation) -> _Estimate:
     spare = min(_QUEUE_MARGIN * prompt_seconds / slack_seconds, math.sqrt(busy.ahead))
     waiting_seconds = demand_of(situation.snapshot).prefill_waiting_seconds
     backlog = waiting_seconds / _catch_up_seconds(situation, role)
-    reason = f"prompts keep {busy.now:.1f} engines busy{_trend(situation, role, busy)}"
-    return _Estimate(busy.ahead + spare, backlog, f"{reason}, and {waiting_seconds:.0f} s of them are waiting")
+    reason = (
+        f"prompts keep {busy.now:.1f} engines busy{_trend(situation, role, busy)}, "
+        f"and {waiting_seconds:.0f} s of them are waiting"
+    )
+    return _Estimate(busy.ahead + spare, backlog, busy.falling, reason)
+
+
+def _lendable(situation: Situation) -> float:
+    """The prefill engines' worth of prompts that the router can give to decode engines."""
+    if situation.spec.router.policy != "latency" or situation.spec.router.disaggregate != "auto":
+        return 0.0
+    decode = _decode(situation)
+    unused = min(situation.wanted["decode"], situation.replicas["decode"]) - decode.load - decode.backlog
+    return _LENT_SHARE * decode.step_share * min(max(unused, 0), 1)
 
 
 def _decode(situation: Situation) -> _Estimate:
@@ -95,14 +116,14 @@ def _decode(situation: Situation) -> _Estimate:
         f"steps of {cost.mean_seconds * 1000:.0f} ms against an objective of {spec.objectives.tpot * 1000:.0f} ms"
         f"{_trend(situation, 'decode', need)}"
     )
-    estimate = _Estimate(need.ahead, backlog, reason)
+    estimate = _Estimate(need.ahead, backlog, need.falling, reason, share)
     return estimate if spec.disaggregated else max(estimate, _prefill(situation), key=lambda e: e.load + e.backlog)
 
 
 def _stuck_seconds(situation: Situation, role: Role) -> float:
-    """The wait in a role's queue, if it has stayed over the TTFT objective and no engine is coming to help."""
+    """The wait in a role's queue, if it has stayed over the TTFT objective with no engine on the way or just added."""
     recent = situation.periods[-_STUCK_PERIODS:]
-    if len(recent) < _STUCK_PERIODS or situation.snapshot.of(role, "starting"):
+    if len(recent) < _STUCK_PERIODS or any(role in period.starting for period in recent):
         return 0.0
     queues = [period.queued[role] for period in recent]
     wait_seconds = min(queues) * _seconds(recent) / _admitted(recent)
@@ -114,7 +135,7 @@ def _forecast(situation: Situation, role: Role, measure: Measure) -> Forecast:
 
 
 def _trend(situation: Situation, role: Role, load: Forecast) -> str:
-    if load.ahead <= 1.02 * load.now:
+    if not load.now or load.ahead <= 1.02 * load.now:
         return ""
     growth = load.ahead / load.now - 1
     return f", rising by {growth:.0%} in the {situation.startup_seconds[role]:.0f} s that an engine takes to start"

@@ -27,6 +27,20 @@ def test_a_small_batch_limit_grows_decode():
     assert world.size in [(1, 3), (1, 4)]
 
 
+@pytest.mark.parametrize(("disaggregate", "prefill"), [("always", 3), ("auto", 2)])
+def test_spare_decode_time_counts_for_prefill_only_where_the_router_can_lend_it(disaggregate, prefill):
+    world = World(router={"disaggregate": disaggregate}, prefill={"replicas": 2})
+    world.run(300, rate=8.5)  # keeps 1.7 engines busy
+    assert world.size == (prefill, 1)
+
+
+def test_a_falling_load_is_followed_down():
+    world = World(prefill={"replicas": 21})
+    for step in range(120):
+        world.run(10, rate=100 - step / 2, output_tokens=1)
+    assert world.size[0] in (10, 11)  # 8.1 engines are busy now, and 9.3 were when the window began
+
+
 def test_an_objective_that_no_size_can_meet_does_not_run_to_the_maximum():
     world = World(objectives={"tpot": "10ms"})
     world.run(1800, rate=2, output_tokens=100)

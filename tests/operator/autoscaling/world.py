@@ -18,6 +18,7 @@ FIXED_SECONDS, TOKEN_SECONDS = 0.02, 0.0005  # a decode step takes the first, an
 
 def pool(autoscaling=None, **spec):
     spec = {"model": {"name": "m"}, "objectives": {"ttft": "2s", "tpot": "80ms"}, **spec}
+    spec.setdefault("router", {"disaggregate": "always"})
     spec["autoscaling"] = {"maxReplicas": 40, "scaleDownWindow": "2m", **(autoscaling or {})}
     return InferencePool.model_validate({"metadata": {"name": "x"}, "spec": spec})
 
