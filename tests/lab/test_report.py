@@ -38,7 +38,7 @@ def test_the_page_draws_every_chart_and_fetches_nothing():
 
 
 def test_workloads_with_other_lengths_get_frontiers_of_their_own():
-    page = render(results(*(measured(1, 0.01, traffic={"inputTokens": n})[0] for n in (10, 20))))
+    page = render(results(*(measured(users, 0.01, traffic={"inputTokens": n})[0] for n in (1, 2) for users in (1, 2))))
     assert page.count('class="frontier"') == page.count("★") == 2
 
 

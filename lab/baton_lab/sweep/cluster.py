@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.5
 _OUTAGE_SECONDS = 120  # of the API server, or of the way to it
 _DEGRADED_SECONDS = 600  # long enough for a cluster autoscaler to add a node
 _OPERATOR_SECONDS = 60
+_ANSWER_SECONDS = 60
 _TEARDOWN_SECONDS = 300
 _LOG_LINES = 50_000
 _FATAL = ("EngineCrashed", "ModelAccessDenied", "MissingSecret", "NameConflict", "InvalidSpec")
@@ -77,6 +78,7 @@ class ClusterSite:
         try:
             try:
                 await deployed.start(progress)
+                await deployed.wait_for_an_answer()
             except BatonError:
                 await deployed.save_logs(logs)
                 raise
@@ -120,6 +122,13 @@ class _Deployed:
                 raise BatonError(f"the pool was not ready within spec.engine.startupTimeout: {said}")
             await asyncio.sleep(_POLL_SECONDS)
 
+    async def wait_for_an_answer(self) -> None:
+        """The Service and the routers learn of a ready pod a moment after the API server does."""
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while error := (await self.play([Request(0, 8, 1)], 0, Progress())).records[0].error:
+            if time.monotonic() > deadline:
+                raise BatonError(f"the pool is ready but does not answer the load generator's pod: {error}")
+
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
         self._runs += 1
         order, told = agent.Order(self._token, self._runs, list(requests)), agent.State()
@@ -140,7 +149,7 @@ class _Deployed:
             for pod in await self._pods():
                 name, status = pod["metadata"]["name"], pod.get("status", {})
                 for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-                    for previous in (False, True)[: 1 + bool(container["restartCount"])]:
+                    for previous in (False, True)[: 1 + bool(container.get("restartCount"))]:
                         with contextlib.suppress(ApiError):  # one that never started has no log
                             text = await self._cluster.logs(
                                 self._namespace, name, container["name"], previous=previous, lines=_LOG_LINES
