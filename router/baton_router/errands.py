@@ -41,11 +41,11 @@ class Lease:
             return None
         return cls(params, source, len(resume.prompt_ids) + len(resume.output_ids)) if params else None
 
-    def may_be_unclaimed(self, call: Call, *, cancelled: bool) -> bool:
+    def may_be_unclaimed(self, call: Call, *, abandoned: bool) -> bool:
         """An engine that has the request frees the blocks itself, even when the request is aborted."""
         age = time.monotonic() - self.taken_at
         arrived = call.exchange is not None and (call.exchange.status == 200 or age > _ARRIVAL_SECONDS)
-        return call.source is not None and age < handoff.LEASE_SECONDS and not (cancelled and arrived)
+        return call.source is not None and age < handoff.LEASE_SECONDS and not (abandoned and arrived)
 
 
 async def release(dispatcher: Dispatcher, request: Request, headers: bytes, lease: Lease, call: Call) -> None:

@@ -36,6 +36,13 @@ class Failure:
     at: float
     tokens: int  # that the attempt had streamed
 
+    @property
+    def suspicion(self) -> float:
+        """An engine that dies as soon as it has the request is the strongest sign that the request was the cause."""
+        if self.cause == "crash" and self.tokens <= 2:
+            return 1.5
+        return self.cause in ("crash", "stall")
+
 
 def suspects(failures: list[Failure]) -> set[Rank]:
     """The engines that a request should keep away from. One broken connection says little about an engine."""
@@ -64,9 +71,7 @@ class Retries:
         now = failures[-1].at
         recent = [failure for failure in failures if failure.at > now - _MEMORY_SECONDS]
         real = [failure for failure in recent if failure.cause != "unreachable"]
-        # An engine that dies as soon as it has the request is stronger evidence than one that dies in the middle.
-        suspicion = sum(1.5 if failure.tokens <= 2 else 1 for failure in real if failure.cause == "crash")
-        if error.cause == "crash" and suspicion >= (4 if share_up > 0.5 else 3):
+        if failures[-1].suspicion and sum(failure.suspicion for failure in real) >= (4 if share_up > 0.5 else 3):
             self._poisonous[fingerprint] = now + _POISON_SECONDS
             raise Refusal(502, "request_crashes_engines", f"{error}, and so did others that had this request.")
         # The first retry is free, so that every stream of a dead engine can move. It at most doubles the load.

@@ -55,8 +55,8 @@ _decode_ordinary = msgspec.json.Decoder(_OrdinaryChunk).decode
 
 
 class ChunkRelay(Relay):
-    def __init__(self, sink: Sink, on_start: Callable[[bool], None], request: Request, *, resumable: bool) -> None:
-        super().__init__(sink, on_start)
+    def __init__(self, sink: Sink, request: Request, *, resumable: bool) -> None:
+        super().__init__(sink)
         self.wants_ids = resumable  # whether engines are asked for token ids
         self.cached_tokens: int | None = None  # of the original prompt, if a prefill engine has said
         self._request = request

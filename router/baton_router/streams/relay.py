@@ -30,22 +30,18 @@ class ReportedError(BatonError):
 class Relay:
     """The relay for Responses and Messages, whose streams cannot be carried on once they have begun."""
 
-    def __init__(self, sink: Sink, on_start: Callable[[bool], None]) -> None:
-        """`on_start` is called at each engine's first token, with whether it is also the client's."""
+    def __init__(self, sink: Sink) -> None:
+        # Called at each engine's first token, with whether it is also the client's.
+        self.on_start: Callable[[bool], None] | None = None
         self.started = False  # the client has been sent something
         self.over = False  # and has been sent the end
         self.tokens = 0
         self.usage: Usage | None = None
         self.source: Source | None = None
         self._sink = sink
-        self._on_start = on_start
         self._framer = Framer()
         self._held = b""
         self._answered = False  # by the present engine
-
-    def close(self) -> None:
-        """Let go of the owner, which refers to this relay in turn, so that a large request is freed at once."""
-        del self._on_start
 
     def restart(self) -> None:
         """Expect the reply from its beginning, from another engine."""
@@ -92,7 +88,8 @@ class Relay:
             if opening:
                 return
             first, self.started, self._answered = not self.started, True, True
-            self._on_start(first)
+            assert self.on_start
+            self.on_start(first)
             event, self._held = self._held, b""
         if event:
             self._sink.write(event, self.source)
