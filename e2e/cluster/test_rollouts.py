@@ -1,0 +1,131 @@
+"""Changes to a pool that is serving. Each test states the size that it needs, in an order that seldom changes it."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from e2e.cluster.kube import install_chart, wait_for
+from e2e.cluster.pools import MODEL, ONE_GPU, Pool, operator_down, simulated
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def pool(module_namespace, node):
+    node.set_gpus(3)
+    return Pool.create(module_namespace, "p", simulated({"podTemplate": ONE_GPU}, decode={"replicas": 2}))
+
+
+@pytest.fixture
+def sized(pool, node, module_namespace):
+    """Gives the pool one prefill engine and this many decode engines, and the node exactly their GPUs."""
+
+    def size(decode, mode="Deployment"):
+        node.set_gpus(3)
+        pool.settle(decode={"replicas": decode}, router={"mode": mode})
+        node.set_gpus(1 + decode)
+        return pool
+
+    return size
+
+
+def evict(pool, pod):
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+    path = f"/api/v1/namespaces/{pool.namespace.name}/pods/{pod}/eviction"
+    pool.namespace.kubectl("create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+
+
+def test_an_evicted_decode_pod_fails_no_request_and_the_budget_holds_back_a_second(sized):
+    pool = sized(2)
+    before = pool.uids()
+    with pool.under_load():
+        evict(pool, "p-decode-0")
+        with pytest.raises(AssertionError, match="disruption budget"):
+            evict(pool, "p-prefill-0")
+        pool.wait_replaced({"p-decode-0": before["p-decode-0"]})
+
+
+def test_a_bad_upgrade_halts_at_one_engine_and_its_revert_restarts_no_other(sized):
+    pool = sized(2)
+    before = pool.uids()
+    with pool.under_load():
+        pool.change(model={"revision": "bad"}, engine={"env": [{"name": "BATON_SIMULATED_FAULT", "value": "start"}]})
+        assert "failed to start" in pool.wait("Progressing", "RolloutHalted")
+        assert pool.condition("Ready")["status"] == "True"
+        pool.namespace.kubectl("delete", "pod", "p-decode-1", "--wait=false")
+        pool.wait_replaced({"p-decode-1": before["p-decode-1"]})  # so it came back on the old template
+        halted = pool.uids()
+        pool.settle(model={"revision": None}, engine={"env": None})
+    after = pool.uids()
+    assert (after["p-decode-0"], after["p-decode-1"]) == (before["p-decode-0"], halted["p-decode-1"])
+    assert pool.condition("Degraded")["status"] == "False"
+    assert pool.events("EngineCrashed")
+
+
+def test_switching_to_sidecars_and_back_keeps_the_address_and_fails_no_request(sized):
+    pool = sized(2)
+    address, prefill = pool.namespace.url("p"), pool.uids("prefill")
+    with pool.under_load() as load:
+        pool.settle(router={"mode": "Sidecar"})
+        wait_for(lambda: not pool.pods("router"), "the router pods to go")
+        assert any(reply.prefill == "p-prefill-0" for reply in load.wait_for_replies(6))
+        for pod in ("p-decode-0", "p-decode-1"):
+            request = {"model": MODEL, "prompt": "Hello", "max_tokens": 2}
+            reply = httpx.post(f"{pool.namespace.pod_url(pod, 8000)}/v1/completions", json=request, timeout=60)
+            assert reply.headers["x-baton-decode"] == pod
+        pool.settle(router={"mode": "Deployment"})
+    assert (pool.namespace.url("p"), pool.uids("prefill")) == (address, prefill)
+
+
+def test_a_scale_down_lets_the_engine_finish_and_fails_no_request(sized):
+    pool = sized(2)
+    url = f"{pool.namespace.pod_url('p-decode-1', 8200)}/v1/completions"
+
+    def complete(tokens):
+        request = {"model": MODEL, "prompt": "Hello", "max_tokens": tokens, "ignore_eos": True}
+        return httpx.post(url, json=request, timeout=120).json()["usage"]["completion_tokens"]
+
+    with pool.under_load(), ThreadPoolExecutor() as threads:
+        # Each of these would be refused after SIGTERM, and together they outlast the hook's quiet period.
+        requests = threads.submit(lambda: [complete(50) for _ in range(4)])
+        pool.settle(decode={"replicas": 1})
+        assert requests.result() == [50] * 4
+    assert set(pool.pods()) == {"p-prefill-0", "p-decode-0"}
+
+
+def test_upgrading_baton_replaces_the_router_and_no_engine(sized, image):
+    pool = sized(1)
+    engines = pool.uids()
+    [router] = pool.pods("router").values()
+    next_image = router["status"]["containerStatuses"][0]["imageID"]  # the same image under another name
+
+    def routers_upgraded():
+        return {pod["spec"]["containers"][0]["image"] for pod in pool.pods("router").values()} == {next_image}
+
+    try:
+        with pool.under_load():
+            install_chart(next_image)
+            pool.change(objectives={"ttft": "7s"}, router={"policy": "round-robin"})
+            wait_for(routers_upgraded, "the router to be replaced")
+            pool.settle()
+        assert pool.uids() == engines
+    finally:
+        install_chart(image)
+
+
+def test_an_engine_upgrade_needs_no_spare_gpu_and_outlives_the_operator(sized):
+    pool = sized(1)
+    before, old = pool.uids(), pool.status()["revision"]
+    with pool.under_load() as load:
+        pool.change(model={"revision": "v2"})
+        pool.wait("Progressing", "RollingOut")
+        with operator_down():
+            pool.wait_replaced({"p-prefill-0": before["p-prefill-0"]})
+            assert not any(reply.prefill for reply in load.wait_for_replies(6)), "two revisions were paired"
+            assert pool.uids("decode") == {"p-decode-0": before["p-decode-0"]}
+        pool.settle()
+        assert any(reply.prefill for reply in load.wait_for_replies(6))
+    revisions = {pod["metadata"]["labels"]["baton.dev/revision"] for pod in pool.pods().values()}
+    assert revisions == {pool.status()["revision"]} != {old}
