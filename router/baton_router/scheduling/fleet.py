@@ -17,6 +17,7 @@ class Fleet:
         self.engines: list[Engine] = []
         self.usable: dict[Role, list[Engine]] = {"prefill": [], "decode": []}
         self.local: list[Engine] = []
+        self.foreign_share = 0.0  # of the requests on the engines, those that came through other routers
         self._prefill_by_revision: dict[str, list[Engine]] = {}
         self._failing_until: dict[tuple[Engine, Engine], float] = {}
 
@@ -31,7 +32,12 @@ class Fleet:
     def avoid_pair(self, source: Engine, target: Engine, until: float) -> None:
         self._failing_until[source, target] = until
 
-    def expire(self, now: float) -> None:
+    def expire(self, now: float, sample_seconds: float) -> None:
+        unseen = own = 0.0
+        for engine in self.engines:
+            engine.expire(now, sample_seconds)
+            unseen, own = unseen + engine.unseen_requests, own + len(engine.jobs)
+        self.foreign_share = unseen / (unseen + own + 1)
         if self._failing_until:
             self._failing_until = {pair: until for pair, until in self._failing_until.items() if until > now}
 

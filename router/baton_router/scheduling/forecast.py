@@ -4,13 +4,11 @@ import math
 from typing import NamedTuple
 
 from baton_core.scheduling import Objectives
-from baton_router.scheduling.ledger import Engine, Job, is_silent
+from baton_router.scheduling.ledger import Engine, Job
 from baton_router.scheduling.speeds import Speeds
 
 KV_LIMIT = 0.95  # the rest is for running replies to grow into
-OVERRUN = 0.05  # an unanswered prompt is taken to need at least this share again of the time that it has had
 SHORT_REPLY = 0.15  # stalls are spread over a reply of this share of the mean length
-FOREIGN = 0.5
 
 
 class Pace(NamedTuple):
@@ -25,18 +23,9 @@ class Forecast:
     def __init__(self, speeds: Speeds, objectives: Objectives) -> None:
         self._speeds, self._tpot = speeds, objectives.tpot
 
-    @staticmethod
-    def backlog_seconds(engine: Engine, now: float) -> float:
-        """How long the engine needs for the prompts that this router has sent it."""
-        if not engine.prefilling:
-            return 0
-        first = next(iter(engine.prefilling))
-        overrun = 0 if is_silent(first, first.placement) else OVERRUN * (now - engine.progressed_at)
-        return max(engine.prefill_ends_at - now, overrun)
-
     def foreign_seconds(self, engine: Engine) -> float:
         """A guess at how long a prefill engine needs for other routers' prompts."""
-        return FOREIGN * self._speeds.prefill_seconds(max(0, engine.unseen_tokens)) if engine.unseen_requests else 0
+        return self._speeds.prefill_seconds(max(0, engine.unseen_tokens)) if engine.unseen_requests else 0
 
     @staticmethod
     def has_room(engine: Engine, tokens: float) -> bool:

@@ -5,6 +5,7 @@ cannot see: other routers' work, generated tokens, and blocks that prompts share
 from the ledger, so a job counts from the moment it is placed, and a lost scrape loses none of our own load.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
@@ -22,6 +23,14 @@ class Placement(NamedTuple):
     prefill: "Engine | None"
     decode: "Engine"
     reason: str | None = None
+
+
+class Wish(NamedTuple):
+    """The busy engine that a queued job waits for."""
+
+    engine: "Engine"
+    prefill_seconds: float
+    until: float  # when to look at the others again
 
 
 @dataclass(eq=False, slots=True)
@@ -55,6 +64,7 @@ class Job:
     placed_at: float = field(default=0, init=False)
     started_at: float | None = field(default=None, init=False)
     deadlines_missed: int = field(default=0, init=False)
+    awaits: Wish | None = field(default=None, init=False)
     needs_room: bool = field(default=False, init=False)  # it is queued because no decode engine has KV room
 
 
@@ -88,10 +98,14 @@ class Engine:
     placed_since_sample: int = field(default=0, init=False)
     read_since_sample_seconds: float = field(default=0, init=False)
     bit: int = field(default=0, init=False)  # stands for it in the prefix index
+    salt: int = field(default=0, init=False)  # the same in every router
     turn: int = field(default=0, init=False)  # the number of the last placement that used it
 
     unseen_requests: float = field(default=0, init=False)
     unseen_tokens: float = field(default=0, init=False)  # below zero when prompts share blocks
+
+    def __post_init__(self) -> None:
+        self.salt = zlib.crc32(self.name.encode())
 
     def __repr__(self) -> str:
         return f"Engine({self.name!r})"
@@ -113,6 +127,10 @@ class Engine:
     @property
     def kv_share(self) -> float:
         return self.kv_tokens / (self.capacity_tokens or ASSUMED_KV_TOKENS)
+
+    def backlog_seconds(self, now: float) -> float:
+        """How long it needs for the prompts that this router has sent it."""
+        return self.prefill_ends_at - now if self.prefilling and self.prefill_ends_at > now else 0
 
     def hold(self, job: Job) -> None:
         self.jobs[job] = None
@@ -181,6 +199,11 @@ class Engine:
             ]:
                 self._drop_prefill(job)
                 self.progressed_at = now
+        # An engine that is far overdue is likely to stay so, and must not look as if it were about to be free.
+        if (first := next(iter(self.prefilling), None)) and not is_silent(first, first.placement):
+            elapsed = now - self.progressed_at
+            if elapsed > 2 * first.prefill_seconds + 1:
+                self.prefill_ends_at = max(self.prefill_ends_at, now + elapsed / 2)
 
 
 def is_silent(job: Job, placement: Placement | None) -> bool:

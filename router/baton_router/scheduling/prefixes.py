@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine, Job
 
+_COMMON_HOLDERS = 4
+_MIX, _WORD = 0x9E3779B97F4A7C15, 2**64 - 1
+
 
 @dataclass(slots=True)
 class _Cache:
@@ -42,14 +45,32 @@ class Match:
         return [holders for _, holders in self._tiers[:count]]
 
     @property
+    def common(self) -> int:
+        """The tokens that more engines hold than one conversation would have reached."""
+        return next((tokens for tokens, holders in self._tiers if holders.bit_count() > _COMMON_HOLDERS), 0)
+
+    @property
     def longest(self) -> int:
         return self._tiers[0][0] if self._tiers else 0
+
+
+def home(job: Job, match: Match, engines: list[Engine]) -> Engine | None:
+    """The engine that every router would pick for this conversation, by rendezvous hashing, with no word between them.
+
+    A conversation is known by its first block after any prefix that is common enough to be on many engines.
+    """
+    depth = match.common // _block_tokens(job) if job.blocks else 0
+    if depth >= len(job.blocks) or not engines:
+        return None
+    block = job.blocks[depth]
+    return max(engines, key=lambda engine: (block ^ engine.salt) * _MIX & _WORD)
 
 
 class PrefixIndex:
     def __init__(self) -> None:
         self._caches: dict[Engine, _Cache] = {}
         self._holders: dict[int, int] = {}
+        self._last: tuple[Job, Match] | None = None  # placing a job asks for its match several times
 
     def __len__(self) -> int:
         return len(self._holders)
@@ -61,9 +82,11 @@ class PrefixIndex:
 
     def remove(self, engine: Engine) -> None:
         self._trim(self._caches.pop(engine), engine.bit, 0)
-        engine.bit = 0
+        engine.bit, self._last = 0, None
 
     def match(self, job: Job) -> Match:
+        if self._last and self._last[0] is job:
+            return self._last[1]
         tiers: list[tuple[int, int]] = []
         holders_of = self._holders.get
         if job.blocks and (holders := holders_of(job.blocks[0], 0)):
@@ -76,9 +99,11 @@ class PrefixIndex:
             else:
                 tiers.append((min(job.tokens, len(job.blocks) * size), holders))
             tiers.reverse()
-        return Match(tiers)
+        self._last = job, Match(tiers)
+        return self._last[1]
 
     def record(self, job: Job, engine: Engine) -> None:
+        self._last = None
         if not job.blocks:
             return
         cache, holders, size = self._caches[engine], self._holders, _block_tokens(job)

@@ -233,9 +233,7 @@ class Scheduler:
     def _dispatch(self, now: float) -> None:
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
-            self._fleet.expire(now)
-            for engine in self._fleet.engines:
-                engine.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
+            self._fleet.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
         if not self._queue or not any(self._fleet.usable.values()):
             self._policy.wake_at = self._policy.blocked = None
             return
