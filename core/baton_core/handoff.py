@@ -17,10 +17,11 @@ FAILED_ENDINGS = ("error", "abort")  # an engine that shuts down aborts its requ
 _PREFILL_ONLY = {"do_remote_decode": True, "do_remote_prefill": False}
 _NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options", "return_token_ids")
 _NEEDED_TO_PULL = ("do_remote_prefill", "remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+_UNSET = (b"null", b"false", b'""')
 _REJECTED_TOKENS = 10**9
 
 encode = msgspec.json.encode
-Handoff = dict[str, Any]
+Handoff = dict[str, msgspec.Raw]
 
 
 class _Details(msgspec.Struct):
@@ -76,7 +77,11 @@ class Reply(msgspec.Struct):
     def handoff(self) -> Handoff | None:
         """Incomplete params would kill the decode engine (rule 5), so they count as none."""
         params = self.kv_transfer_params
-        return params if params and all(params.get(name) for name in _NEEDED_TO_PULL) else None
+        return (
+            params
+            if params and all(bytes(params.get(name, b"null")) not in _UNSET for name in _NEEDED_TO_PULL)
+            else None
+        )
 
 
 read_reply = msgspec.json.Decoder(Reply).decode
@@ -112,7 +117,7 @@ def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, by
 def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> bytes:
     """The body that makes an engine write the reply. Without a handoff it computes the prompt itself."""
     fields = dict(request.fields)
-    params = dict(handoff or {})
+    params: Fields = dict(handoff or {})
     if token_ids:
         fields["return_token_ids"] = True
     if resume:

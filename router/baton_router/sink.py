@@ -2,8 +2,7 @@
 
 `write` is not a coroutine, because it is called from the engine socket's callback once per token. Under plain ASGI
 each write is queued for a task to send. Under uvicorn that task sends only the head, and then tokens go straight to
-the client's socket, which saves about a third of the CPU that a token costs. The task takes over again whenever the
-client falls behind.
+the client's socket, with no task to wake. The task takes over again whenever the client falls behind.
 """
 
 import asyncio
@@ -53,6 +52,8 @@ class ClientSink:
 
     async def reply(self, status: int, headers: Headers, body: bytes) -> None:
         headers = [*headers, *self._headers(), (b"content-length", b"%d" % len(body))]
+        if (cycle := uvicorn_cycle(self._send)) and cycle.scope["method"] != "HEAD":
+            cycle.transport = _JoinedWrites(cycle)
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send_body(body, more=False)
 
@@ -119,9 +120,25 @@ class ClientSink:
         self._paused = source
 
 
+class _JoinedWrites:
+    """Stands in for uvicorn's transport for two writes. It sends a reply's head and body in one system call."""
+
+    def __init__(self, cycle: Any) -> None:
+        self._cycle, self._transport, self._head = cycle, cycle.transport, b""
+
+    def write(self, data: bytes) -> None:
+        if self._head:
+            self._cycle.transport = self._transport
+            self._transport.writelines((self._head, data))
+        self._head = data
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 def uvicorn_cycle(send: Send) -> Any:
     """The private object behind uvicorn's `send`, or None if it is not as expected. A test pins this seam."""
     cycle = getattr(send, "__self__", None)
-    expected = ("transport", "chunked_encoding", "disconnected", "response_complete")
+    expected = ("transport", "scope", "chunked_encoding", "disconnected", "response_complete")
     known = hasattr(getattr(cycle, "flow", None), "write_paused") and all(hasattr(cycle, name) for name in expected)
     return cycle if known else None
