@@ -95,6 +95,22 @@ def test_a_scale_down_lets_the_engine_finish_and_fails_no_request(sized):
     assert set(pool.pods()) == {"p-prefill-0", "p-decode-0"}
 
 
+def test_an_engine_upgrade_needs_no_spare_gpu_and_outlives_the_operator(sized):
+    pool = sized(1)
+    before, old = pool.uids(), pool.status()["revision"]
+    with pool.under_load() as load:
+        pool.change(model={"revision": "v2"})
+        pool.wait("Progressing", "RollingOut")
+        with operator_down():
+            pool.wait_replaced({"p-prefill-0": before["p-prefill-0"]})
+            assert not any(reply.prefill for reply in load.wait_for_replies(6)), "two revisions were paired"
+            assert pool.uids("decode") == {"p-decode-0": before["p-decode-0"]}
+        pool.settle()
+        assert any(reply.prefill for reply in load.wait_for_replies(6))
+    revisions = {pod["metadata"]["labels"]["baton.dev/revision"] for pod in pool.pods().values()}
+    assert revisions == {pool.status()["revision"]} != {old}
+
+
 def test_upgrading_baton_replaces_the_router_and_no_engine(sized, image):
     pool = sized(1)
     engines = pool.uids()
@@ -113,19 +129,3 @@ def test_upgrading_baton_replaces_the_router_and_no_engine(sized, image):
         assert pool.uids() == engines
     finally:
         install_chart(image)
-
-
-def test_an_engine_upgrade_needs_no_spare_gpu_and_outlives_the_operator(sized):
-    pool = sized(1)
-    before, old = pool.uids(), pool.status()["revision"]
-    with pool.under_load() as load:
-        pool.change(model={"revision": "v2"})
-        pool.wait("Progressing", "RollingOut")
-        with operator_down():
-            pool.wait_replaced({"p-prefill-0": before["p-prefill-0"]})
-            assert not any(reply.prefill for reply in load.wait_for_replies(6)), "two revisions were paired"
-            assert pool.uids("decode") == {"p-decode-0": before["p-decode-0"]}
-        pool.settle()
-        assert any(reply.prefill for reply in load.wait_for_replies(6))
-    revisions = {pod["metadata"]["labels"]["baton.dev/revision"] for pod in pool.pods().values()}
-    assert revisions == {pool.status()["revision"]} != {old}

@@ -85,7 +85,8 @@ def drain(port: int, routers: str, pod_ip: str, timeout_seconds: float, quiet_se
 
 def outlast(leader: str, port: int, timeout_seconds: float) -> None:
     """A worker holds part of the model, so it stays for as long as its leader serves."""
-    wait_while(lambda: any(alive(address, port) for address in addresses(leader)), timeout_seconds)
+    found = addresses(leader)
+    wait_while(lambda: any(alive(address, port) for address in found), timeout_seconds)
 
 
 def main() -> int:

@@ -108,7 +108,7 @@ def _crashed(pod: Pod, container: Object, seen: Observation) -> Problem | None:
     if name == names.ENGINE_CONTAINER and _ran_out_of_time(own, ended):
         return Problem("StartupTimeout", f"{pod.name} was not up within spec.engine.startupTimeout")
     log = f"{seen.crash_logs.get(ended.get('containerID', ''), '')}\n{ended.get('message', '')}"
-    cause = logs.cause(log) or "its log names no cause"
+    cause = logs.cause(log) or next(reversed(logs.lines(log)), "its log is empty")[:300]
     if name == names.ENGINE_CONTAINER and _DENIED.search(log):
         advice = "check the model's name, and that the token in spec.model.tokenSecret has been granted access"
         return Problem("ModelAccessDenied", f"{pod.name} was refused the model: {advice} ({cause})")

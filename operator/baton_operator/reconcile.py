@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
-from baton_core import names
+from baton_core import names, rules
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.names import Role
@@ -80,7 +80,12 @@ class Reconciler:
             await self._tend_multinode_engines(pool, fleets, replaced, seen)
             await self._remove_stuck_pods(seen)
         self._pause_seconds = _pause_seconds(fleets, seen)
-        return status.describe(status.Situation(pool, image, seen, fleets, plan, scaling, obstacle, paused), previous)
+        current = status.describe(
+            status.Situation(pool, image, seen, fleets, plan, scaling, obstacle, paused), previous
+        )
+        if current.revision != previous.revision:
+            self._events += [Event("Warning", "CheckSpec", warning) for warning in rules.warnings(pool)]
+        return current
 
     def _engine_image(self, pool: InferencePool, previous: PoolStatus) -> str:
         engine, pinned = pool.spec.engine, previous.default_engine_image or {}

@@ -141,7 +141,7 @@ def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
     if situation.obstacle or situation.plan.halted_by or blocked:
         return _Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
     up = sum(state.current and state.ready for state in states)
-    if old or any(not fleet.group.settled and fleet.engines for fleet in fleets if up < wanted):
+    if any(fleet.pods and (old or (up < wanted and not fleet.group.settled)) for fleet in fleets):
         return _Verdict(True, "RollingOut", f"{up} of {wanted} engines are updated and ready")
     if leaving := [
         pod.name for fleet in fleets for pod in fleet.pods if pod.ordinal >= fleet.group.wanted * fleet.nodes
@@ -150,7 +150,8 @@ def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
     if up < wanted:
         return _Verdict(True, "Starting", f"{up} of {wanted} engines are up")
     if not _routers_updated(situation):
-        return _Verdict(True, "RollingOut", "the routers are being updated")
+        replacing = any(pod.ready for pod in situation.seen.pods if pod.role == names.ROUTER)
+        return _Verdict(True, "RollingOut" if replacing else "Starting", "waiting for the routers")
     return _Verdict(False, "Complete", "every pod runs the present spec")
 
 

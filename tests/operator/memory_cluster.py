@@ -49,7 +49,7 @@ class MemoryCluster:
         self.objects, self.writes, self.events, self.log = {}, [], [], ""
         self._uids, self._fallbacks = itertools.count(), {}
         self.pool = self.add({"apiVersion": "baton.dev/v1alpha1", "kind": names.KIND, "metadata": {"name": "p"}})
-        self.pool["spec"] = {"model": {"name": "m"}, **spec}
+        self.pool["spec"] = {"model": {"name": "m", "revision": "abcdef1"}, **spec}
         self.start_operator()
 
     def start_operator(self, installation=None):

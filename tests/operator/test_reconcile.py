@@ -135,6 +135,12 @@ async def test_a_router_is_ready_throughout_a_change_of_mode():
         assert cluster.condition("Progressing")[1] == "Complete"
 
 
+async def test_an_unpinned_model_is_warned_of_once():
+    cluster = await running(model={"name": "m"})
+    [(_, _, message)] = [event for event in cluster.events if event[0] == "Warning"]
+    assert message.startswith("spec.model.revision: is not a commit")
+
+
 async def test_a_paused_pool_is_only_reported_on():
     cluster = await running()
     cluster.pool["metadata"]["annotations"] = {names.PAUSE_ANNOTATION: "true"}
