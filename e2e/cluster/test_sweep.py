@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from baton_core.documents import to_yaml
 from e2e.cluster.kube import wait_for
 
@@ -25,6 +27,7 @@ SWEEP = {
 }
 
 
+@pytest.mark.timeout(480)
 def test_a_two_point_sweep_is_interrupted_leaves_nothing_and_resumes(namespace, tmp_path):
     namespace.kubectl("create", "secret", "generic", "keys", "--from-literal=keys=first-key\nsecond-key")
     (tmp_path / "pool.yaml").write_text(to_yaml(POOL))
