@@ -26,10 +26,10 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
     warnings = []
     if plan.best.too_brief:
         warnings.append(
-            "The workload is too short to keep this pool steady, so the rates are high. Give more requests."
+            "The workload is too short to keep this pool steady, so the rates are rough. Give more requests."
         )
     for warning in warnings:
-        Console(stderr=True).print(Text(warning, style="yellow"))
+        Console(stderr=True).print(Text(warning, style="yellow"), soft_wrap=True)
     if as_json:
         document = {
             "formatVersion": 1,

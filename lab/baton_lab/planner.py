@@ -2,9 +2,8 @@
 
 import math
 import re
-import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from baton_core.documents import parse
@@ -13,7 +12,7 @@ from baton_core.pool import InferencePool
 from baton_core.scheduling import Objectives
 from baton_core.timing import Profile
 from baton_lab.progress import Progress
-from baton_lab.results import Summary
+from baton_lab.results import Run, Summary
 from baton_lab.simulator import capacity
 from baton_lab.workloads import Request, Workload, arrival_rate
 
@@ -23,7 +22,7 @@ TOPOLOGIES: tuple[Topology, ...] = ("Aggregated", "Disaggregated")
 WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
 MOST_ENGINES = 256
 _TOLERANCE = 0.025
-_GENERATED_REQUESTS = (500, 8000)
+_GENERATED_REQUESTS = (500, 30_000)
 
 
 @dataclass(frozen=True)
@@ -132,15 +131,18 @@ class _Search:
     tried: dict[tuple[int, int], Candidate] = field(default_factory=dict)  # by engines, then prefill engines
 
     def __post_init__(self) -> None:
-        self._requests = _requests(self.workload)
-        step = self.profile.step
-        lengths = [(request.input_tokens, request.output_tokens) for request in self._requests]
-        # The engine time that a request needs, with full batches and no cache hits. It only says where to begin.
-        self._prefill_seconds = statistics.fmean(step.seconds(prompt, prompt**2 / 2) for prompt, _ in lengths)
-        decode = statistics.fmean(step.seconds(0, 0, out, out * (prompt + out / 2)) for prompt, out in lengths)
-        self._decode_seconds = decode / max(0.1, 1 - step.seconds() / self.objectives.tpot)
-        self._mean_output_tokens = statistics.fmean(out for _, out in lengths)
-        self._longest_tokens = max(map(sum, lengths))
+        self._requests = requests = _requests(self.workload)
+        self._longest_tokens = max(request.input_tokens + request.output_tokens for request in requests)
+        step, prefill, decode = self.profile.step, 0.0, 0.0
+        for request in requests:
+            prompt, output = request.input_tokens, request.output_tokens
+            earlier = requests[request.after or 0]
+            new = max(1, prompt - earlier.input_tokens) if request.is_follow_up else prompt
+            prefill += step.seconds(new, new * (prompt - new / 2))
+            decode += step.seconds(0, 0, output, output * (prompt + output / 2))
+        # The engine time that a request needs when batches are full. It only says where to begin.
+        self._prefill_seconds = prefill / len(requests)
+        self._decode_seconds = decode / len(requests) / max(0.1, 1 - step.seconds() / self.objectives.tpot)
 
     def best_of(self, engines: int, topology: Topology) -> Candidate | None:
         """Climbs from the split that the work suggests, in ever smaller strides."""
@@ -199,7 +201,9 @@ class _Search:
 
     def _steady_seconds(self, tpot: float) -> float:
         """A shorter run would let queues and batches hide an overload."""
-        return max(10 * self.objectives.ttft, 3 * self._mean_output_tokens * tpot)
+        seconds = sum(each.output_tokens * tpot + each.at * each.is_follow_up for each in self._requests)
+        conversation_seconds = seconds / sum(not each.is_follow_up for each in self._requests)
+        return max(10 * self.objectives.ttft, 2 * conversation_seconds)
 
     def _requests_for(self, engines: int) -> list[Request]:
         """As the workload says. If it is generated and gives no size, enough to keep this many engines steady."""
@@ -207,7 +211,7 @@ class _Search:
             return self._requests
         rate = engines / (self._prefill_seconds + self._decode_seconds)
         fewest, most = _GENERATED_REQUESTS
-        count = min(max(round(1.5 * rate * self._steady_seconds(self.objectives.tpot)), fewest), most)
+        count = min(max(round(2 * rate * self._steady_seconds(self.objectives.tpot)), fewest), most)
         return _requests(self.workload.changed(requests=count))
 
     def _try(self, engines: int, prefill: int) -> Candidate:
@@ -226,9 +230,15 @@ class _Search:
         handoff_share = 1 - found.run.served_whole.total() / len(requests) if candidate.prefill else 0
         tpot = found.summary.tpot_seconds.p50 if found.summary.tpot_seconds else 0
         too_brief = len(requests) / found.rate < self._steady_seconds(tpot)
-        return Candidate(
-            self.profile, candidate.prefill, candidate.decode, found.rate, found.summary, handoff_share, too_brief
-        )
+        rate = min(found.rate, _served_rate(found.run)) if too_brief else found.rate
+        return replace(candidate, rate=rate, summary=found.summary, handoff_share=handoff_share, too_brief=too_brief)
+
+
+def _served_rate(run: Run) -> float:
+    """Requests finished per second. Those of a brief run may arrive far faster than they are served."""
+    ends = sorted(record.finished_at or 0 for record in run.records)
+    last = len(ends) * 9 // 10  # the slowest tenth would count time in which the pool is nearly idle
+    return (last + 1) / ends[last]
 
 
 def _requests(workload: Workload) -> list[Request]:

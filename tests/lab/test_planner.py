@@ -82,3 +82,10 @@ def test_a_plan_that_cannot_be_made_says_why(args, message):
 
     assert result.exit_code != 0
     assert message in result.stderr
+
+
+def test_a_workload_too_short_to_fill_the_pool_is_not_credited_with_an_endless_rate():
+    found = plan("--gpus 2 --topology Aggregated --workload chat --requests 60")
+
+    assert found["best"]["capacityPerSecond"] < 10
+    assert "too short" in found["warnings"][0]
