@@ -1,0 +1,85 @@
+"""`baton doctor` and `baton status` on a cluster."""
+
+import json
+import os
+
+import pytest
+
+from e2e.cluster.kube import OPERATOR_NAMESPACE, kubectl, wait_for
+from e2e.cluster.pools import MODEL, Pool, is_ready, simulated
+from e2e.cluster.traffic import SteadyLoad
+from e2e.cluster.workstation import baton, doctor, unpassed
+
+pytestmark = pytest.mark.timeout(600)
+
+WORKSTATION_GROUP = 54321
+
+
+@pytest.fixture(scope="module")
+def namespace(module_namespace):
+    """It holds the pools `well` and `ill`."""
+    module_namespace.kubectl("create", "secret", "generic", "engines", "--from-literal=key=s3cret")
+    well = simulated(router={"engineKeySecret": {"name": "engines", "key": "key"}})
+    nowhere = {"podTemplate": {"spec": {"nodeSelector": {"baton.test/node": "none"}}}}
+    ill = simulated(prefill=nowhere, decode={"tensorParallel": 2, "sharedMemory": "64Mi"})
+    pools = Pool.create(module_namespace, "well", well), Pool.create(module_namespace, "ill", ill)
+    pools[0].settle()
+    wait_for(lambda: sum(map(is_ready, pools[1].pods("decode,router").values())) == 2, "the ill pool's other pods")
+    return module_namespace
+
+
+def test_a_healthy_pool_passes_with_no_route_to_its_pods(namespace, node):
+    with (
+        SteadyLoad(namespace.url("well"), MODEL, streams=1),
+        node.firewall(f"OUTPUT ! --out-interface lo --match owner --gid-owner {WORKSTATION_GROUP} --jump REJECT"),
+    ):
+        checks = doctor(namespace, "well", group=WORKSTATION_GROUP)
+        status = baton("status", namespace, "pdpool/well", "--interval=0.1", group=WORKSTATION_GROUP)
+    assert list(unpassed(checks)) == ["transfer speed"], checks
+    assert {"CRD", "operator", "RBAC", "pods", "side channel", "transfer", "/dev/shm"} < checks.keys()
+
+    prefill, decode = status["engines"]
+    assert (prefill["name"], decode["name"], status["exit"]) == ("well-prefill-0", "well-decode-0", 0)
+    assert decode["revision"] == namespace.get("pdpool", "well")["status"]["revision"]
+    assert decode["transfer_bytes"] > 0
+
+
+def test_a_prefill_engine_that_answers_health_behind_a_blocked_side_channel_is_named(namespace, node):
+    address = namespace.get("pod", "well-prefill-0")["status"]["podIP"]
+    with node.firewall(f"FORWARD --destination {address} --protocol tcp --dport 5600 --jump DROP"):
+        checks = doctor(namespace, "well")
+    cause = f"failed: well-prefill-0: answers /health, but its side channel at {address}:5600 is unreachable"
+    assert checks["side channel"].startswith(cause)
+    assert checks["engines"].startswith("passed") and checks["transfer"].startswith("not checked")
+
+
+def test_an_unschedulable_pod_a_small_shm_and_a_missing_right_are_named(namespace):
+    role = f"clusterrole/baton:{OPERATOR_NAMESPACE}"
+    rules = json.loads(kubectl("get", role, "--output=json"))["rules"]
+
+    def grant(granted):
+        kubectl("patch", role, "--field-manager=helm", "--type=merge", "--patch", json.dumps({"rules": granted}))
+
+    grant([rule for rule in rules if rule["resources"] != ["pods/log"]])
+    try:
+        checks = doctor(namespace, "ill")
+    finally:
+        grant(rules)
+    assert checks["RBAC"] == "failed: get pods/log: denied to the operator"
+    assert checks["pods"].startswith("failed: ill-prefill-0: is Pending") and "selector" in checks["pods"]
+    assert checks["/dev/shm"].startswith("failed: ill-decode-0: 64 MiB is too little")
+
+
+def test_a_user_who_may_only_look_is_told_what_was_not_checked(namespace, tmp_path):
+    namespace.kubectl("create", "serviceaccount", "viewer")
+    namespace.kubectl("create", "role", "viewer", "--verb=get,list", "--resource=pods,inferencepools.baton.dev")
+    namespace.kubectl("create", "rolebinding", "viewer", "--role=viewer", f"--serviceaccount={namespace.name}:viewer")
+    user = f"--as=system:serviceaccount:{namespace.name}:viewer"
+    wait_for(lambda: namespace.kubectl("auth", "can-i", "--list", user).count("inferencepools"), "the role to hold")
+    config = json.loads(kubectl("config", "view", "--minify", "--flatten", "--output=json"))
+    config["users"][0]["user"] = {"token": namespace.kubectl("create", "token", "viewer").strip()}
+    (tmp_path / "config").write_text(json.dumps(config))
+
+    checks = doctor(namespace, "well", env=os.environ | {"KUBECONFIG": str(tmp_path / "config")})
+    assert [check for check, text in checks.items() if not text.startswith("not checked")] == ["CRD"], checks
+    assert "pods/portforward" in checks["transfer"]
