@@ -19,7 +19,6 @@ from baton_lab.simulator import Capacity, capacity
 from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
-_CONDITIONAL = ("sticky", "kv-cost", "load")  # the baselines for which `disaggregate: auto` differs from `always`
 _TOLERANCE = 0.015
 
 
@@ -37,29 +36,37 @@ def rows(scenario: Scenario) -> Iterator[tuple[str, tuple[str, ...], bool, int]]
 
 
 def measure(
-    scenario: Scenario, traces: Path, half: int, policies: tuple[str, ...], aggregated: bool, routers: int
+    scenario: Scenario,
+    traces: Path,
+    half: int,
+    policies: tuple[str, ...],
+    aggregated: bool,
+    routers: int,
+    guess: float | None,
 ) -> dict[str, Any]:
-    """The best policy at its best split, which is found by moving engines between the roles while that helps."""
-    requests, profile = scenario.requests(traces, half), load_profile(scenario.profile)
-    gc.freeze()  # the collector would otherwise walk the trace again and again
-    best: Capacity | None = None
-    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else scenario.likely_prefill}
+    """The best policy at its best split, which is found by moving engines between the roles while that helps.
 
-    def improves(policy: str, prefill: int, mode: str = "auto") -> bool:
+    A baseline is tried with and without its conditional disaggregation, where that can make a difference.
+    """
+    requests, profile = scenario.requests(traces, half), load_profile(scenario.profile)
+    best: Capacity | None = None
+    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else scenario.likely_prefill[policies == ("latency",)]}
+
+    def improves(policy: str, prefill: int, mode: str) -> bool:
         nonlocal best, row
         pool = scenario.pool(prefill, policy=policy, disaggregate=mode, replicas=routers)
         at_least = best.rate * (1 + _TOLERANCE) if best else None
-        if found := capacity(pool, requests, profile, at_least=at_least, tolerance=_TOLERANCE):
+        if found := capacity(pool, requests, profile, at_least=at_least, guess=guess, tolerance=_TOLERANCE):
             best, row = found, {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
         return bool(found)
 
+    shares_prefixes = any(request.parts for request in requests)
     for policy in policies:
-        improves(policy, start := row["prefill"])
-        if not aggregated:
-            for direction in (range(start + 1, ENGINES), range(start - 1, 0, -1)):
-                all(improves(policy, prefill) or not best for prefill in direction)
-            if policy in _CONDITIONAL:
-                improves(policy, row["prefill"], "always")
+        differs = not aggregated and (policy == "load" or (policy in ("sticky", "kv-cost") and shares_prefixes))
+        for mode in ("auto", "always") if differs else ("auto",):
+            improves(policy, start := row["prefill"], mode)
+            for direction in () if aggregated else (range(start + 1, ENGINES), range(start - 1, 0, -1)):
+                all(improves(policy, prefill, mode) or not best for prefill in direction)
     return row
 
 
@@ -90,12 +97,14 @@ def _read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
 @click.option("--redo", is_flag=True, help="Measure rows again although they are kept.")
 @click.option("--first-half", is_flag=True, help="Use the halves that are for tuning, and keep nothing.")
 def main(traces: Path, names: tuple[str, ...], prefixes: tuple[str, ...], redo: bool, first_half: bool) -> None:
+    gc.set_threshold(200_000)  # the collector would otherwise walk the trace again and again
     for scenario in [each for each in SCENARIOS if not names or each.name in names]:
         for name, policies, aggregated, routers in rows(scenario):
             kept = name in _read(RESULTS).get(scenario.name, {}) and not (redo or first_half)
             if kept or not name.startswith(prefixes or ""):
                 continue
-            row = measure(scenario, traces, 0 if first_half else 1, policies, aggregated, routers)
+            guess = max((row["rate"] for row in _read(RESULTS).get(scenario.name, {}).values()), default=None)
+            row = measure(scenario, traces, 0 if first_half else 1, policies, aggregated, routers, guess)
             click.echo(f"{scenario.name}, {name}: {row}", err=True)
             if not first_half:
                 results = _read(RESULTS)

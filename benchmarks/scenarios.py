@@ -16,6 +16,7 @@ _AZURE_CONVERSATION = "AzureLLMInferenceTrace_conv.csv*"
 _AZURE_CODE = "AzureLLMInferenceTrace_code.csv*"
 _H200, _70B = "h200-llama-8b", "h100-llama-70b"
 _AGENT_REQUESTS = 6000
+_CHECK_REQUESTS = 2000
 
 
 class Scenario(NamedTuple):
@@ -25,7 +26,7 @@ class Scenario(NamedTuple):
     profile: str
     ttft: str
     tpot: str
-    likely_prefill: int  # where the search for the best split begins
+    likely_prefill: tuple[int, int]  # where the search for the best split begins: for baselines, and for `latency`
 
     @property
     def in_full(self) -> bool:
@@ -34,6 +35,10 @@ class Scenario(NamedTuple):
 
     def requests(self, traces: Path, half: int) -> list[Request]:
         """The first (0) or second (1) half of the trace's time. Generated traffic has a seed for each."""
+        requests = self._half(traces, half)
+        return requests if self.in_full else requests[:_CHECK_REQUESTS]
+
+    def _half(self, traces: Path, half: int) -> list[Request]:
         if self.trace is None:
             return Workload(preset="agent", requests=_AGENT_REQUESTS, seed=half).build()
         if not (path := next(traces.glob(self.trace), None)):
@@ -55,12 +60,12 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = (
-    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", 5),
-    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", 4),
-    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", 7),
-    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", 4),
-    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", 5),
-    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", 4),
-    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", 7),
-    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", 4),
+    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", (5, 4)),
+    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", (5, 4)),
+    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", (6, 6)),
+    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", (5, 1)),
+    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", (5, 4)),
+    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", (4, 4)),
+    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", (6, 6)),
+    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", (5, 1)),
 )

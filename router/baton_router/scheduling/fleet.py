@@ -29,6 +29,11 @@ class Fleet:
         for engine in self.usable["prefill"]:
             self._prefill_by_revision.setdefault(engine.revision, []).append(engine)
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether other routers use the engines. A few unknown requests may be ours, caught as they ended."""
+        return self.foreign_share > 0.1
+
     def avoid_pair(self, source: Engine, target: Engine, until: float) -> None:
         self._failing_until[source, target] = until
 

@@ -8,6 +8,7 @@ from baton_router.scheduling.ledger import Engine, Job
 from baton_router.scheduling.speeds import Speeds
 
 KV_LIMIT = 0.95  # the rest is for running replies to grow into
+UNKNOWN_PROMPT = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
 SHORT_REPLY = 0.15  # stalls are spread over a reply of this share of the mean length
 
 
@@ -21,11 +22,16 @@ class Pace(NamedTuple):
 
 class Forecast:
     def __init__(self, speeds: Speeds, objectives: Objectives) -> None:
-        self._speeds, self._tpot = speeds, objectives.tpot
+        self._speeds, self._tpot, self._ttft = speeds, objectives.tpot, objectives.ttft
 
     def foreign_seconds(self, engine: Engine) -> float:
         """A guess at how long a prefill engine needs for other routers' prompts."""
-        return self._speeds.prefill_seconds(max(0, engine.unseen_tokens)) if engine.unseen_requests else 0
+        if not engine.unseen_requests:
+            return 0
+        # A scrape shows the tokens of a prompt that is being read, but only the number of those that wait.
+        running = self._speeds.prefill_seconds(max(0, engine.unseen_tokens))
+        unknown = UNKNOWN_PROMPT * self._ttft
+        return running + unknown * max(0, engine.unseen_requests - (running > unknown / 20))
 
     @staticmethod
     def has_room(engine: Engine, tokens: float) -> bool:

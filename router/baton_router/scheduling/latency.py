@@ -27,17 +27,17 @@ BATCH = 0.2  # the backlog, likewise, up to which short prompts are added
 FIRM = 0.05  # how long, likewise, a job sticks to its choice of a busy engine
 
 # One pass looks at only so many jobs that stay, so that a long queue costs no more than a short one.
-_PRICED = 3
-_SEEN = 64
+_PRICED = 2
+_SEEN = 48
 _TICK_SECONDS = 0.001
 
 
 class _Opening(NamedTuple):
     longest_seconds: float  # the longest prefill that some engine would begin now
-    for_any: bool  # an engine whose role it is to read prompts is about to be free
+    is_free: bool  # an engine whose role it is to read prompts is about to be free
 
 
-_ANY = _Opening(math.inf, True)
+_UNKNOWN = _Opening(math.inf, False)  # for a lone job, looking costs as much as pricing
 
 
 class Latency(Policy):
@@ -53,34 +53,33 @@ class Latency(Policy):
         self.wake_at = self.blocked = None
         market = Market(self, self._forecast, now, {})
         opening: _Opening | None = None
-        index = priced = 0
-        while (job := self._next(queue, index, now)) and index < _SEEN:
-            opening = opening or (self._opening(market) if len(queue.ordered) > 1 else _ANY)
-            if job.awaits and now < job.awaits.until and self._delay_seconds(*job.awaits[:2], now) > 0:
-                self._hold(job.awaits, market)
-            elif job.prefill_seconds > opening.longest_seconds and job.streamed and not job.whole:
-                pass
-            elif priced == _PRICED:
-                if opening.for_any:
+        index = priced = homeless = 0
+        while (job := self._next(queue, index, now)) and index - homeless < _SEEN:
+            opening = opening or (self._opening(market) if len(queue.ordered) > 1 else _UNKNOWN)
+            if (job.awaits and now < job.awaits.until and self._holds(job, job.awaits, market)) or (
+                job.prefill_seconds > opening.longest_seconds and job.streamed and not job.whole
+            ):
+                index += 1
+                continue
+            if priced == _PRICED:
+                if opening.is_free:
                     self._wake(now)
                 return
-            elif not (plan := market.plan(job, queue.prefill_seconds - job.prefill_seconds)):
+            if not (plan := market.plan(job, queue.prefill_seconds - job.prefill_seconds)):
                 if job.revision is None and not job.avoid:
                     self.blocked = job  # smaller jobs would take the room that it waits for
                     return
+                index, homeless = index + 1, homeless + 1
+                continue
+            # A job that turns down a free engine has its reasons, and need not be asked again for a while.
+            wish = Wish(plan.reader, plan.prefill_seconds, now + FIRM * self.objectives.ttft * opening.is_free)
             # Nothing would tell that the prompt of a silent job had been read, so it never waits on a prediction.
-            elif is_silent(job, plan.placement) or self._delay_seconds(plan.reader, plan.prefill_seconds, now) <= 0:
+            if not is_silent(job, plan.placement) and self._holds(job, wish, market):
+                job.awaits, index, priced = wish, index + 1, priced + 1
+            else:
                 yield job, plan.placement
                 self._forecast.note_prefill(plan.reader, job, now)
                 opening = None
-                continue
-            else:
-                # A job that turns down a free engine wants its prefix, and need not be asked again for a while.
-                firm_seconds = FIRM * self.objectives.ttft if opening.for_any and opening is not _ANY else 0
-                job.awaits = Wish(plan.reader, plan.prefill_seconds, now + firm_seconds)
-                self._hold(job.awaits, market)
-                priced += 1
-            index += 1
 
     def place(self, job: Job, now: float) -> Placement | None:
         plan = Market(self, self._forecast, now, {}).plan(job, 0)
@@ -140,9 +139,18 @@ class Latency(Policy):
                 longest = max(longest, spare)
         return _Opening(longest, False)
 
-    def _hold(self, wish: Wish, market: Market) -> None:
-        market.promised[wish.engine] = market.promised.get(wish.engine, 0) + wish.prefill_seconds
-        self._wake(market.now + self._delay_seconds(wish.engine, wish.prefill_seconds, market.now))
+    def _holds(self, job: Job, wish: Wish, market: Market) -> bool:
+        """Whether the job should still wait for this engine. If so, jobs further back are told that it comes first."""
+        engine, seconds, now = wish.engine, wish.prefill_seconds, market.now
+        if not engine.usable:
+            return False
+        if (delay := self._delay_seconds(engine, seconds, now)) > 0:
+            market.promised[engine] = market.promised.get(engine, 0) + seconds
+            self._wake(now + delay)
+            return True
+        # A late job steps back for other routers' jobs as well. The next scrape shows whether they have gone.
+        shared = engine.role == "prefill" and engine.unseen_requests > 0 and self.fleet.is_shared
+        return shared and job.deadlines_missed > 0 and now < self.rank(job, now)
 
     def _wake(self, at: float) -> None:
         if self.wake_at is None or at + _TICK_SECONDS < self.wake_at:

@@ -24,7 +24,7 @@ REPLY = 0.15  # the weight of the time that the reply takes
 HEADROOM = 0.85  # the share of the TPOT objective to aim for, since an engine's batch grows after it slows down
 BREACH = 2.0  # the price of passing that, in TTFT objectives
 REMOTE = 0.25  # the price, in TTFT objectives, of a decode engine other than a sidecar's own
-HOME = 0.8  # the discount on prefill at a conversation's home, if all other traffic were other routers'
+HOME = 0.5  # the discount on prefill at a conversation's home, if all other traffic were other routers'
 
 _SHORTLIST = 8  # a role with more engines has only some of them priced
 FREE_AT = attrgetter("prefill_ends_at")
@@ -63,7 +63,7 @@ class Market:
         policy, fleet, mode = self.policy, self.policy.fleet, self.policy.settings.disaggregate
         self.homes = ()
         match, decoders = policy.prefixes.match(job), fleet.decoders(job)
-        if fleet.foreign_share > 0.1 and job.blocks:
+        if fleet.is_shared and job.blocks:
             self.homes = [engine for engines in fleet.usable.values() if (engine := home(job, match, engines))]
         offers = self._with_room(job, match, self.shortlist(decoders, match))
         if not offers and len(decoders) > _SHORTLIST:
@@ -88,7 +88,9 @@ class Market:
             split_price = (
                 reader.price + best.price - AFFINITY * self._likely(best.engine, best.prefill_seconds) + handoff
             )
-            crowding = PRESSURE * queued_seconds / len(prefillers) / policy.objectives.ttft
+            # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
+            sooner = local.wait_seconds <= reader.wait_seconds
+            crowding = PRESSURE * queued_seconds / len(prefillers) / policy.objectives.ttft if sooner else 0
             if local.whole_price < split_price + WORK * reader.prefill_seconds * crowding:
                 reason = SHORT if local.whole_price < split_price - reader.wait_seconds else LENT
                 return Plan(Placement(None, local.engine, reason), local.engine, local.prefill_seconds)
@@ -98,14 +100,17 @@ class Market:
         speeds, objectives = self.policy.speeds, self.policy.objectives
         backlog = engine.backlog_seconds(self.now)
         wait = backlog + self.promised.get(engine, 0)
-        prefill = speeds.prefill_seconds(job.tokens, match.on(engine))
+        cached = match.on(engine)
+        prefill = speeds.prefill_seconds(job.tokens, cached)
         pace = self.forecast.pace(engine, job.tokens, prefill, self.now)
         serving = REPLY * self._output_tokens(job) * pace.stalled
         serving += BREACH * objectives.ttft * max(0, pace.stalled / objectives.tpot - HEADROOM)
         if engine.local:
             serving -= REMOTE * objectives.ttft
         work = self._likely(engine, prefill)
-        whole = serving + wait + WORK * work * (1 + STALL * min(1, pace.with_prompt / objectives.tpot))
+        # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
+        stall = STALL * min(1, pace.with_prompt / objectives.tpot) * (1 - cached / job.tokens)
+        whole = serving + wait + WORK * work * (1 + stall)
         return Offer(engine, wait, prefill, serving + backlog + AFFINITY * work, whole, pace)
 
     def prefill_offer(self, job: Job, match: Match, engine: Engine) -> Offer:
