@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 cluster=e2e/cluster/cluster.sh
+[[ -x .venv/bin/pytest ]] || scripts/setup
 PATH=$PWD/.venv/bin:$PATH
 pytest=(pytest --override-ini testpaths=e2e/cluster "$@")
 
@@ -24,6 +25,7 @@ TEXT
 fi
 
 $cluster install
+e2e/engines/install.sh >/dev/null # pods mount it to run real vLLM
 exec 9>"${TEST_CLUSTER_DIR:-/var/tmp/test-cluster}/run.lock"
 flock 9 # runs take turns
 $cluster down
