@@ -1,7 +1,8 @@
-"""Estimates what a load will be by the time a new engine is ready.
+"""Estimates what a load will be by the time a decision takes effect.
 
 A long average is steady but late, and a short one is prompt but noisy. So the long one stands unless shorter ones
-differ from it by more than chance explains.
+differ from it by more than chance explains. A trend is a change in three successive spans: a jump shows in two at
+most, so it is not taken for one.
 """
 
 import math
@@ -25,22 +26,32 @@ class Forecast(NamedTuple):
     falling: bool = False
 
 
-def forecast(periods: Sequence[Period], measure: Measure, lead_periods: float) -> Forecast:
-    """A trend is a change in three successive spans. A jump shows in two at most, so it is not taken for one."""
+def forecast(periods: Sequence[Period], measure: Measure, startup_periods: float, window_periods: float) -> Forecast:
+    """A rise is carried on until a new engine would be ready, and a fall until a surplus one would go."""
     recent = max(measure(span) / _noise(span) for span in (periods[-RECENT_PERIODS:], periods[-STEADY_PERIODS // 2 :]))
     level = max(measure(periods[-STEADY_PERIODS:]), recent)
+
     # Each change is measured over about as long as it is carried on, or its noise would be multiplied.
-    length = min(max(round(lead_periods), STEADY_PERIODS // 4), KEPT_PERIODS // 4)
-    if len(periods) < 4 * length:
-        return Forecast(level, level)
-    levels = [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)]
-    rises = [later - earlier for earlier, later in pairwise(levels)]
-    if min(rises) > 0:
-        return Forecast(level, max(level, levels[-1] + min(rises) * (0.5 + min(lead_periods / length, 1.5))))
-    if max(rises) < 0 and levels[0] > levels[-1] * _noise(periods[-length:]) ** 2:
-        level = max(min(level, levels[-1] + (levels[-1] - levels[0]) / 6), recent)  # half a span on, which is now
-        return Forecast(level, level, falling=True)
+    length = min(max(round(startup_periods), STEADY_PERIODS // 4), KEPT_PERIODS // 4)
+    if (levels := _levels(periods, measure, length)) and (rise := min(b - a for a, b in pairwise(levels))) > 0:
+        return Forecast(level, max(level, levels[-1] + rise * (0.5 + min(startup_periods / length, 1.5))))
+
+    # There is no hurry over a fall, so it is measured over longer spans and must be beyond chance.
+    levels = _levels(periods, measure, STEADY_PERIODS)
+    if (
+        levels
+        and all(a > b for a, b in pairwise(levels))
+        and levels[0] > levels[-1] * _noise(periods[-STEADY_PERIODS:]) ** 2
+    ):
+        fall = (levels[0] - levels[-1]) / 3
+        now = max(levels[-1] - fall / 2, recent)
+        return Forecast(now, max(now - fall * min(window_periods / STEADY_PERIODS, 0.5), 0), falling=True)
     return Forecast(level, level)
+
+
+def _levels(periods: Sequence[Period], measure: Measure, length: int) -> list[float]:
+    """The load in each of the last four spans of this length, or nothing if the history is too short."""
+    return [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)] if len(periods) >= 4 * length else []
 
 
 def _noise(periods: Sequence[Period]) -> float:

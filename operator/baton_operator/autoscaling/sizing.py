@@ -56,7 +56,8 @@ class DemandPolicy:
             load *= min(factor, _MOST_HIDDEN)
             reason += ", and requests have lately queued at such a load"
         engines = load - lent + backlog
-        kept = math.ceil(engines if falling else engines / _SHRINK_BELOW)
+        # Lent time comes and goes with the decode load, so only a clear fall may lean on it to remove an engine.
+        kept = math.ceil(engines if falling else (load + backlog) / _SHRINK_BELOW)
         replicas = max(math.ceil(engines), min(situation.wanted[role], kept))
         return Need(
             replicas, load - lent, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines"
@@ -131,7 +132,8 @@ def _stuck_seconds(situation: Situation, role: Role) -> float:
 
 
 def _forecast(situation: Situation, role: Role, measure: Measure) -> Forecast:
-    return forecast(situation.periods, measure, situation.startup_seconds[role] / situation.settings.interval + 1)
+    interval, window = situation.settings.interval, situation.settings.scale_down_window
+    return forecast(situation.periods, measure, situation.startup_seconds[role] / interval + 1, window / interval)
 
 
 def _trend(situation: Situation, role: Role, load: Forecast) -> str:

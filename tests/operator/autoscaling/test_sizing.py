@@ -38,7 +38,7 @@ def test_a_falling_load_is_followed_down():
     world = World(prefill={"replicas": 21})
     for step in range(120):
         world.run(10, rate=100 - step / 2, output_tokens=1)
-    assert world.size[0] in (10, 11)  # 8.1 engines are busy now, and 9.3 were when the window began
+    assert world.size[0] == 9  # 8.1 engines are busy
 
 
 def test_an_objective_that_no_size_can_meet_does_not_run_to_the_maximum():
