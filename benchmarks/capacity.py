@@ -16,6 +16,7 @@ import click
 
 from baton_core.timing import load_profile
 from baton_lab.simulator import Capacity, capacity
+from benchmarks.capacity_report import write_report
 from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
@@ -111,6 +112,7 @@ def main(traces: Path, names: tuple[str, ...], prefixes: tuple[str, ...], redo: 
                 results.setdefault(scenario.name, {})[name] = row
                 RESULTS.parent.mkdir(exist_ok=True)
                 RESULTS.write_text(json.dumps({"formatVersion": 1, "scenarios": results}, indent=1) + "\n")
+    write_report(_read(RESULTS))
 
 
 if __name__ == "__main__":

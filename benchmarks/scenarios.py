@@ -15,7 +15,8 @@ _MOONCAKE = "*conversation_trace.jsonl*"
 _AZURE_CONVERSATION = "AzureLLMInferenceTrace_conv.csv*"
 _AZURE_CODE = "AzureLLMInferenceTrace_code.csv*"
 _H200, _70B = "h200-llama-8b", "h100-llama-70b"
-_AGENT_REQUESTS = 6000
+# Shorter conversations than the preset's, so that new ones keep arriving for twice as long as one lasts.
+_AGENTS = Workload().changed(preset="agent", turns="3-9", output_tokens="50-200", pause="500ms", requests=6000)
 _CHECK_REQUESTS = 2000
 
 
@@ -40,7 +41,7 @@ class Scenario(NamedTuple):
 
     def _half(self, traces: Path, half: int) -> list[Request]:
         if self.trace is None:
-            return Workload(preset="agent", requests=_AGENT_REQUESTS, seed=half).build()
+            return _AGENTS.changed(seed=half).build()
         if not (path := next(traces.glob(self.trace), None)):
             raise click.ClickException(f"{traces} has no file like {self.trace}; docs/scheduling.md says where it is")
         requests = load_trace(path)

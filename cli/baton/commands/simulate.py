@@ -52,14 +52,15 @@ def command(
     from baton_core.scheduling import Scheduling
     from baton_core.schema import parse_duration
     from baton_core.timing import DEFAULT_PROFILE, load_profile
-    from baton_lab.timeline import check_plot_path, plot_timeline
 
     try:
         startup_seconds = None if startup is None else parse_duration(startup)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--startup") from None
     if plot:
-        check_plot_path(plot)
+        from baton_lab import timeline  # matplotlib takes a second to load
+
+        timeline.check_plot_path(plot)
     pool = load_pool(file)
     router = pool.spec.router
     if policy:
@@ -71,4 +72,4 @@ def command(
     outcome = experiment.find_capacity() if find_capacity else experiment.play(startup_seconds)
     print_outcome(outcome, as_json)
     if plot:
-        plot_timeline(outcome.run, objectives, plot)
+        timeline.plot_timeline(outcome.run, objectives, plot)

@@ -13,6 +13,7 @@ from baton_lab.simulator.simulation import simulate
 from baton_lab.workloads import Request, at_rate
 
 _WIDEST_RATIO = 200  # how far from its first guess the search goes
+_LEAST_SERVED = 0.6  # below this share of the offered rate, most of a run comes after its last arrival
 
 
 class Capacity(NamedTuple):
@@ -75,6 +76,11 @@ def capacity(
             best = found
         else:
             high = middle
+    if best.summary.requests_per_second < _LEAST_SERVED * best.rate:
+        best.run.warnings.append(
+            f"The run served only {best.summary.requests_per_second:.3g} requests/s on average, so it is too short to "
+            "show that the pool can keep up this rate. Give it more requests."
+        )
     return best
 
 

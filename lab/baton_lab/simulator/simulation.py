@@ -13,8 +13,9 @@ from baton_core.timing import Profile
 from baton_lab.engine import model
 from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
+from baton_lab.simulator.journey import Journey
 from baton_lab.simulator.outcome import SimulatedRun
-from baton_lab.simulator.router import Journey, Router
+from baton_lab.simulator.router import Router
 from baton_lab.simulator.servers import EngineView, Server, Servers
 from baton_lab.workloads import BLOCK_TOKENS, Arrivals, Request
 from baton_router.scheduling import Job

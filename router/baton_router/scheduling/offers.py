@@ -78,16 +78,19 @@ class Market:
             if reason not in (NO_PREFILL, FAILING_PAIR) or not fleet.usable["prefill"]:
                 best = _cheapest_whole(offers)
             return Plan(Placement(None, best.engine, reason), best.engine, best.prefill_seconds)
+        return self._split_or_not(job, match, best, offers if free else [], queued_seconds)
 
-        prefillers = fleet.prefillers(job, best.engine)
+    def _split_or_not(self, job: Job, match: Match, best: Offer, others: list[Offer], queued_seconds: float) -> Plan:
+        """Splits the job with `best` to decode it, unless one of the `others` would serve it whole for less."""
+        policy = self.policy
+        prefillers = policy.fleet.prefillers(job, best.engine)
         reader = _cheapest([self.prefill_offer(job, match, engine) for engine in self.shortlist(prefillers, match)])
         # Until one prefill has been timed, nobody can say what is short.
-        if free and policy.speeds.knows_prefill and (able := [offer for offer in offers if self._can_stall(offer)]):
+        if policy.speeds.knows_prefill and (able := [offer for offer in others if self._can_stall(offer)]):
             local = _cheapest_whole(able)
             handoff = max(policy.speeds.overhead_seconds, policy.objectives.tpot / 5)
-            split_price = (
-                reader.price + best.price - AFFINITY * self._likely(best.engine, best.prefill_seconds) + handoff
-            )
+            serving = best.price - AFFINITY * self._likely(best.engine, best.prefill_seconds)
+            split_price = reader.price + handoff + serving
             # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
             sooner = local.wait_seconds <= reader.wait_seconds
             crowding = PRESSURE * queued_seconds / len(prefillers) / policy.objectives.ttft if sooner else 0

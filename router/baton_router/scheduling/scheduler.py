@@ -105,7 +105,8 @@ class Scheduler:
         now = self._clock()
         self._admit(job, now)
         self._meter.arrived(job, now)
-        if len(self._queue) >= self._settings.max_queue:
+        # A retry belongs to a request that has already been let in.
+        if job.arrived_at is None and len(self._queue) >= self._settings.max_queue:
             raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
         self._queue.put(job, self._policy.rank(job, now))
         self._dispatch(now)

@@ -114,7 +114,7 @@ class Speeds:
 
     def ended_prefill(self, engine: Engine, tokens: int, cached_tokens: int, now: float) -> None:
         if not (spell := self._spells.get(engine)):
-            if engine.prefilling:
+            if engine.prefilling and engine.usable:
                 self._spells[engine] = _Spell(now)
             return
         spell.jobs += 1

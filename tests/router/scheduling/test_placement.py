@@ -73,7 +73,9 @@ def test_jobs_wait_for_an_engine_in_a_bounded_queue_ordered_by_priority(policy):
     jobs = [rig.submit(priority=n, on_placed=lambda _, n=n: order.append(n)) for n in (5, -1, 0, 2)]
     with pytest.raises(QueueFull, match="maxQueue"):
         rig.submit()
-    rig.scheduler.finish(jobs[2], False)
+    retry = rig.submit(arrived_at=rig.now - 1)
+    for job in (jobs[2], retry):
+        rig.scheduler.finish(job, False)
 
     rig.add("decode-0", "decode")
     assert (order, rig.scheduler.queued) == ([-1, 2, 5], 0)

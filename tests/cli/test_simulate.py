@@ -1,0 +1,76 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from baton.main import main
+
+POOL = """\
+apiVersion: baton.dev/v1alpha1
+kind: InferencePool
+metadata: {name: demo}
+spec:
+  model: {name: some/model}
+  prefill: {replicas: 1, dataParallel: 2}
+  decode: {replicas: 1}
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(*arguments, pool=POOL):
+        (tmp_path / "pool.yaml").write_text(pool)
+        return CliRunner().invoke(main, ["simulate", str(tmp_path / "pool.yaml"), *map(str, arguments)])
+
+    return run
+
+
+def test_a_trace_gives_tables_of_latency_and_of_each_rank(run, tmp_path):
+    rows = [
+        {"timestamp": n * 500, "input_length": 9000, "output_length": 20, "hash_ids": [*range(18)]} for n in range(9)
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    result = run("--trace", tmp_path / "trace.jsonl")
+
+    assert result.exit_code == 0, result.output
+    for text in ("100.0% met TTFT 3s", "Cache hits", "TPOT", "prefill-0/1", "decode-0", "8 short"):
+        assert text in result.stdout
+    assert "Simulating" in result.stderr
+
+
+def test_json_has_the_flags_values_and_the_capacity(run):
+    result = run("--json", "--capacity", "--policy", "kv-cost", "--ttft", "200ms", "--requests", 60, "--seed", 3)
+    found = json.loads(result.stdout)
+
+    assert (found["formatVersion"], found["policy"], found["seed"]) == (1, "kv-cost", 3)
+    assert found["summary"]["objectives"]["ttft"] == "200ms"
+    assert found["capacityPerSecond"] > 10
+    assert sum(engine["requests"] for engine in found["engines"]) == 120
+
+
+def test_an_autoscaled_pool_shows_its_decisions_and_a_plot(run, tmp_path):
+    load = ["--rate", 10, "--requests", 600, "--input-tokens", 16_000, "--startup", "5s"]
+    result = run(*load, "--json", "--plot", tmp_path / "run.svg", pool=POOL + "  autoscaling: {maxReplicas: 8}\n")
+    found = json.loads(result.stdout)
+
+    assert found["decisions"]
+    assert len(found["engines"]) > 3
+    assert "<svg" in (tmp_path / "run.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--policy", "fastest"], "round-robin"),
+        (["--profile", "nothing"], "h200-llama-8b"),
+        (["--startup", "5"], "--startup"),
+        (["--plot", "run.doc"], ".svg"),
+        (["--capacity", "--concurrency", "2"], "rate"),
+        (["--capacity", "--ttft", "1ms", "--requests", "5"], "at no rate"),
+    ],
+)
+def test_a_mistake_is_named(run, arguments, message):
+    result = run(*arguments)
+
+    assert isinstance(result.exception, SystemExit)
+    assert message in result.stderr
