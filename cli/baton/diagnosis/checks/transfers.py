@@ -183,7 +183,7 @@ async def _wait_for_bytes(seen: Examination, decode: Engine, before: list[float]
 
 async def _explain(seen: Examination, prefill: Engine, decode: Engine, params: handoff.Handoff, cause: str) -> _Fault:
     """vLLM's reply never says why a transfer failed, so try the address that the prefill engine really gave."""
-    address = params["remote_host"], params["remote_port"]
+    address = msgspec.json.decode(params["remote_host"]), msgspec.json.decode(params["remote_port"])
     with contextlib.suppress(BatonError):
         if refusal := (await seen.dial(decode, [address]))[0]:
             return _Fault(prefill.name, unreachable(*address, refusal), UNREACHABLE_FIX)
