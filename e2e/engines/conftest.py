@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: "killed" in item.name)  # so that no other test waits for an engine to restart
     for item in items:
         if item.path.is_relative_to(HERE):
             item.add_marker(pytest.mark.timeout(900))  # the first test waits for the install and the engines

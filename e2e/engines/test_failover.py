@@ -1,4 +1,7 @@
-"""Streams that lose their engine, on real vLLM. The last test kills an engine, which takes a while to return."""
+"""Streams that lose their engine, on real vLLM."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 import pytest
@@ -11,7 +14,9 @@ CASES = {
     "completions": {"prompt": STORY, "logprobs": 0, "stop": ["this never comes"]},
     "characters": {"prompt": PARROTS},
 }
-TOKENS = 64
+TOKENS = 80
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client calls the completions API
 
 
 class Stream:
@@ -49,7 +54,9 @@ class Stream:
 def unbroken(pool):
     pool.wait_ready()
     streams = {case: Stream(pool, case, pool.engines["prefill-0"].url) for case in CASES}
-    return {case: stream.finish() for case, stream in streams.items()}
+    replies = {case: stream.finish() for case, stream in streams.items()}
+    assert len(replies["characters"]["text"]) < TOKENS / 2, "most of its tokens should be parts of a character"
+    return replies
 
 
 def set_drained(pool, name, drained):
@@ -59,7 +66,8 @@ def set_drained(pool, name, drained):
 def start_on_one_engine(pool):
     set_drained(pool, "decode-1", True)
     try:
-        streams = {case: Stream(pool, case) for case in CASES}
+        with ThreadPoolExecutor() as threads:
+            streams = dict(zip(CASES, threads.map(partial(Stream, pool), CASES), strict=True))
     finally:
         set_drained(pool, "decode-1", False)
     for stream in streams.values():
