@@ -77,7 +77,8 @@ def _document(candidate: Candidate) -> dict[str, Any]:
         "prefill": candidate.prefill,
         "decode": candidate.decode,
         "gpus": candidate.gpus,
-        "capacityPerSecond": candidate.rate,
+        "capacityPerSecond": None if candidate.below else candidate.rate,
+        "capacityBelow": candidate.below,
         "handoffShare": candidate.handoff_share,
         "summary": candidate.summary and candidate.summary.model_dump(mode="json"),
     }
@@ -94,7 +95,7 @@ def _table(plan: Plan) -> Table:
     for before, candidate in zip([None, *plan.candidates], plan.candidates, strict=False):
         if several and not (before and before.profile == candidate.profile):
             table.add_row(Text(candidate.profile.name, style="italic"))
-        figures = ["none"]
+        figures = [f"< {candidate.below:,.1f}" if candidate.below else "none"]
         if summary := candidate.summary:
             figures = [
                 f"{candidate.rate:,.1f}",

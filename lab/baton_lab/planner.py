@@ -32,7 +32,8 @@ class Candidate:
     profile: Profile
     prefill: int  # with none, it is aggregated
     decode: int
-    rate: float = 0.0  # requests per second; zero if it meets the objectives at no rate
+    rate: float = 0.0  # requests per second; zero if it meets the objectives at no rate that was tried
+    below: float | None = None  # it failed at this rate, so it had lost and no lower one was tried
     summary: Summary | None = None
     handoff_share: float = 0.0
     too_brief: bool = False  # the run was too short to reach a steady state
@@ -156,10 +157,11 @@ class _Search:
             share = leader.prefill / (leader.prefill + leader.decode)
         best, stride = self._try(engines, min(max(round(share * engines), 1), engines - 1)), max(1, engines // 8)
         while stride >= max(1, engines // 32):
-            neighbours = [count for count in (best.prefill - stride, best.prefill + stride) if 0 < count < engines]
-            better = max((self._try(engines, count) for count in neighbours), key=lambda c: c.rate, default=best)
-            if better.rate > best.rate * (1 + _TOLERANCE / 2):
-                best = better
+            for prefill in (best.prefill - stride, best.prefill + stride):
+                to_beat = best.rate * (1 + _TOLERANCE)
+                if 0 < prefill < engines and (neighbour := self._try(engines, prefill, to_beat)).rate > best.rate:
+                    best = neighbour
+                    break
             else:
                 stride //= 2
         return best
@@ -214,19 +216,27 @@ class _Search:
         count = min(max(round(2 * rate * self._steady_seconds(self.objectives.tpot)), fewest), most)
         return _requests(self.workload.changed(requests=count))
 
-    def _try(self, engines: int, prefill: int) -> Candidate:
+    def _try(self, engines: int, prefill: int, to_beat: float = 0) -> Candidate:
         if (engines, prefill) not in self.tried:
-            self.tried[engines, prefill] = self._simulate(Candidate(self.profile, prefill, engines - prefill))
+            self.tried[engines, prefill] = self._simulate(Candidate(self.profile, prefill, engines - prefill), to_beat)
         return self.tried[engines, prefill]
 
-    def _simulate(self, candidate: Candidate) -> Candidate:
+    def _simulate(self, candidate: Candidate, to_beat: float) -> Candidate:
         self.progress.stage(f"Simulating {candidate} ({self.profile.name})")
         engines = candidate.prefill + candidate.decode
         pool, requests = candidate.pool(self.objectives), self._requests_for(engines)
         guess = engines * self._rate_per_engine() if any(each.rate for each in self.tried.values()) else None
-        found = capacity(pool, requests, self.profile, seed=self.workload.seed, guess=guess, tolerance=_TOLERANCE)
+        found = capacity(
+            pool,
+            requests,
+            self.profile,
+            seed=self.workload.seed,
+            guess=guess,
+            at_least=to_beat or None,
+            tolerance=_TOLERANCE,
+        )
         if not found:
-            return candidate
+            return replace(candidate, below=to_beat or None)
         handoff_share = 1 - found.run.served_whole.total() / len(requests) if candidate.prefill else 0
         tpot = found.summary.tpot_seconds.p50 if found.summary.tpot_seconds else 0
         too_brief = len(requests) / found.rate < self._steady_seconds(tpot)
