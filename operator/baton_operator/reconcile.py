@@ -149,7 +149,7 @@ class Reconciler:
 
     async def _remove_stuck_pods(self, seen: Observation) -> None:
         for pod in seen.pods:
-            if pod.role != names.ROUTER and pod.stuck(seen.now):
+            if pod.stuck(seen.now):
                 await self._cluster.delete(pod.manifest, force=True)
                 self._events.append(
                     Event("Warning", "NodeLost", f"replacing {pod.name}: node {pod.node} does not answer")
