@@ -44,13 +44,20 @@ def test_a_healthy_pool_passes_with_no_route_to_its_pods(namespace, node):
     assert decode["transfer_bytes"] > 0
 
 
-def test_a_prefill_engine_that_answers_health_behind_a_blocked_side_channel_is_named(namespace, node):
-    address = namespace.get("pod", "well-prefill-0")["status"]["podIP"]
+def check_health_and_blocked_side_channel(pool, node):
+    """For a pool of one engine of each role, simulated or real."""
+    assert unpassed(doctor(pool.namespace, pool.name)).keys() <= {"fallbacks", "transfer speed"}
+    name = f"{pool.name}-prefill-0"
+    address = pool.pods()[name]["status"]["podIP"]
     with node.firewall(f"FORWARD --destination {address} --protocol tcp --dport 5600 --jump DROP"):
-        checks = doctor(namespace, "well")
-    cause = f"failed: well-prefill-0: answers /health, but its side channel at {address}:5600 is unreachable"
+        checks = doctor(pool.namespace, pool.name)
+    cause = f"failed: {name}: answers /health, but its side channel at {address}:5600 is unreachable"
     assert checks["side channel"].startswith(cause)
     assert checks["engines"].startswith("passed") and checks["transfer"].startswith("not checked")
+
+
+def test_a_prefill_engine_that_answers_health_behind_a_blocked_side_channel_is_named(namespace, node):
+    check_health_and_blocked_side_channel(Pool(namespace, "well"), node)
 
 
 def test_an_unschedulable_pod_a_small_shm_and_a_missing_right_are_named(namespace):
