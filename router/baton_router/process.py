@@ -22,6 +22,7 @@ from baton_router.config import Config
 from baton_router.dispatch import Dispatcher
 from baton_router.front import Front
 from baton_router.logs import log_to_stderr
+from baton_router.sink import SLOW_CLIENT_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class _Server(uvicorn.Server):
 
 
 class Router:
-    """`load` is called every second, and what it returns takes effect at once."""
+    """`load` is called every second, and a change takes effect when it has been read twice."""
 
     def __init__(self, load: Callable[[], Config]) -> None:
         self._load = load
@@ -58,6 +59,7 @@ class Router:
             client = stack.enter_context(_listen(settings, settings.port, "--port"))
             admin = stack.enter_context(_listen(settings, admin_port, "--admin-port"))
             stack.push_async_callback(self.dispatcher.close)
+            _drop_unread_connections(client)
             self._apply(self._config)
             chores = [asyncio.create_task(chore) for chore in (self.dispatcher.run(), self._reload(), self._discover())]
             stack.push_async_callback(_cancel, chores)
@@ -85,18 +87,19 @@ class Router:
             await watch_pool(settings.pool, self.dispatcher.fleet.replace, settings.pod)
 
     async def _reload(self) -> None:
-        problem = None
+        problem, config = None, self._config
         while True:
             await asyncio.sleep(RELOAD_SECONDS)
             try:
-                config = self._load()
+                previous, config = config, self._load()
                 self._load_certificate(self._config.settings)
             except BatonError as error:
                 if problem != (problem := str(error)):
                     log.error("keeping the settings as they were: %s", problem)
                 continue
             problem = None
-            if config != self._config:
+            # A file that is caught half written may be valid, and lack its engines or its keys.
+            if config == previous != self._config:
                 old, new = self._config.settings, config.settings
                 if fixed := [name for name in _FIXED if getattr(old, name) != getattr(new, name)]:
                     log.warning("a change to %s takes effect when the router restarts", ", ".join(fixed))
@@ -152,6 +155,12 @@ def _listen(settings: RouterSettings, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise BatonError(f"cannot listen on port {port}: {error.strerror}. Choose another with {flag}.") from None
+
+
+def _drop_unread_connections(listener: socket.socket) -> None:
+    """The end of a reply stays in memory until the client takes it, and by then no request is left to time that."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SLOW_CLIENT_SECONDS * 1000))
 
 
 @contextlib.asynccontextmanager

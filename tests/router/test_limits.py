@@ -7,7 +7,7 @@ import pytest
 
 from baton_core.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
-from baton_router import front, sink
+from baton_router import front, process, sink
 from tests.router.harness import body_for, paced, pool_of, until
 
 
@@ -89,6 +89,22 @@ async def test_the_queue_is_bounded_in_length_and_in_time():
         assert all("retry-after" in answer.headers for answer in answers)
 
 
+async def test_a_full_queue_turns_away_new_requests_but_not_a_stream_that_has_lost_its_engine():
+    async def fill_the_queue_and_restart(name):
+        await pool.drain(name)
+        waiting.append(asyncio.create_task(pool.http.post(CHAT, json=body_for(CHAT, max_tokens=1))))
+        await until(lambda: pool.metric("queued_requests"))
+        await pool.kill(name)
+        await until(lambda: pool.metric("failovers_total"))
+        await pool[name].start()
+
+    waiting, body = [], body_for(CHAT, max_tokens=400)
+    async with pool_of(0, 1, engine=paced(), wake_timeout="1m", max_queue=1) as pool:
+        reply = await pool.stream(CHAT, body, after=5, then=fill_the_queue_and_restart)
+        assert (await waiting[0]).status_code == 200
+        assert (reply.error, reply.text) == (None, expected_reply(CHAT, body).text)
+
+
 async def test_a_request_that_finds_no_room_in_time_gets_a_503():
     async with pool_of(engine=paced(0.02, kv_tokens=4000), queue_timeout="300ms") as pool:
         first = asyncio.create_task(pool.stream(CHAT, body_for(CHAT, "one " * 3000, max_tokens=900)))
@@ -139,3 +155,20 @@ async def test_tokens_go_straight_to_the_socket_under_the_pinned_uvicorn(monkeyp
     async with pool_of(engine=paced()) as pool:
         assert (await pool.stream(CHAT, body)).text == expected_reply(CHAT, body).text
     assert len(sends) <= 3
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can limit this")
+async def test_a_client_that_never_reads_a_reply_that_is_not_streamed_is_dropped(monkeypatch):
+    def still_sending():
+        return any(transport.get_write_buffer_size() for transport in transports)
+
+    async def reply(self, status, headers, body):
+        transports.append(sink.uvicorn_cycle(self._send).transport)
+        await send_reply(self, status, headers, body + b" " * 2**25)
+
+    transports, send_reply = [], sink.ClientSink.reply
+    monkeypatch.setattr(sink.ClientSink, "reply", reply)
+    monkeypatch.setattr(process, "SLOW_CLIENT_SECONDS", 1)
+    async with pool_of() as pool, raw_request(pool, json.dumps(body_for(COMPLETIONS)).encode()):
+        await until(still_sending)
+        await until(lambda: not still_sending(), 10)

@@ -131,6 +131,15 @@ async def test_settings_reload_live_and_a_bad_file_changes_nothing(caplog):
         assert "x-baton-prefill" not in (await pool.http.post(CHAT, json=body_for(CHAT))).headers
 
 
+async def test_settings_that_are_caught_half_written_never_take_effect(caplog):
+    caplog.set_level(logging.INFO, "baton_router")
+    async with pool_of(client_keys=[b"key"]) as pool:
+        reads = [replace(pool.config, client_keys=None), pool.config, pool.config]
+        pool.router._load = lambda: reads.pop(0) if reads else pool.config
+        await until(lambda: not reads)
+        assert "reloaded" not in caplog.text
+
+
 async def test_each_request_logs_one_line_without_its_prompt(capsys):
     async with pool_of() as pool:
         await pool.stream(CHAT, body_for(CHAT, "a private matter", max_tokens=7), headers={"x-request-id": "mine"})
