@@ -13,6 +13,7 @@ LEASE_SECONDS = 30.0
 HEARTBEAT_SECONDS = LEASE_SECONDS * 2 / 3
 
 FAILED_ENDINGS = ("error", "abort")  # an engine that shuts down aborts its requests
+FAILED_STATUSES = ("failed", "cancelled")  # the same, on Responses
 
 _PREFILL_ONLY = {"do_remote_decode": True, "do_remote_prefill": False}
 _NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options", "return_token_ids")
@@ -67,11 +68,16 @@ class Reply(msgspec.Struct):
     usage: Usage | None = None
     choices: list[_Ending] = []
     error: Any = None
+    status: Any = None  # of Responses
+    type: Any = None  # of Messages, as is the next
+    stop_reason: Any = None
 
     @property
     def failed(self) -> bool:
-        """An engine can report a failure with status 200."""
-        return bool(self.error) or any(choice.finish_reason in FAILED_ENDINGS for choice in self.choices)
+        """An engine can report a failure with status 200, and each API has its own way."""
+        if self.choices:
+            return any(choice.finish_reason in FAILED_ENDINGS for choice in self.choices)
+        return bool(self.error) or self.status in FAILED_STATUSES or (self.type == "message" and not self.stop_reason)
 
     @property
     def handoff(self) -> Handoff | None:

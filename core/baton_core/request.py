@@ -69,13 +69,23 @@ class Options(msgspec.Struct):
     frequency_penalty: float | None = None
     response_format: _Typed | None = None
     thinking: _Typed | None = None
+    tool_choice: _Typed | None = None
     truncate_prompt_tokens: int | None = None
     truncation: str | None = None
     background: bool | None = None
     previous_response_id: str | None = None
 
 
-_OPTION_NAMES = frozenset(Options.__struct_fields__)
+# On any other route vLLM ignores these, whatever they hold, and so must Baton.
+_ONLY_ON = {
+    "max_completion_tokens": CHAT,
+    **dict.fromkeys(("thinking", "tool_choice"), MESSAGES),
+    **dict.fromkeys(("max_output_tokens", "truncation", "background", "previous_response_id"), RESPONSES),
+}
+_OPTION_NAMES = {
+    path: frozenset(name for name in Options.__struct_fields__ if _ONLY_ON.get(name, path) == path)
+    for path in (*_PROMPT_FIELDS, EMBEDDINGS)
+}
 # Not strict, because vLLM also takes "2" for 2.
 _decode_options = msgspec.json.Decoder(Options, strict=False).decode
 _decode_tools = msgspec.json.Decoder(list[_Typed] | None).decode
@@ -142,7 +152,8 @@ def read_request(path: str, body: bytes) -> Request:
     try:
         fields: Fields = decode_fields(body.removeprefix(codecs.BOM_UTF8))
         _drop_transfer_fields(fields)
-        options = _decode_options(msgspec.json.encode({name: fields[name] for name in _OPTION_NAMES & fields.keys()}))
+        known = {name: fields[name] for name in _OPTION_NAMES[path] & fields.keys()}
+        options = _decode_options(msgspec.json.encode(known))
         names = _PROMPT_FIELDS.get(path)
         prompt = bytes(fields.get(names[-1], b"")) if names else b""
         media = Media() if path == COMPLETIONS else find_media(prompt)
@@ -187,6 +198,9 @@ def _why_whole(path: str, fields: Fields, options: Options, prompt: bytes, media
     # The engine keeps this conversation itself, or runs a tool and generates again with the same handoff.
     if path == RESPONSES and (options.background or options.previous_response_id or _has_builtin_tool(fields)):
         return "stateful"
+    # On Messages the engine parses a named tool's arguments, and fails on the one token of a prefill step.
+    if options.tool_choice and options.tool_choice.type == "tool":
+        return "named-tool"
     return None
 
 

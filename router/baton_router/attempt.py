@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton_core import handoff
-from baton_core.request import Request, without_transfer_fields
+from baton_core.request import EMBEDDINGS, Request, without_transfer_fields
 from baton_router.calls import Call, RejectedError
 from baton_router.dispatch import Dispatcher
 from baton_router.errands import Lease, release
@@ -21,6 +21,7 @@ from baton_router.streams.transcript import DivergedError
 from baton_router.trip import Trip
 
 EXPORT_SECONDS = 10.0  # after this, the target of a move recomputes the KV cache instead
+_BYTES = (b"content-type", b"application/octet-stream")
 
 
 @dataclass(slots=True)
@@ -46,7 +47,7 @@ class Attempt:
     ) -> None:
         """`unjudged` are earlier failures, which count against their engines if this attempt shows the request good."""
         self.job = job
-        self.unjudged = unjudged
+        self.unjudged = list(unjudged)
         self.call: Call | None = None
         self.leaving: Attempt | None = None  # in a move, the attempt whose stream is paused but still open
         self._order, self._resume = order, resume
@@ -86,6 +87,11 @@ class Attempt:
         if order.relay and call.exchange.streamed:
             self._succeed(call, order.relay.usage)
             return True
+        if order.request.path == EMBEDDINGS and _BYTES in call.headers:
+            self._succeed(call, None)
+            layout = [(name, value) for name, value in call.exchange.headers.items() if name == b"metadata"]
+            await order.sink.reply(200, [_BYTES, *layout, *order.engine_headers], call.exchange.body)
+            return True
         reply = await call.read()
         if order.relay and order.relay.started:
             raise await call.failure("error", "did not stream its reply")
@@ -112,7 +118,7 @@ class Attempt:
             return
         if (tokens := self.tokens) != job.generated:
             job.generated = tokens
-            call.heard_at = call.rank.member.progress_at = now
+            call.heard_at = call.rank.member.progress_at[call.rank.index] = now
         replaceable = not (relay and relay.started) or (isinstance(relay, ChunkRelay) and relay.resumable)
         job.movable &= replaceable
         stall_seconds = self._order.dispatcher.settings.stall_timeout
@@ -128,7 +134,7 @@ class Attempt:
         await call.wait()
         reply = await call.read()
         usage = reply.usage or handoff.Usage()
-        call.rank.member.credit()
+        call.rank.member.credit(call.rank.index)
         dispatcher.scheduler.prefilled(self.job, usage.prompt, usage.cached)
         dispatcher.arm()
         if trip.first_token_at is None:
@@ -178,28 +184,30 @@ class Attempt:
         if first:
             order.trip.first_token_at = time.monotonic()
             order.sink.start(self.call.headers + order.engine_headers)
-        self._judge(self.call)
+        self._judge(self.call, finished=False)
         order.dispatcher.scheduler.started(self.job)
         order.dispatcher.arm()
 
     def _succeed(self, call: Call, usage: handoff.Usage | None) -> None:
         order, trip = self._order, self._order.trip
-        self._judge(call)
+        self._judge(call, finished=True)
         trip.conclude(200)
         if usage:
             trip.prompt_tokens, trip.output_tokens = usage.prompt, usage.output
         output_tokens = trip.output_tokens or (order.relay.tokens if order.relay else None)
         order.dispatcher.finish(self.job, True, None if self._resume else trip.prompt_tokens, output_tokens)
 
-    def _judge(self, call: Call) -> None:
-        dispatcher = self._order.dispatcher
-        for failure in self.unjudged:
-            if failure.cause == "transfer" and failure.source:
+    def _judge(self, call: Call, *, finished: bool) -> None:
+        """A first token clears the request of failures at the start, and only its end of those in mid-reply."""
+        dispatcher, failures, self.unjudged = self._order.dispatcher, self.unjudged, []
+        for failure in failures:
+            if failure.cause == "error" and failure.tokens and not finished:
+                self.unjudged.append(failure)
+            elif failure.cause == "transfer" and failure.source:
                 dispatcher.fleet.blame_pair(failure.source, failure.rank)
             elif failure.cause == "error":
                 failure.rank.member.blame()
-        self.unjudged = ()
-        call.rank.member.credit()
+        call.rank.member.credit(call.rank.index)
         if call.source:
             dispatcher.fleet.credit_pair(call.source, call.rank)
             dispatcher.telemetry.count_handoff()

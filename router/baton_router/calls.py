@@ -98,7 +98,7 @@ class Call:
         if exchange.pauses:
             self.heard_at = now
         quiet = now - self.heard_at
-        idle = min(quiet, now - member.progress_at)
+        idle = min(quiet, now - member.progress_at[self.rank.index])
         if (
             idle > stall_seconds
             or (quiet > stall_seconds and flowing and (replaceable or not member.counts_progress))

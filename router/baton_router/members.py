@@ -44,7 +44,7 @@ class Member:
         self.health: Health = "starting"
         self.problem: str | None = None
         self.ranks: dict[int, Rank] = {}
-        self.progress_at = time.monotonic()  # when it was last seen to get any work done
+        self.progress_at: dict[int, float] = {}  # when each rank was last seen to get any work done
         self.counts_progress = False  # whether its metrics would show that
         self._scheduler = scheduler
         self._drained = False
@@ -104,7 +104,7 @@ class Member:
         if status != 200:
             self._set_health("down", f"answers /health with {status}")
         elif not self.counts_progress:
-            self.progress_at = time.monotonic()
+            self.progress_at = dict.fromkeys(self.progress_at, time.monotonic())
         return status == 200
 
     def lose(self, error: UpstreamError) -> None:
@@ -118,9 +118,10 @@ class Member:
         if self._strikes >= _STRIKES:
             self.suspend("keeps failing requests")
 
-    def credit(self) -> None:
+    def credit(self, index: int) -> None:
+        """One of its ranks has served a request."""
         self._strikes = self._suspensions = 0
-        self.progress_at = time.monotonic()
+        self.progress_at[index] = time.monotonic()
 
     def suspend(self, problem: str) -> None:
         """For an engine whose /health cannot be trusted. It is out of use until it has generated a token."""
@@ -149,12 +150,12 @@ class Member:
             self._renew(set(samples) or {0})
         elif not samples.keys() <= self.ranks.keys():
             self._renew(set(samples))
-        if _progress(samples) != _progress(self._samples):
-            self.progress_at = time.monotonic()
+        for index, sample in samples.items():
+            if _progress(sample) != _progress(self._samples.get(index)):
+                self.progress_at[index] = time.monotonic()
+            self._scheduler.observe(self.ranks[index], sample)
         self._samples = samples
         self.counts_progress = any(sample.generated_tokens is not None for sample in samples.values())
-        for index, sample in samples.items():
-            self._scheduler.observe(self.ranks[index], sample)
         return True
 
     def _renew(self, indexes: set[int]) -> None:
@@ -162,6 +163,7 @@ class Member:
         for rank in self.ranks.values():
             self._scheduler.remove(rank)
         server, several = self.server, len(indexes) > 1
+        self.progress_at |= dict.fromkeys(indexes, time.monotonic())
         self.ranks = {
             index: Rank(
                 f"{server.name}.{index}" if several else server.name,
@@ -188,9 +190,12 @@ class Member:
         self._publish()
 
     def _publish(self) -> None:
-        for rank in self.ranks.values():
-            if rank.usable != self.usable:
-                self._scheduler.set_usable(rank, self.usable)
+        """All ranks change before the scheduler hears of one, since it then places whatever is waiting."""
+        changed = [rank for rank in self.ranks.values() if rank.usable != self.usable]
+        for rank in changed:
+            rank.usable = self.usable
+        for rank in changed:
+            self._scheduler.set_usable(rank, self.usable)
 
 
 async def has_died(member: Member) -> bool:
@@ -207,6 +212,6 @@ def _restarted(old: Sample, new: Sample | None) -> bool:
     )
 
 
-def _progress(samples: dict[int, Sample]) -> list[tuple[float | None, ...]]:
+def _progress(sample: Sample | None) -> tuple[float | None, ...]:
     """A long prefill makes no tokens and counts no steps, but it does fill the KV cache."""
-    return [(sample.generated_tokens, sample.steps, sample.kv_usage) for sample in samples.values()]
+    return (sample.generated_tokens, sample.steps, sample.kv_usage) if sample else ()

@@ -167,6 +167,14 @@ async def test_a_long_reply_that_is_not_streamed_is_no_stall():
         assert pool.metric("failovers_total") == 0
 
 
+async def test_a_prefill_that_outlasts_the_stall_deadline_is_neither_retried_nor_stranded():
+    async with pool_of(engine=paced(0.02, max_batched_tokens=32), stall_timeout="1s") as pool:
+        assert (await pool.stream(CHAT, body_for(CHAT, "word " * 3200, max_tokens=2))).done
+        assert pool.metric("prefill_seconds_sum") > 1
+        assert (pool.metric("handoffs_total"), pool.metric("failovers_total")) == (1, 0)
+        await pool.settle()
+
+
 async def test_a_handoff_that_decode_does_not_take_up_in_time_is_never_used(monkeypatch):
     monkeypatch.setattr(calls, "HEARTBEAT_SECONDS", 0.5)
     body = body_for(CHAT, LONG, max_tokens=20)

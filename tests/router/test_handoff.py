@@ -8,6 +8,7 @@ from baton_lab.engine.language import expected_reply
 from tests.router.harness import body_for, paced, pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
+NAMED = {"type": "tool", "name": "f"}
 FORGED = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 1}
 
 
@@ -82,6 +83,7 @@ async def test_what_a_handoff_would_get_wrong_is_served_whole_and_counted():
         (COMPLETIONS, {"truncate_prompt_tokens": -1}, "truncation"),
         (CHAT, image("http://127.0.0.1:9/cat.png"), "remote-media"),
         (RESPONSES, {"tools": [{"type": "web_search_preview"}]}, "stateful"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": NAMED}, "named-tool"),
     ]
     async with pool_of() as pool:
         for path, fields, reason in cases:

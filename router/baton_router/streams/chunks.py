@@ -117,8 +117,11 @@ class ChunkRelay(Relay):
                 before, sent = await detokenize(context), self._text.getvalue()
                 if before is None or not text.startswith(before + sent):
                     return None
-                keep_stop = bool(request.options.include_stop_str_in_output)
-                scanner = StopScanner(request.stops, keep_stop=keep_stop, sent=sent, held=text[len(before + sent) :])
+                keep_stop, held = bool(request.options.include_stop_str_in_output), text[len(before + sent) :]
+                # More than the engine holds back means a special token, which /detokenize shows and a reply does not.
+                if len(held) >= (1 if keep_stop else max(map(len, request.stops))):
+                    return None
+                scanner = StopScanner(request.stops, keep_stop=keep_stop, sent=sent, held=held)
         overlap = [*ids[kept:], *(self._splice.overlap if self._splice else ())] if self._shows_tokens else []
         return Splice(Continuation(self._prompt_ids, ids[:kept]), overlap, scanner, request.options.min_tokens or 0)
 
@@ -155,7 +158,8 @@ class ChunkRelay(Relay):
             self._sink.write(event, self.source)
 
     def finish(self, *, cleanly: bool) -> bool:
-        if self._finished and not self.over and (self._usage_sent or self.resumable or not self._request.wants_usage):
+        complete = self._usage_sent or (self._finished and (self.resumable or not self._request.wants_usage))
+        if complete and not self.over:
             self._end()
         return self.over
 
@@ -203,7 +207,9 @@ class ChunkRelay(Relay):
         prompt_ids = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
         if prompt_ids and self.wants_ids and not self._splice:
             self._prompt_ids = array("I", prompt_ids)
-        self.tokens += len(ids) if ids else bool(text or any(value for name, value in delta.items() if name != "role"))
+        parsed = any(value for name, value in delta.items() if name not in ("role", "content"))
+        self.wants_ids &= not parsed  # some models have a parser without being given one
+        self.tokens += len(ids) if ids else bool(text or parsed)
         if ids:
             self._output_ids.extend(ids)
             self._between_characters = len(ids) == 1 and bool(text)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from baton_core.errors import BatonError
-from baton_core.handoff import Usage
+from baton_core.handoff import FAILED_STATUSES, Usage
 from baton_core.request import TRANSFER_FIELDS
 from baton_router.sink import Sink, Source
 from baton_router.sse import Framer, data_of, event_of
@@ -62,6 +62,9 @@ class Relay:
         response = data.get("response") or {}
         if kind in ("error", "response.failed"):
             raise ReportedError(response.get("error") or data)
+        cut_short = kind == "message_delta" and not data.get("delta", {}).get("stop_reason")
+        if cut_short or response.get("status") in FAILED_STATUSES:
+            raise ReportedError("could not finish the reply")
         if any([response.pop(name, None) for name in TRANSFER_FIELDS]):  # noqa: C419 - every one must go
             event = event_of(data, kind)
         if usage := data.get("usage") or response.get("usage"):

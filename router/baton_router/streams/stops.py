@@ -20,7 +20,7 @@ class StopScanner:
             if searching and (at := window.find(stop, max(known - len(stop) + 1, 0))) >= 0
         ]
         if found:
-            end, at, stop = min(found)
+            end, at, stop = min(found, key=lambda match: match[0])  # of equals, the first in the list
             return window[start : end if self._keep_stop else at], stop
         safe = max(len(window) - self._reach, 0)
         end = len(window) if last or self._keep_stop else max(safe, start)

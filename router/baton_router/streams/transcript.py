@@ -91,7 +91,9 @@ def _fields(choice: Json) -> Iterator[tuple[Strand, Json, str]]:
 
 
 def _as_text(name: str, value: str | list[Any]) -> str:
-    """A list becomes one character per item. Logprobs differ slightly from run to run, so they are only counted."""
+    """A list becomes one character per item. Logprobs differ slightly from run to run, so only their tokens count."""
     if isinstance(value, str):
         return value
-    return "".join(chr(token % sys.maxunicode) for token in value) if name == "token_ids" else "." * len(value)
+    if name not in ("token_ids", "tokens", "content"):
+        return "." * len(value)
+    return "".join(chr(hash(item.get("token") if isinstance(item, dict) else item) % sys.maxunicode) for item in value)
