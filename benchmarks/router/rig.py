@@ -1,5 +1,6 @@
 """Starts a router and its engines as processes, and reads what the router has used."""
 
+import atexit
 import contextlib
 import os
 import resource
@@ -18,6 +19,7 @@ from baton_core.names import Role
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 
 ports = Ports()
+atexit.register(ports.release)
 
 
 @dataclass(frozen=True)

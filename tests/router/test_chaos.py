@@ -1,9 +1,14 @@
-from benchmarks.router import chaos
+import json
+import subprocess
+import sys
+from pathlib import Path
 
 
-async def test_no_request_is_lost_while_engines_are_killed_stalled_drained_and_restarted():
-    outcome = await chaos.run(requests=600, faults=8)
-    assert outcome.clean, outcome
-    assert outcome.requests == 600
-    assert outcome.faults == dict.fromkeys(chaos.FAULTS, 2)
-    assert outcome.failovers
+def test_no_request_is_lost_while_engines_are_killed_stalled_drained_and_restarted():
+    command = [sys.executable, "-m", "benchmarks.router.chaos", "--requests=600", "--faults=8"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    outcome = json.loads(done.stdout)
+    assert (outcome["requests"], outcome["failed"], outcome["wrong"], outcome["blocks_left_held"]) == (600, 0, 0, 0)
+    assert outcome["faults"] == {"kill": 2, "stall": 2, "drain": 2, "restart": 2}
+    assert outcome["failovers"]
