@@ -80,7 +80,7 @@ def _handlers(cluster: Cluster, loops: Loops) -> kopf.OperatorRegistry:
         metadata = body["metadata"]
         pool = metadata["name"] if body.get("kind") == names.KIND else metadata.get("labels", {}).get(names.POOL_LABEL)
         if pool:
-            loops.wake(metadata["namespace"], pool)
+            loops.wake(pool, metadata)
 
     for kind in [names.KIND, *_LABELLED]:
         kopf.on.event(*_resource(kind), id=kind, registry=registry)(wake)

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 from baton_core.names import KIND
 from baton_operator.cluster import ApiError, Cluster
@@ -13,21 +15,24 @@ log = logging.getLogger(__name__)
 GATHER_SECONDS = 0.1  # one change brings a burst of events
 FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 60.0
 
+Changes = asyncio.Queue[tuple[str, str]]  # the UID and version of each object that a watch reported
+
 
 class Loops:
     def __init__(self, cluster: Cluster, installation: Installation) -> None:
         self._cluster = cluster
         self._installation = installation
-        self._running: dict[tuple[str, str], tuple[asyncio.Event, asyncio.Task[None]]] = {}
+        self._running: dict[tuple[str, str], tuple[Changes, asyncio.Task[None]]] = {}
 
-    def start(self, namespace: str, name: str) -> asyncio.Event:
+    def start(self, namespace: str, name: str) -> Changes:
         if (namespace, name) not in self._running:
-            woken = asyncio.Event()
-            self._running[namespace, name] = woken, asyncio.create_task(self._run(namespace, name, woken))
+            changes: Changes = asyncio.Queue()
+            self._running[namespace, name] = changes, asyncio.create_task(self._run(namespace, name, changes))
         return self._running[namespace, name][0]
 
-    def wake(self, namespace: str, name: str) -> None:
-        self.start(namespace, name).set()
+    def wake(self, name: str, changed: Mapping[str, Any]) -> None:
+        """`changed` is the metadata of the pool, or of one of its objects."""
+        self.start(changed["namespace"], name).put_nowait((changed["uid"], changed.get("resourceVersion", "")))
 
     async def stop(self) -> None:
         tasks = [task for _, task in self._running.values()]
@@ -35,15 +40,16 @@ class Loops:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _run(self, namespace: str, name: str, woken: asyncio.Event) -> None:
+    async def _run(self, namespace: str, name: str, changes: Changes) -> None:
         uid, reconciler, retry_seconds = None, Reconciler(self._cluster, self._installation), FIRST_RETRY_SECONDS
         while True:
             await asyncio.sleep(GATHER_SECONDS)
-            woken.clear()
+            while not changes.empty():
+                changes.get_nowait()
             try:
                 pool = await self._cluster.get(KIND, namespace, name)
                 if pool is None or "deletionTimestamp" in pool["metadata"]:
-                    if woken.is_set():
+                    if not changes.empty():
                         continue
                     del self._running[namespace, name]
                     return
@@ -57,9 +63,15 @@ class Loops:
                 retry_seconds = min(2 * retry_seconds, LAST_RETRY_SECONDS)
             else:
                 due, retry_seconds = asyncio.create_task(reconciler.until_due()), FIRST_RETRY_SECONDS
-            waits = [due, asyncio.create_task(woken.wait())]
+            waits = [due, asyncio.create_task(_until_news(changes, reconciler))]
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 for wait in waits:
                     wait.cancel()
+
+
+async def _until_news(changes: Changes, reconciler: Reconciler) -> None:
+    """Most events are the echo of the operator's own writes, or report late what it has already read."""
+    while reconciler.has_seen(*await changes.get()):
+        pass

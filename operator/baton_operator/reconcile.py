@@ -43,9 +43,19 @@ class Reconciler:
         self._last: Observation | None = None
         self._events: list[Event] = []
         self._pause_seconds = AT_REST_SECONDS
+        self._pool: Object | None = None
+
+    def has_seen(self, uid: str, version: str) -> bool:
+        """Whether the last run knew of this version of an object, or of a later one."""
+        last = self._last or Observation(0)
+        for each in filter(None, [self._pool, *last.children.values(), *(pod.manifest for pod in last.pods)]):
+            if each["metadata"]["uid"] == uid:
+                known = each["metadata"]["resourceVersion"]
+                return known.isdecimal() and version.isdecimal() and int(version) <= int(known)
+        return False
 
     async def run(self, manifest: Object) -> None:
-        previous = _status_of(manifest)
+        self._pool, previous = manifest, _status_of(manifest)
         try:
             current = await self._reconcile(parse(InferencePool, manifest, manifest["metadata"]["name"]), previous)
         except InputError as error:

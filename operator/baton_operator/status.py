@@ -140,14 +140,15 @@ def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
         return _Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
     if situation.obstacle or situation.plan.halted_by or blocked:
         return _Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
-    up = sum(state.current and state.ready for state in states)
-    if any(fleet.pods and (old or (up < wanted and not fleet.group.settled)) for fleet in fleets):
+    proven = sum(state.current and state.ready for state in states)
+    up = sum(engine.ready and engine.runs(fleet.template) for fleet in fleets for engine in fleet.engines)
+    if any(fleet.pods and (old or (proven < wanted and not fleet.group.settled)) for fleet in fleets):
         return _Verdict(True, "RollingOut", f"{up} of {wanted} engines are updated and ready")
     if leaving := [
         pod.name for fleet in fleets for pod in fleet.pods if pod.ordinal >= fleet.group.wanted * fleet.nodes
     ]:
         return _Verdict(True, "Scaling", f"waiting for {', '.join(leaving)} to drain")
-    if up < wanted:
+    if proven < wanted:
         return _Verdict(True, "Starting", f"{up} of {wanted} engines are up")
     if not _routers_updated(situation):
         replacing = any(pod.ready for pod in situation.seen.pods if pod.role == names.ROUTER)

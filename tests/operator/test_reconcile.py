@@ -201,11 +201,21 @@ async def test_a_pool_that_hangs_or_fails_holds_up_no_other(monkeypatch):
     cluster.get = get
     pools = loops.Loops(cluster, Installation("baton"))
     for name in ("hangs", "fails", "p"):
-        pools.wake("ns", name)
+        pools.start("ns", name)
     while "status" not in cluster.pool or len(failures) < 2:
         await asyncio.sleep(0.01)
     await pools.stop()
     assert ("StatefulSet", "p-decode") in cluster.objects
+
+
+async def test_only_a_version_that_the_last_run_did_not_read_is_news():
+    cluster = await running()
+    for each in cluster.objects.values():
+        each["metadata"]["resourceVersion"] = "10"
+    await cluster.reconciler.run(cluster.pool)
+    for uid in (cluster.pool["metadata"]["uid"], cluster.uids()["p-decode-0"]):
+        assert [cluster.reconciler.has_seen(uid, version) for version in ("9", "10", "11")] == [True, True, False]
+    assert not cluster.reconciler.has_seen("another", "1")
 
 
 def test_a_watch_that_goes_silent_is_renewed():
