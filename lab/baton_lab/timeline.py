@@ -34,7 +34,7 @@ def plot_timeline(run: SimulatedRun, objectives: Objectives, path: Path) -> None
     edges = np.linspace(0, end, _BINS + 1)
 
     def per_second(weights: list[int]) -> np.ndarray:
-        return np.histogram(minutes, edges, weights=weights)[0] / (60 * end / _BINS)
+        return np.asarray(np.histogram(minutes, edges, weights=weights)[0] / (60 * end / _BINS))
 
     figure = Figure(figsize=(8, 7.5), layout="constrained")
     load, tokens, engines, attainment = figure.subplots(4, sharex=True)

@@ -49,6 +49,11 @@ def forecast(periods: Sequence[Period], measure: Measure, startup_periods: float
     return Forecast(level, level)
 
 
+def noise_margin(periods: Sequence[Period]) -> float:
+    """A factor that spans the highest and the lowest forecasts of a steady load."""
+    return min(max(_noise(periods[-STEADY_PERIODS:]) ** 3, 1.1), 1.5)
+
+
 def _levels(periods: Sequence[Period], measure: Measure, length: int) -> list[float]:
     """The load in each of the last four spans of this length, or nothing if the history is too short."""
     return [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)] if len(periods) >= 4 * length else []

@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 from baton_core.names import Role
 from baton_operator.autoscaling.decoding import fit_step_cost
-from baton_operator.autoscaling.forecast import RECENT_PERIODS, STEADY_PERIODS, Forecast, Measure, forecast
+from baton_operator.autoscaling.forecast import (
+    RECENT_PERIODS,
+    STEADY_PERIODS,
+    Forecast,
+    Measure,
+    forecast,
+    noise_margin,
+)
 from baton_operator.autoscaling.history import Period, demand_of
 from baton_operator.autoscaling.policy import Need, Situation
 
@@ -18,7 +25,6 @@ _FULL = 0.8  # the share of a decode engine's KV cache or batch that is planned 
 _STEP_TARGET = 0.9  # of the TPOT objective
 _LEAST_STEP_SHARE = 0.2  # bounds the answer when even an empty step misses the objective
 _QUEUE_MARGIN = 4.0  # waits fall off exponentially with spare engines; exp(-4) of requests wait too long
-_SHRINK_BELOW = 0.9  # an engine goes only if the rest would be this full at most, so that noise cannot bring it back
 _LENT_SHARE = 0.8  # of a decode engine's spare time; a long prompt does not fit in it
 _MOST_HIDDEN = 4.0  # the most by which decode load is scaled up for requests that have not reached it
 _STUCK_PERIODS = 2 * RECENT_PERIODS
@@ -56,8 +62,9 @@ class DemandPolicy:
             load *= min(factor, _MOST_HIDDEN)
             reason += ", and requests have lately queued at such a load"
         engines = load - lent + backlog
-        # Lent time comes and goes with the decode load, so only a clear fall may lean on it to remove an engine.
-        kept = math.ceil(engines if falling else (load + backlog) / _SHRINK_BELOW)
+        # Unless the load is clearly falling, an engine goes only if neither noise nor the end of lending would bring
+        # it back.
+        kept = math.ceil(engines if falling else (load + backlog) * noise_margin(situation.periods))
         replicas = max(math.ceil(engines), min(situation.wanted[role], kept))
         return Need(
             replicas, load - lent, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines"

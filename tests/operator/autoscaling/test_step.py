@@ -29,11 +29,12 @@ def pod(name, *, ready=True, terminating=False, **labels):
 class Pages:
     def __init__(self, **figures):
         self.router = router_page(**figures)
+        self.engine = ENGINE_PAGE
         self.asked = []
 
     async def __call__(self, host, port):
         self.asked.append((host, port))
-        return self.router if port == 9000 else ENGINE_PAGE
+        return self.router if port == 9000 else self.engine
 
 
 async def test_only_ready_leaders_and_routers_are_scraped_and_sidecars_count_as_routers():
@@ -74,6 +75,15 @@ async def test_an_unreadable_router_raises_one_warning(page):
     steps = [await scaler.step(pool(), None, [pod("router-a")], now) for now in (0, 10, 20)]
     assert [[event.type for event in step.events] for step in steps] == [["Warning"], [], []]
     assert steps[-1].condition.message == "No metrics from router-a, so the pool will not shrink."
+
+
+@pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"full"])
+async def test_an_engine_figure_that_is_not_a_number_counts_as_missing(value):
+    pages, pods = Pages(), [pod("router-a"), pod("decode-0")]
+    pages.engine = b"vllm:kv_cache_usage_perc " + value
+    scaler = PoolScaler(pages)
+    steps = [await scaler.step(pool(), None, pods, now) for now in (0, 10)]
+    assert steps[-1].condition.message == "No metrics from any decode engine, so the pool will not shrink."
 
 
 async def test_a_request_to_a_sleeping_pool_does_not_wait_for_the_interval():
