@@ -82,7 +82,7 @@ def measure(policy: PolicyName, engines: int, queued: int, mean_tokens: int) -> 
     fleet.seconds.clear()
     for _ in range(_ROUNDS):
         fleet.submit()
-        while fleet.scheduler.queued < queued:
+        if 0 < fleet.scheduler.queued < queued:
             fleet.submit()
         fleet.end_a_prefill()
     times = percentiles(fleet.seconds)
