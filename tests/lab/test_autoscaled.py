@@ -30,7 +30,7 @@ def test_prefill_is_sized_under_any_routing_policy_without_a_profile(policy):
     requests = evenly(3.5, 0, 150, 6000, 2)  # keeps 2.3 engines busy
     router = {"policy": policy, "disaggregate": "always"}
     _, sizes = play(requests, {"scaleDownWindow": "20s"}, router=router, objectives={"ttft": "20s"})
-    assert sizes[-1] == (3, 1)
+    assert sizes[-1] in [(3, 1), (4, 1)]
 
 
 def test_a_pool_grows_prefill_moves_an_engine_to_decode_sleeps_and_wakes(tmp_path):

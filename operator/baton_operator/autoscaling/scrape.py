@@ -1,10 +1,8 @@
 """Takes a snapshot of a pool on Kubernetes, from its pods and their metrics pages."""
 
 import asyncio
-import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any
 
 import httpx
@@ -62,12 +60,10 @@ async def read_routers(pods: Sequence[Pod], fetch: Fetch) -> dict[str, Demand | 
 
 
 def _samples(page: bytes) -> tuple[Sample, ...]:
-    """None at all if a figure is not a number, since one NaN would spoil minutes of averages."""
     try:
-        samples = tuple(sample for _, sample in sorted(read_samples(page).items()))
+        return tuple(sample for _, sample in sorted(read_samples(page).items()))
     except ValueError:
         return ()
-    return samples if all(math.isfinite(value or 0) for sample in samples for value in astuple(sample)) else ()
 
 
 def _answers(pod: Pod) -> bool:

@@ -78,12 +78,12 @@ async def test_an_unreadable_router_raises_one_warning(page):
 
 
 @pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"full"])
-async def test_an_engine_figure_that_is_not_a_number_counts_as_missing(value):
+async def test_an_engine_figure_that_is_not_a_number_moves_nothing(value):
     pages, pods = Pages(), [pod("router-a"), pod("decode-0")]
     pages.engine = b"vllm:kv_cache_usage_perc " + value
     scaler = PoolScaler(pages)
     steps = [await scaler.step(pool(), None, pods, now) for now in (0, 10)]
-    assert steps[-1].condition.message == "No metrics from any decode engine, so the pool will not shrink."
+    assert steps[-1].counts == {"prefill": 1, "decode": 1}
 
 
 async def test_a_request_to_a_sleeping_pool_does_not_wait_for_the_interval():
