@@ -155,6 +155,15 @@ class Connection(asyncio.Protocol):
         self.task = self.task or asyncio.create_task(self._serve())
 
 
+async def stop_listening(listener: asyncio.Server) -> None:
+    """Closing at once would leak a connection that asyncio has accepted but not yet handed to its protocol."""
+    for listening in listener.sockets:
+        asyncio.get_running_loop().remove_reader(listening.fileno())
+    for _ in range(3):
+        await asyncio.sleep(0)
+    listener.close()
+
+
 def _head(status: int, content_type: bytes, framing: bytes) -> bytes:
     phrase = HTTPStatus(status).phrase.encode()
     return b"HTTP/1.1 %d %b\r\ncontent-type: %b\r\n%b\r\n\r\n" % (status, phrase, content_type, framing)

@@ -112,7 +112,7 @@ class MessagesReply(Reply):
         output = self.outputs[0]
         if isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
-        return {"stop_reason": "max_tokens" if output.finish_reason == "length" else "end_turn"}
+        return {"stop_reason": {"length": "max_tokens", "stop": "end_turn"}.get(output.finish_reason)}
 
     def _usage(self, output_tokens: int) -> Json:
         cached = self.cached_tokens or 0

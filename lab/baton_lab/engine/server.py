@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, Self
 
 from baton_core.names import Role
-from baton_lab.engine.http import Connection, Request
+from baton_lab.engine.http import Connection, Request, stop_listening
 from baton_lab.engine.routes import Routes
 from baton_lab.engine.settings import Faults, Settings
 
@@ -78,8 +78,7 @@ class SimulatedServer:
         """Die as under SIGKILL: every connection is reset, the ports close, and the KV cache is lost."""
         if self._listener:
             listener, self._listener = self._listener, None
-            listener.close()
-            self._dying = asyncio.create_task(self._die(self._routes, self._cut_off()))
+            self._dying = asyncio.create_task(self._die(listener, self._cut_off()))
         if self._dying:
             await asyncio.shield(self._dying)
 
@@ -156,13 +155,9 @@ class SimulatedServer:
             task.cancel()
         return tasks
 
-    async def _die(self, routes: Routes, tasks: list[asyncio.Task[None]]) -> None:
-        await asyncio.gather(*tasks, *(channel.close() for channel in routes.channels), return_exceptions=True)
-        # A connection that was accepted just before the port closed takes a few turns of the loop to appear.
-        for _ in range(3):
-            await asyncio.sleep(0)
-            for connection in list(self._connections):
-                connection.reset()
+    async def _die(self, listener: asyncio.Server, tasks: list[asyncio.Task[None]]) -> None:
+        await asyncio.gather(stop_listening(listener), *(channel.close() for channel in self._routes.channels))
+        await asyncio.gather(*tasks, *self._cut_off(), return_exceptions=True)  # again, for the last to be accepted
         await asyncio.sleep(0)
 
     async def _wait_for_replies(self, seconds: float) -> None:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from baton_lab.engine.http import stop_listening
 from baton_lab.engine.model import Sequence
 from baton_lab.engine.rank import Rank
 from baton_lab.engine.requests import Json
@@ -64,7 +65,8 @@ class SideChannel:
 
     async def close(self) -> None:
         if self._listener:
-            self._listener.close()
+            listener, self._listener = self._listener, None
+            await stop_listening(listener)
         for conversation in self._conversations:
             conversation.cancel()
         await asyncio.gather(*self._conversations, return_exceptions=True)

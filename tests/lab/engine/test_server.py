@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import json
+import socket
 
 import httpx
 import pytest
@@ -153,3 +155,18 @@ async def test_an_odd_request_is_answered_or_refused_and_never_breaks_the_connec
     ]:
         response = await engine.post(path, **asking(CHAT, "a") | {"prompt": "a", "input": "a", "max_tokens": 2} | odd)
         assert response.status_code in (200, 400)
+
+
+@pytest.mark.parametrize("turns", range(5))
+async def test_killing_closes_a_connection_however_newly_it_was_accepted(start, turns):
+    engine = await start("prefill")
+    ports = engine.server.port, (await engine.prefill(COMPLETIONS, **BODY))["remote_port"]
+    with contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(socket.create_connection(("127.0.0.1", port), timeout=20)) for port in ports]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await engine.server.kill()
+
+        for client in clients:
+            with contextlib.suppress(ConnectionResetError), client.makefile("rb") as reader:
+                assert len(await asyncio.to_thread(reader.read)) <= 10  # at most a greeting
