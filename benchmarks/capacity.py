@@ -94,15 +94,15 @@ def _read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
 @click.command(help=__doc__)
 @click.argument("traces", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--scenario", "names", multiple=True, type=click.Choice([each.name for each in SCENARIOS]))
-@click.option("--row", "prefixes", multiple=True, help="Only the rows whose names start with this.")
+@click.option("--row", "wanted", multiple=True, help="Only the rows with these names.")
 @click.option("--redo", is_flag=True, help="Measure rows again although they are kept.")
 @click.option("--first-half", is_flag=True, help="Use the halves that are for tuning, and keep nothing.")
-def main(traces: Path, names: tuple[str, ...], prefixes: tuple[str, ...], redo: bool, first_half: bool) -> None:
+def main(traces: Path, names: tuple[str, ...], wanted: tuple[str, ...], redo: bool, first_half: bool) -> None:
     gc.set_threshold(200_000)  # the collector would otherwise walk the trace again and again
     for scenario in [each for each in SCENARIOS if not names or each.name in names]:
         for name, policies, aggregated, routers in rows(scenario):
             kept = name in _read(RESULTS).get(scenario.name, {}) and not (redo or first_half)
-            if kept or not name.startswith(prefixes or ""):
+            if kept or (wanted and name not in wanted):
                 continue
             guess = max((row["rate"] for row in _read(RESULTS).get(scenario.name, {}).values()), default=None)
             row = measure(scenario, traces, 0 if first_half else 1, policies, aggregated, routers, guess)

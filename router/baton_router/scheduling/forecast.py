@@ -26,12 +26,13 @@ class Forecast:
 
     def foreign_seconds(self, engine: Engine) -> float:
         """A guess at how long a prefill engine needs for other routers' prompts."""
-        if not engine.unseen_requests:
+        if not (engine.unseen_requests and engine.sample):
             return 0
         # A scrape shows the tokens of a prompt that is being read, but only the number of those that wait.
         running = self._speeds.prefill_seconds(max(0, engine.unseen_tokens))
         unknown = UNKNOWN_PROMPT * self._ttft
-        return running + unknown * max(0, engine.unseen_requests - (running > unknown / 20))
+        waiting = min(engine.sample.waiting or 0, engine.unseen_requests - (running > unknown / 20))
+        return running + unknown * max(0, waiting)
 
     @staticmethod
     def has_room(engine: Engine, tokens: float) -> bool:

@@ -35,6 +35,11 @@ _TICK_SECONDS = 0.001
 class _Opening(NamedTuple):
     longest_seconds: float  # the longest prefill that some engine would begin now
     is_free: bool  # an engine whose role it is to read prompts is about to be free
+    longest_warm_seconds: float = math.inf  # the longest, for a prompt that is mostly cached
+
+    def rules_out(self, job: Job) -> bool:
+        longest = self.longest_warm_seconds if 2 * job.uncached_tokens < job.tokens else self.longest_seconds
+        return job.prefill_seconds > longest and job.streamed and not job.whole
 
 
 _UNKNOWN = _Opening(math.inf, False)  # for a lone job, looking costs as much as pricing
@@ -56,9 +61,8 @@ class Latency(Policy):
         index = priced = homeless = 0
         while (job := self._next(queue, index, now)) and index - homeless < _SEEN:
             opening = opening or (self._opening(market) if len(queue.ordered) > 1 else _UNKNOWN)
-            if (job.awaits and now < job.awaits.until and self._holds(job, job.awaits, market)) or (
-                job.prefill_seconds > opening.longest_seconds and job.streamed and not job.whole
-            ):
+            firm = job.awaits and now < job.awaits.until and self._holds(job, job.awaits, market)
+            if firm or opening.rules_out(job):
                 index += 1
                 continue
             if priced == _PRICED:
@@ -130,14 +134,17 @@ class Latency(Policy):
         if (delay := self._delay_seconds(first, math.inf, now)) <= 0:
             return _Opening(math.inf, True)
         self._wake(now + delay)
-        longest, limit = BATCH * self.objectives.ttft - first.backlog_seconds(now), HEADROOM * self.objectives.tpot
+        longest = warm = BATCH * self.objectives.ttft - first.backlog_seconds(now)
+        spare, tpot = self._forecast.spare_prefill_seconds, self.objectives.tpot
         for engine in market.shortlist(decode) if splits and mode == "auto" else ():
             if (delay := self._delay_seconds(engine, math.inf, now)) > 0:
                 self._wake(now + delay)
+            elif engine.requests:
+                longest = max(longest, spare(engine, HEADROOM * tpot, now))
+                warm = max(warm, spare(engine, tpot, now))
             else:
-                spare = self._forecast.spare_prefill_seconds(engine, limit, now) if engine.requests else math.inf
-                longest = max(longest, spare)
-        return _Opening(longest, False)
+                longest = warm = math.inf
+        return _Opening(longest, False, warm)
 
     def _holds(self, job: Job, wish: Wish, market: Market) -> bool:
         """Whether the job should still wait for this engine. If so, jobs further back are told that it comes first."""

@@ -39,6 +39,7 @@ class Offer(NamedTuple):
     prefill_seconds: float
     price: float  # of its own step of a split request
     whole_price: float
+    warm: bool  # it holds most of the prompt
     pace: Pace | None  # None for a prefill engine that generates nothing
 
 
@@ -114,7 +115,7 @@ class Market:
         # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
         stall = STALL * min(1, pace.with_prompt / objectives.tpot) * (1 - cached / job.tokens)
         whole = serving + wait + WORK * work * (1 + stall)
-        return Offer(engine, wait, prefill, serving + backlog + AFFINITY * work, whole, pace)
+        return Offer(engine, wait, prefill, serving + backlog + AFFINITY * work, whole, 2 * cached > job.tokens, pace)
 
     def prefill_offer(self, job: Job, match: Match, engine: Engine) -> Offer:
         backlog = engine.backlog_seconds(self.now)
@@ -125,7 +126,7 @@ class Market:
             pace = self.forecast.pace(engine, 0, prefill, self.now)
             if pace.with_prompt > self.policy.objectives.tpot:
                 price += self.policy.objectives.ttft
-        return Offer(engine, wait, prefill, price, price, pace)
+        return Offer(engine, wait, prefill, price, price, False, pace)
 
     def shortlist(self, engines: list[Engine], match: Match | None = None) -> Iterable[Engine]:
         """The engines of one role that are worth pricing: a few of the least loaded, and those special to the job."""
@@ -157,7 +158,8 @@ class Market:
 
     def _can_stall(self, offer: Offer) -> bool:
         assert offer.pace
-        return not offer.engine.requests or offer.pace.with_prompt <= HEADROOM * self.policy.objectives.tpot
+        limit = 1 if offer.warm else HEADROOM  # to compute a cached prefix again would be worse than to use the margin
+        return not offer.engine.requests or offer.pace.with_prompt <= limit * self.policy.objectives.tpot
 
     def _idle_prefill_engine(self, job: Job, match: Match, best: Offer | None) -> Offer | None:
         """When even the best decode engine is full or too slow, a prefill engine that could serve the job in time."""

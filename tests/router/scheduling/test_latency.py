@@ -137,6 +137,16 @@ def test_a_decode_engine_helps_with_prefill_only_within_the_tpot_objective():
     assert too_long.placement is None
 
 
+def test_a_cached_prompt_may_use_the_margin_of_the_tpot_objective():
+    rig = taught(prefill=1, capacity=1_000_000)
+    rig.serve(20_000, "a", seconds=2)
+    teach_steps(rig, rig.decode[0], 200, 0.042)
+    rig.submit(50_000)
+
+    assert rig.submit(300, "b").placement is None
+    assert rig.submit(20_300, "a").placement.prefill is None
+
+
 def test_an_idle_prefill_engine_helps_with_decode_when_that_is_too_slow():
     rig = Rig(1, 1, capacity=1_000_000)
     teach_steps(rig, rig.decode[0], 2, 0.01)
