@@ -2,7 +2,7 @@
 
 A long average is steady but late, and a short one is prompt but noisy. So the long one stands unless shorter ones
 differ from it by more than chance explains. A trend is a change in three successive spans: a jump shows in two at
-most, so it is not taken for one.
+most, so it is not taken for one. It too must be beyond chance.
 """
 
 import math
@@ -33,16 +33,14 @@ def forecast(periods: Sequence[Period], measure: Measure, startup_periods: float
 
     # Each change is measured over about as long as it is carried on, or its noise would be multiplied.
     length = min(max(round(startup_periods), STEADY_PERIODS // 4), KEPT_PERIODS // 4)
-    if (levels := _levels(periods, measure, length)) and (rise := min(b - a for a, b in pairwise(levels))) > 0:
+    levels = _levels(periods, measure, length)
+    rise = min((later - earlier for earlier, later in pairwise(levels)), default=0)
+    if rise > 0 and levels[-1] > levels[0] * _noise(periods[-length:]) ** 2:
         return Forecast(level, max(level, levels[-1] + rise * (0.5 + min(startup_periods / length, 1.5))))
 
-    # There is no hurry over a fall, so it is measured over longer spans and must be beyond chance.
+    # There is no hurry over a fall, so it is measured over longer spans.
     levels = _levels(periods, measure, STEADY_PERIODS)
-    if (
-        levels
-        and all(a > b for a, b in pairwise(levels))
-        and levels[0] > levels[-1] * _noise(periods[-STEADY_PERIODS:]) ** 2
-    ):
+    if levels and all(a > b for a, b in pairwise(levels)) and levels[0] > levels[-1] * noise_margin(periods):
         fall = (levels[0] - levels[-1]) / 3
         now = max(levels[-1] - fall / 2, recent)
         return Forecast(now, max(now - fall * min(window_periods / STEADY_PERIODS, 0.5), 0), falling=True)

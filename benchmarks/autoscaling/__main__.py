@@ -1,0 +1,124 @@
+"""The autoscaler against fixed pools and the simple rules, on simulated 70B engines.
+
+    python -m benchmarks.autoscaling TRACES_FOLDER
+
+The folder holds the two Azure 2023 traces. Finished runs are kept in benchmarks/results/autoscaling.json, so a stopped
+benchmark carries on where it was. Delete that file to measure again.
+"""
+
+import gc
+import json
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from baton_core.errors import InputError
+from baton_core.names import ROLES
+from baton_lab.timeline import plot_timeline
+from baton_lab.workloads import Request
+from benchmarks.autoscaling import loads, trial
+from benchmarks.autoscaling.rivals import RIVALS
+
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks" / "results" / "autoscaling.json"
+PLOT = ROOT / "docs" / "images" / "autoscaling.svg"
+SEED = 0
+GOAL = 0.95
+SETTLED_SECONDS = 1200
+
+
+class Row(NamedTuple):
+    attainment: float  # zero if the run was given up
+    gpu_hours: float
+    changes: int  # in the size of a role
+    late_changes: int  # after SETTLED_SECONDS
+    most_engines: int
+
+
+def kept(name: str, play: Callable[[], trial.Trial]) -> Row:
+    rows = json.loads(RESULTS.read_text())["runs"] if RESULTS.exists() else {}
+    if name not in rows:
+        played = play()
+        sizes = played.run.sizes
+        times = [at for (_, old), (at, new) in pairwise(sizes) for role in ROLES if old[role] != new[role]]
+        rows[name] = Row(
+            attainment=round(played.attainment, 4),
+            gpu_hours=round(played.run.gpu_hours, 2),
+            changes=len(times),
+            late_changes=sum(at > SETTLED_SECONDS for at in times),
+            most_engines=max(sum(size.values()) for _, size in sizes),
+        )._asdict()
+        RESULTS.write_text(json.dumps({"formatVersion": 1, "runs": rows}, indent=1) + "\n")
+    row = Row(**rows[name])
+    figures = f"{row.attainment:.1%} on {row.gpu_hours:.1f} GPU-hours, {row.changes} changes"
+    click.echo(f"{name}: {figures if row.attainment else 'given up'}")
+    return row
+
+
+def autoscaled(load: str, requests: Sequence[Request], settings: Mapping[str, Any], give_up_below: float = 0) -> Row:
+    def play() -> trial.Trial:
+        played = trial.autoscaled(requests, settings, give_up_below)
+        if load == "wave" and not settings:
+            PLOT.parent.mkdir(exist_ok=True)
+            plot_timeline(played.run, trial.OBJECTIVES, PLOT)
+        return played
+
+    return kept(f"{load}, {json.dumps(settings) if settings else 'default'}".replace('"', ""), play)
+
+
+def fixed(load: str, requests: Sequence[Request], engines: int) -> Row | None:
+    """A split of this many engines that reaches the goal. With no prefill engine, the pool is aggregated."""
+
+    def split(prefill: int) -> Row:
+        decode = engines - prefill
+        return kept(f"{load}, fixed {prefill}:{decode}", lambda: trial.fixed(requests, prefill, decode, GOAL))
+
+    likeliest_first = sorted(range(engines), key=lambda prefill: abs(prefill - 0.6 * engines))
+    return next((row for row in map(split, likeliest_first) if row.attainment >= GOAL), None)
+
+
+def cheapest_fixed(load: str, requests: Sequence[Request], guess: int) -> Row:
+    engines = guess
+    while not (best := fixed(load, requests, engines)):
+        engines += 1
+    while engines <= guess and (smaller := fixed(load, requests, engines - 1)):
+        best, engines = smaller, engines - 1
+    return best
+
+
+@click.command(help=__doc__)
+@click.argument("traces", type=click.Path(exists=True, file_okay=False, path_type=Path))
+def main(traces: Path) -> None:
+    try:
+        conversation, code = loads.azure_trace(traces, "conv"), loads.azure_trace(traces, "code")
+    except InputError as error:
+        raise click.ClickException(str(error)) from None
+    wave = loads.wave(conversation, code, SEED)
+    gc.freeze()  # the collector would otherwise walk the requests again and again
+
+    ours = autoscaled("wave", wave, {})
+    cheapest = cheapest_fixed("wave", wave, ours.most_engines - 1)
+    steady = [autoscaled(f"steady {rate}/s", loads.steady(conversation, rate, 3600, SEED), {}) for rate in (6, 12)]
+    for load, requests in (("tripling", loads.tripling(conversation, SEED)), ("code trace", code)):
+        autoscaled(load, requests, {})
+    rivals = [autoscaled("wave", wave, settings, give_up_below=0.9) for settings in RIVALS]
+
+    ratio = ours.gpu_hours / cheapest.gpu_hours
+    better = sum(rival.attainment >= ours.attainment and rival.gpu_hours <= ours.gpu_hours for rival in rivals)
+    late_changes = max(row.late_changes for row in steady)
+    verdicts = {
+        f"{ours.attainment:.1%} of requests met the objectives": ours.attainment >= GOAL,
+        f"on {ratio:.3f} times the GPU-hours of the cheapest fixed pool": ratio <= 0.75,
+        f"{better} of {len(rivals)} settings of the simple rules were as good on both counts": not better,
+        # A flap takes two changes.
+        f"changes of size under a steady load after {SETTLED_SECONDS // 60} minutes: {late_changes}": late_changes < 2,
+    }
+    for verdict, met in verdicts.items():
+        click.echo(f"{'met' if met else 'MISSED'}: {verdict}")
+
+
+if __name__ == "__main__":
+    main()

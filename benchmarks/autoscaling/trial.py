@@ -1,0 +1,55 @@
+"""One simulated run of the benchmark's pool."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from baton_core.pool import InferencePool
+from baton_core.scheduling import Objectives
+from baton_core.timing import load_profile
+from baton_lab.autoscaled import AutoscalingController
+from baton_lab.results import Record, summarize
+from baton_lab.simulator import SimulatedRun, simulate
+from baton_lab.workloads import Request
+
+OBJECTIVES = Objectives.model_validate({"ttft": "2s", "tpot": "80ms"})
+_STARTUP_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Trial:
+    attainment: float  # zero if the run was given up
+    run: SimulatedRun
+    decisions: list[tuple[float, str]]
+
+
+def fixed(requests: Sequence[Request], prefill: int, decode: int, give_up_below: float = 0) -> Trial:
+    return _play(requests, {"prefill": {"replicas": prefill}, "decode": {"replicas": decode}}, give_up_below)
+
+
+def autoscaled(requests: Sequence[Request], settings: Mapping[str, Any], give_up_below: float = 0) -> Trial:
+    """Starts from one engine of each role."""
+    return _play(requests, {"autoscaling": {"maxReplicas": 16, **settings}}, give_up_below)
+
+
+def _play(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:
+    spec = {"model": {"name": "llama-70b"}, "objectives": OBJECTIVES, **spec}
+    pool = InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+    controller = AutoscalingController(pool.spec) if pool.spec.autoscaling else None
+    misses = 0
+
+    def hopeless(record: Record) -> bool:
+        nonlocal misses
+        misses += not record.meets(OBJECTIVES)
+        return misses > (1 - give_up_below) * len(requests)
+
+    run = simulate(
+        pool,
+        requests,
+        load_profile("h100-llama-70b"),
+        controller=controller,
+        startup_seconds=_STARTUP_SECONDS,
+        give_up=hopeless,
+    )
+    attainment = 0 if run.gave_up else summarize(run.records, OBJECTIVES).attainment
+    return Trial(attainment, run, controller.decisions if controller else [])
