@@ -28,7 +28,7 @@ def find_media(conversation: bytes) -> Media:
     except msgspec.ValidationError:  # plain text, or a mistake that the engine will name
         return media
     contents = (message.get(key) for message in messages for key in ("content", "output"))
-    parts = [msgspec.json.decode(raw) for raw in contents if raw and memoryview(raw)[:1] == b"["]
+    parts = [msgspec.json.decode(raw) for raw in contents if raw and memoryview(raw)[0] == ord("[")]
     for part in parts:
         if isinstance(part, list):
             parts += part
