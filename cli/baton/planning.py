@@ -86,7 +86,7 @@ def _document(candidate: Candidate) -> dict[str, Any]:
 
 def _table(plan: Plan) -> Table:
     def percentile(times: Percentiles | None, name: str) -> str:
-        return format_seconds(times and getattr(times, name))
+        return format_seconds(getattr(times, name) if times else None)
 
     table = Table("Engines", box=None, pad_edge=False)
     for heading in ("GPUs", "Capacity\nreq/s", "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
