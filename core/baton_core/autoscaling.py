@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, StrictBool, StrictFloat, StrictInt
 
 from baton_core.names import Role
 from baton_core.schema import Duration, Schema
@@ -12,35 +12,35 @@ MAX_ENGINES = 1024
 
 
 class RoleBounds(Schema):
-    min_replicas: int = Field(1, ge=1, le=MAX_ENGINES)
+    min_replicas: StrictInt = Field(1, ge=1, le=MAX_ENGINES)
     """The fewest engines of this role while the pool is awake."""
-    max_replicas: int | None = Field(None, ge=1, le=MAX_ENGINES)
+    max_replicas: StrictInt | None = Field(None, ge=1, le=MAX_ENGINES)
     """The most engines of this role."""
 
 
 class Thresholds(Schema):
     load: Literal["mean", "max"] = "mean"
     """Whether a role's load is that of its average engine or of its busiest."""
-    prefill_high_tokens: int = Field(8192, ge=1)
+    prefill_high_tokens: StrictInt = Field(8192, ge=1)
     """Add a prefill engine at this many prompt tokens waiting per engine."""
-    prefill_low_tokens: int = Field(800, ge=0)
+    prefill_low_tokens: StrictInt = Field(800, ge=0)
     """Remove a prefill engine below this many prompt tokens waiting per engine."""
-    decode_high_usage: float = Field(0.9, gt=0)
+    decode_high_usage: StrictFloat = Field(0.9, gt=0)
     """Add a decode engine when requests need this share of an engine's KV cache."""
-    decode_low_usage: float = Field(0.6, ge=0)
+    decode_low_usage: StrictFloat = Field(0.6, ge=0)
     """Remove a decode engine when requests need less than this share of an engine's KV cache."""
 
 
 class Autoscaling(Schema):
-    min_replicas: int = Field(1, ge=0, le=MAX_ENGINES)
+    min_replicas: StrictInt = Field(1, ge=0, le=MAX_ENGINES)
     """The fewest engines in all. An awake pool has one of each role at least; with 0, an idle pool has none."""
-    max_replicas: int = Field(ge=1, le=MAX_ENGINES)
+    max_replicas: StrictInt = Field(ge=1, le=MAX_ENGINES)
     """The most engines in all."""
     prefill: RoleBounds = RoleBounds()
     """Bounds on the prefill engines."""
     decode: RoleBounds = RoleBounds()
     """Bounds on the decode engines."""
-    gpu_budget: int | None = Field(None, ge=1)
+    gpu_budget: StrictInt | None = Field(None, ge=1)
     """The most GPUs that the pool's engines may hold, those still draining included."""
     policy: Literal["demand", "queue", "thresholds"] = "demand"
     """How the roles are sized: from demand and the objectives, or one engine at a time by a simple rule."""
@@ -54,7 +54,7 @@ class Autoscaling(Schema):
     """With `minReplicas: 0`, how long the pool must have had no request before its last engines go."""
     wake_timeout: Duration = 600.0
     """With `minReplicas: 0`, how long a request waits in the router for an engine before it gets 503."""
-    recommend_only: bool = False
+    recommend_only: StrictBool = False
     """Report each decision in the status and as an event, but leave the pool at the size that its spec gives."""
 
     def role(self, role: Role) -> RoleBounds:

@@ -83,10 +83,13 @@ def to_yaml(*documents: object) -> str:
     return stream.getvalue()
 
 
-def parse(model: type[Model], data: object, source: Path | str) -> Model:
-    """Validate what a user wrote. The error has one line per mistake, each naming its field."""
+def parse(model: type[Model], data: object, source: Path | str, *, from_text: bool = False) -> Model:
+    """Validate what a user wrote. The error has one line per mistake, each naming its field.
+
+    `from_text` lets any number or boolean be given as text, which is all that an environment variable can hold.
+    """
     try:
-        return model.model_validate(data, by_alias=True, by_name=False)
+        return model.model_validate(data, by_alias=True, by_name=False, strict=False if from_text else None)
     except ValidationError as error:
         problems = list(dict.fromkeys(line for detail in error.errors() for line in _explain(model, detail)))
         separator = "\n  " if len(problems) > 1 else " "
@@ -146,6 +149,8 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
             message = "must be text: put it in quotes"
         case "int_type" | "float_type" if isinstance(given, str):
             message = "must be a number, with no quotes"
+        case "bool_type":
+            message = "must be true or false, with no quotes"
         case "model_type" | "dict_type":
             message = "must be a mapping of fields"
         case "tuple_type" | "list_type":

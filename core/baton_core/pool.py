@@ -4,7 +4,16 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, StrictInt, WithJsonSchema, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    WithJsonSchema,
+    model_validator,
+)
 
 from baton_core.autoscaling import Autoscaling
 from baton_core.documents import parse, read_documents
@@ -78,7 +87,7 @@ class Model(Schema):
     """The most tokens in a prompt and its reply. By default, the model's own limit."""
     load_format: Word | None = None
     """How weights are read, such as `runai_streamer`, or `dummy` for random ones."""
-    trust_remote_code: bool = False
+    trust_remote_code: StrictBool = False
     """Run Python code from the model's repository."""
     adapters: tuple[Adapter, ...] = Field((), max_length=64)
     """LoRA adapters. Every engine loads them all."""
@@ -108,7 +117,7 @@ class Engine(PodSettings):
     """More environment variables for both roles."""
     device: Literal["GPU", "CPU"] = "GPU"
     """What the engines run on. CPU engines need a CPU build of vLLM."""
-    simulate: bool = False
+    simulate: StrictBool = False
     """Run simulated engines, which need no GPU and no download. `args: [--profile, NAME]` sets their speed."""
     startup_timeout: Duration = 1800.0
     """How long an engine may take to download and load the model."""
@@ -125,13 +134,13 @@ class RoleSpec(Schema):
     """GPUs that share each layer."""
     data_parallel: Degree = 1
     """Ranks in one engine, each with its own KV cache. An engine has `tensorParallel` times this many GPUs."""
-    expert_parallel: bool = False
+    expert_parallel: StrictBool = False
     """Spread a mixture-of-experts model's experts over all of an engine's GPUs."""
     max_sequences: Positive | None = None
     """The most requests in a batch."""
     max_batched_tokens: Positive | None = None
     """The most tokens in one step."""
-    gpu_memory_fraction: float | None = Field(None, gt=0, le=1, strict=True)
+    gpu_memory_fraction: StrictFloat | None = Field(None, gt=0, le=1)
     """The share of each GPU's memory that vLLM takes."""
     cpu: Quantity | None = None
     """CPU for each pod. NIXL keeps one core busy per GPU."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from baton_core.names import ROUTER_PORT
 from baton_core.scheduling import Objectives, Scheduling
@@ -17,7 +17,7 @@ class Routing(Scheduling):
     """How long an engine that has work may make no progress before its requests move elsewhere."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe message that the router logs."""
-    request_log: bool = True
+    request_log: StrictBool = True
     """Log one JSON line per request. It never holds the prompt or the reply."""
     generate_delimiter: Literal["newline", "nul"] = "newline"
     """What ends each object in a `/generate` stream."""

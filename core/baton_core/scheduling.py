@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, StrictBool, StrictFloat, StrictInt
 
 from baton_core.schema import Duration, Schema
 
@@ -22,18 +22,18 @@ class LoadPolicy(Schema):
     """How the load of a prefill engine is measured."""
     decode: LoadMeasure = "remaining-steps"
     """How the load of a decode engine is measured."""
-    top_k: int = Field(1, ge=1)
+    top_k: StrictInt = Field(1, ge=1)
     """Pick at random among this many of the least loaded engines."""
 
 
 class Rebalance(Schema):
-    enabled: bool = False
+    enabled: StrictBool = False
     """Move running requests off a decode engine that is short of KV room."""
-    threshold: float = Field(0.9, gt=0, le=1)
+    threshold: StrictFloat = Field(0.9, gt=0, le=1)
     """The share of an engine's KV cache in use above which requests move off it."""
     order: Literal["shortest", "longest", "latest", "waiting"] = "shortest"
     """Which requests move first."""
-    concurrency: int = Field(2, ge=1)
+    concurrency: StrictInt = Field(2, ge=1)
     """The most requests that one router rebalances at a time."""
 
 
@@ -48,7 +48,7 @@ class Scheduling(Schema):
     """Live migration between healthy decode engines."""
     scrape_interval: Duration = 0.5
     """How often a router reads each engine's metrics."""
-    max_queue: int = Field(4096, ge=1)
+    max_queue: StrictInt = Field(4096, ge=1)
     """The most requests that may wait in one router. The next one gets 429."""
     queue_timeout: Duration = 300.0
     """How long a request may wait in the router before it gets 503."""

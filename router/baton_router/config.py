@@ -40,9 +40,8 @@ def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
             values[setting.alias or name] = variable.replace(",", " ").split() if name in ROLES else variable
         if name in flags:
             values[setting.alias or name] = flags[name]
-    settings = parse(
-        RouterSettings, values, f"settings (from {file}, flags and BATON_* variables)" if file else "settings"
-    )
+    source = f"settings (from {file}, flags and BATON_* variables)" if file else "settings"
+    settings = parse(RouterSettings, values, source, from_text=True)
     _check(settings)
     client_keys = read_keys(settings.api_keys_file, "apiKeysFile") if settings.api_keys_file else None
     engine_keys = read_keys(settings.engine_key_file, "engineKeyFile") if settings.engine_key_file else None

@@ -33,6 +33,8 @@ BAD = {
     "name that starts with a digit": ("metadata.name", manifest("70b")),
     "negative count": ("spec.prefill.replicas", manifest(prefill={"replicas": -1})),
     "count as text": ("spec.replicas", manifest(replicas="3")),
+    "bound as text": ("spec.autoscaling.maxReplicas", _scaled(maxReplicas="8")),
+    "switch as text": ("spec.router.requestLog", manifest(router={"requestLog": "false"})),
     "ratio read as base 60": ("spec.ratio", manifest(ratio=181)),
     "ratio with a zero": ("spec.ratio", manifest(ratio="3:0")),
     "two kinds of count": ("spec.replicas", manifest(replicas=4, decode={"replicas": 1})),

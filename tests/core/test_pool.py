@@ -1,9 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
 
-from baton_core import generated
-from baton_core.documents import to_yaml
+from baton_core import crd, generated
+from baton_core.documents import parse, to_yaml
 from baton_core.errors import InputError
 from baton_core.pool import InferencePool, load_pool
 from tests.cli.test_validate import EXAMPLES
@@ -55,6 +56,24 @@ def test_a_file_must_hold_one_of_our_pools(documents, message, tmp_path):
     (tmp_path / "pool.yaml").write_text(to_yaml(*documents))
     with pytest.raises(InputError, match=message):
         load_pool(tmp_path / "pool.yaml")
+
+
+def quoted(node, path="spec"):
+    """For each number or boolean under a schema's node: its path, and a value in which it is text."""
+    if text := {"integer": "1", "number": "0.5", "boolean": "true"}.get(node.get("type")):
+        yield path, text
+    if "items" in node:
+        yield from ((field, [value]) for field, value in quoted(node["items"], f"{path}[0]"))
+    for name, child in node.get("properties", {}).items():
+        yield from ((field, {name: value}) for field, value in quoted(child, f"{path}.{name}"))
+
+
+def test_no_number_or_boolean_may_be_quoted_since_the_api_server_would_refuse_it():
+    cases = dict(quoted(crd.schema()["properties"]["spec"]))
+    assert {"spec.router.rebalance.threshold", "spec.engine.simulate", "spec.autoscaling.gpuBudget"} < cases.keys()
+    for field, spec in cases.items():
+        with pytest.raises(InputError, match=f"{re.escape(field)}: .* with no quotes"):
+            parse(InferencePool, manifest(**spec), "pool.yaml")
 
 
 def test_the_crd_and_the_reference_page_are_up_to_date():
