@@ -7,7 +7,7 @@ first engine, the next N are the second, and the first pod of each is its leader
 from collections.abc import Mapping
 from typing import Any
 
-from baton_core.names import GROUP
+from baton_core.names import DRAIN_ANNOTATION, GROUP
 
 NODES_LABEL = f"{GROUP}/nodes"  # the pods in each engine of this pod's role
 
@@ -24,6 +24,11 @@ def nodes(pod: Mapping[str, Any]) -> int:
 
 def is_leader(pod: Mapping[str, Any]) -> bool:
     return ordinal(pod) % nodes(pod) == 0
+
+
+def is_drained(pod: Mapping[str, Any]) -> bool:
+    """Routers and the operator must agree on this, or a rollout could count on an engine that gets no request."""
+    return str(pod["metadata"].get("annotations", {}).get(DRAIN_ANNOTATION)).lower() == "true"
 
 
 def _number(text: str, *, otherwise: int) -> int:

@@ -44,7 +44,7 @@ class Pod:
 
     @property
     def drained(self) -> bool:
-        return bool(self.manifest["metadata"].get("annotations", {}).get(names.DRAIN_ANNOTATION) == "true")
+        return pods.is_drained(self.manifest)
 
     @property
     def gates(self) -> list[Object]:

@@ -60,9 +60,7 @@ def describe(situation: Situation, previous: PoolStatus) -> PoolStatus:
         selector=f"{names.POOL_LABEL}={pool.metadata.name},{names.ROLE_LABEL} in (decode,prefill)",
         prefill=roles.get("prefill", RoleStatus()),
         decode=roles["decode"],
-        default_engine_image=None
-        if spec.engine.image or spec.engine.simulate
-        else {spec.engine.device: situation.image},
+        default_engine_image=_default_images(situation, previous, verdicts["Progressing"].reason == "Complete"),
         autoscaling=scaling.status if scaling else previous.autoscaling if spec.autoscaling else None,
     )
 
@@ -179,6 +177,14 @@ def _degraded(found: list[Problem]) -> _Verdict:
     return _Verdict(
         True, found[0].reason, found[0].message + (f" (and {len(found) - 1} more: {others})" if others else "")
     )
+
+
+def _default_images(situation: Situation, previous: PoolStatus, complete: bool) -> dict[str, str] | None:
+    """A default that the spec has left is remembered until the rollout ends, so that a revert comes back to it."""
+    engine = situation.pool.spec.engine
+    left = {} if complete else previous.default_engine_image or {}
+    in_use: dict[str, str] = {} if engine.image or engine.simulate else {engine.device: situation.image}
+    return left | in_use or None
 
 
 def _role_status(fleet: Fleet) -> RoleStatus:

@@ -19,7 +19,6 @@ import httpx
 
 from baton_core.errors import BatonError
 from baton_core.names import (
-    DRAIN_ANNOTATION,
     ENGINE_CONTAINER,
     ENGINE_PORTS,
     POOL_LABEL,
@@ -27,7 +26,7 @@ from baton_core.names import (
     ROLE_LABEL,
     ROLES,
 )
-from baton_core.pods import is_leader, nodes, ordinal
+from baton_core.pods import is_drained, is_leader, nodes, ordinal
 from baton_router.servers import Server
 
 log = logging.getLogger(__name__)
@@ -154,8 +153,7 @@ def _member(pod: Pod, own_pod: str | None) -> _Member:
     leader = metadata["name"]
     if not is_leader(pod):
         leader = f"{leader.rpartition('-')[0]}-{ordinal(pod) - ordinal(pod) % nodes(pod)}"
-    annotated = metadata.get("annotations", {}).get(DRAIN_ANNOTATION, "").lower() == "true"
-    return _Member(leader, annotated or "deletionTimestamp" in metadata, _server(pod, own_pod))
+    return _Member(leader, is_drained(pod) or "deletionTimestamp" in metadata, _server(pod, own_pod))
 
 
 def _server(pod: Pod, own_pod: str | None) -> Server | None:

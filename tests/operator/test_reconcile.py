@@ -70,6 +70,34 @@ async def test_upgrading_baton_restarts_no_engine_and_the_next_rollout_takes_its
     assert "vllm:next" not in str(cluster.objects)
 
 
+async def test_a_pool_keeps_its_default_image_until_a_rollout_to_another_has_ended():
+    cluster = await running()
+    cluster.start_operator(Installation("baton:2", gpu_engine_image="vllm:next"))
+    cluster.kubelet, decode = find_no_node, cluster.uids()["p-decode-0"]
+    cluster.change(engine={"image": "vllm:2"})
+    await cluster.settle(3)
+    assert cluster.condition("Progressing")[1] == "RolloutHalted"
+
+    cluster.kubelet = run_well
+    del cluster.pool["spec"]["engine"]
+    await cluster.settle(4)
+    assert (cluster.condition("Progressing")[1], cluster.uids()["p-decode-0"]) == ("Complete", decode)
+
+    cluster.change(engine={"image": "vllm:2"})
+    await cluster.settle(6)
+    assert "defaultEngineImage" not in cluster.pool["status"]
+
+
+@pytest.mark.parametrize("value", ["true", "True"])
+async def test_a_rollout_does_not_count_on_an_engine_that_is_drained(value):
+    cluster = await running()
+    cluster.pods()["p-prefill-0"]["metadata"]["annotations"] = {names.DRAIN_ANNOTATION: value}
+    before = cluster.uids()
+    cluster.change(decode={"maxSequences": 8})
+    await cluster.settle(3)
+    assert cluster.uids() == before
+
+
 async def test_a_change_to_one_role_leaves_the_other_alone():
     cluster = await running()
     before = cluster.uids()
