@@ -100,6 +100,17 @@ def test_routing_scaling_and_objectives_change_no_pod(mode):
     assert (settings.policy, settings.ttft, settings.pool) == ("sticky", 9, "p")
 
 
+def test_a_routers_file_holds_only_what_was_chosen_so_that_an_older_sidecar_can_read_it():
+    file = objects(router={"policy": "sticky", "maxQueue": 4096})["ConfigMap/p-router"]["data"]["router.yaml"]
+    assert YAML(typ="safe").load(file) == {"policy": "sticky", "pool": "p"}
+
+
+def test_a_new_collector_replaces_the_routers_since_they_cannot_reload_it():
+    deployment = objects(router={"otlpEndpoint": "http://collector:4318"})["Deployment/p-router"]
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["env"] == [{"name": "BATON_OTLP_ENDPOINT", "value": "http://collector:4318"}]
+
+
 def test_overlays_apply_pool_wide_and_then_per_role_and_merge_by_name():
     def overlay(value, **container):
         return {"spec": {"containers": [{"name": "vllm", "env": [{"name": "POD_NAME", "value": value}], **container}]}}

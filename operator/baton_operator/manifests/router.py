@@ -57,7 +57,8 @@ def sidecar(pool: InferencePool, installation: Installation) -> Object:
 
 
 def settings(pool: InferencePool) -> Object:
-    values = pods.dump(launch.router_settings(pool.spec, pool=pool.metadata.name))
+    """Leaves out defaults: a sidecar outlives upgrades of Baton, and would refuse a file with a newer setting."""
+    values = launch.router_settings(pool.spec, pool=pool.metadata.name).model_dump(mode="json", exclude_defaults=True)
     return identity.child(pool, "ConfigMap", names.ROUTER, data={_SETTINGS_FILE: to_yaml(values)})
 
 
@@ -94,12 +95,15 @@ def access(pool: InferencePool, templates: Iterable[Object]) -> list[Object]:
 def _pod_template(pool: InferencePool, installation: Installation) -> Object:
     router, name = pool.spec.router, identity.child_name(pool, names.ROUTER)
     secrets, files = _secrets(pool)
+    variables = {variable: f"{_ROOT}/{path}" for variable, path in files.items()}
+    # A router reads this only as it starts, so a change has to replace the pod.
+    variables |= {"BATON_OTLP_ENDPOINT": router.otlp_endpoint} if router.otlp_endpoint else {}
     volumes = {"settings": {"configMap": {"name": name}}, **secrets, "token": _TOKEN}
     container = pods.present(
         name=names.ROUTER_CONTAINER,
         image=router.image or installation.image,
         command=["baton", "router", "--config", f"{_ROOT}/settings/{_SETTINGS_FILE}"],
-        env=[{"name": variable, "value": f"{_ROOT}/{path}"} for variable, path in files.items()],
+        env=[{"name": variable, "value": value} for variable, value in variables.items()],
         ports=[
             {"name": "http", "containerPort": names.ROUTER_PORT},
             {"name": "admin", "containerPort": names.ADMIN_PORT},
