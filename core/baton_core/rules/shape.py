@@ -69,7 +69,9 @@ def _size() -> Iterator[Rule]:
         "router.mode",
         "Sidecar needs at least two decode engines, so that one serves while the other is replaced",
         "self.router.mode != 'Sidecar' || has(self.autoscaling) && !self.autoscaling.recommendOnly || ("
-        "!has(self.replicas) && !has(self.ratio) ? has(self.decode.replicas) && self.decode.replicas != 1"
+        "!has(self.replicas) && !has(self.ratio) ? has(self.decode.replicas) && (self.decode.replicas >= 2"
+        " || self.decode.replicas == 0"
+        " && (self.topology == 'Aggregated' || has(self.prefill.replicas) && self.prefill.replicas == 0))"
         " : has(self.replicas) && self.replicas == 0 ? true"
         " : self.topology == 'Aggregated' ? has(self.replicas) && self.replicas >= 2"
         f" : [(!has(self.ratio) ? '1:1' : {named}self.ratio).split(':')].all(r, [int(r[0]) + int(r[1])].all(parts,"
@@ -78,7 +80,8 @@ def _size() -> Iterator[Rule]:
         lambda s: (
             s.router.mode != "Sidecar"
             or (s.autoscaling and not s.autoscaling.recommend_only)
-            or s.counts()["decode"] != 1
+            or s.counts()["decode"] >= 2
+            or not any(s.counts().values())
         ),
     )
 
