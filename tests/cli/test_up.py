@@ -77,6 +77,18 @@ def test_up_serves_its_curl_line_restarts_a_dead_engine_and_leaves_nothing_after
     assert [pid for pid in re.findall(r"pid (\d+)", up.output) if alive(pid)] == []
 
 
+def test_a_restart_that_the_machine_refuses_is_tried_again(tmp_path):
+    events, logs = [], tmp_path / "logs"
+    with Runner(pool_of(topology="Aggregated"), simulate=True, log_dir=logs, on_event=events.append) as runner:
+        [engine] = runner.engines
+        first = engine.pid
+        logs.rename(tmp_path / "away")
+        os.kill(first, signal.SIGKILL)
+        eventually(lambda: any("decode-0 could not be started" in event for event in events))
+        (tmp_path / "away").rename(logs)
+        eventually(lambda: engine.pid != first)
+
+
 def test_nothing_outlives_a_caller_that_is_killed_even_after_it_forked(fake_vllm, tmp_path):
     program = f"""
 import os, sys, threading, time

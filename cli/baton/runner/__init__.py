@@ -143,12 +143,19 @@ class Runner:
         now = time.monotonic()
         if not process.running:
             if now >= self._restart_at[process]:
-                process.start()
+                try:
+                    process.start()
+                except OSError as error:  # a machine that has just killed an engine may still be out of memory
+                    self._retry(process, f"{process.name} could not be started: {error}", self._delays[process])
         elif failure := self._check(process):
             delay = 0 if process.ready and now - process.started_at > _STEADY_SECONDS else self._delays.get(process, 0)
-            self._restart_at[process], self._delays[process] = now + delay, min(2 * delay or 1, _MAX_DELAY_SECONDS)
-            process.stop()
-            self._tell(f"{failure}; restarting it" + (f" in {delay:.0f} s" if delay else ""))
+            self._retry(process, failure, delay)
+
+    def _retry(self, process: Process, failure: str, delay: float) -> None:
+        self._restart_at[process] = time.monotonic() + delay
+        self._delays[process] = min(2 * delay or 1, _MAX_DELAY_SECONDS)
+        process.stop()
+        self._tell(f"{failure}; restarting it" + (f" in {delay:.0f} s" if delay else ""))
 
     def _check(self, process: Process) -> str | None:
         """Notes that a process has become ready, or says how it has failed."""
