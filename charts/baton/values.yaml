@@ -23,7 +23,7 @@ logLevel: info
 
 # The operator's pod.
 resources:
-  requests: {cpu: 50m, memory: 128Mi}
+  requests: {cpu: 50m, memory: 192Mi}
   limits: {memory: 512Mi}
 nodeSelector: {}
 tolerations: []
