@@ -33,6 +33,32 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str, str]] = {
 }
 
 
+def time_option(*names: str, may_be_zero: bool = False, **settings: Any) -> Callable[[_Callback], _Callback]:
+    """Adds a flag that takes a duration with a unit, such as 500ms or 2m, and passes it on in seconds."""
+
+    def to_seconds(text: str) -> float:
+        from baton_core.schema import parse_duration
+
+        try:
+            seconds = parse_duration(text)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+        if not (seconds or may_be_zero):
+            raise click.BadParameter("a duration must be above zero")
+        return seconds
+
+    return click.option(*names, type=to_seconds, metavar="TIME", **settings)
+
+
+def target_options(callback: _Callback) -> _Callback:
+    """Adds the arguments by which `baton status` and `baton doctor` find a pool."""
+    target = click.argument("target", metavar="[POOL | ADMIN_URL]", required=False)
+    text = "The pool's namespace.  [default: the context's]"
+    namespace = click.option("-n", "--namespace", metavar="NAME", help=text)
+    context = click.option("--context", metavar="NAME", help="The kubeconfig context.  [default: the current one]")
+    return target(namespace(context(callback)))
+
+
 def workload_options(*, without: tuple[str, ...] = ()) -> Callable[[_Callback], _Callback]:
     """Adds the workload flags, less those that the command has its own of, and passes them on as `workload`."""
     names = [name for name in _WORKLOAD_FLAGS if name not in without]

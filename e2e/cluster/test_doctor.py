@@ -34,14 +34,14 @@ def test_a_healthy_pool_passes_with_no_route_to_its_pods(namespace, node):
         node.firewall(f"OUTPUT ! --out-interface lo --match owner --gid-owner {WORKSTATION_GROUP} --jump REJECT"),
     ):
         checks = doctor(namespace, "well", group=WORKSTATION_GROUP)
-        status = baton("status", namespace, "pdpool/well", "--interval=0.1", group=WORKSTATION_GROUP)
+        status = baton("status", namespace, "pdpool/well", "--interval=100ms", group=WORKSTATION_GROUP)
     assert list(unpassed(checks)) == ["transfer speed"], checks
     assert {"CRD", "operator", "RBAC", "pods", "side channel", "transfer", "/dev/shm"} < checks.keys()
 
     prefill, decode = status["engines"]
     assert (prefill["name"], decode["name"], status["exit"]) == ("well-prefill-0", "well-decode-0", 0)
     assert decode["revision"] == namespace.get("pdpool", "well")["status"]["revision"]
-    assert decode["transfer_bytes"] > 0
+    assert decode["transferBytes"] > 0
 
 
 def check_health_and_blocked_side_channel(pool, node):

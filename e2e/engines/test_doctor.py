@@ -34,11 +34,11 @@ def test_a_healthy_pool_passes(pool):
     assert status == 0 and {"engines", "revisions", "layout", "side channel", "transfer"} <= passed, report
     assert all(engine.metric("nixl_bytes_transferred_sum") > then for engine, then in zip(decodes, before, strict=True))
 
-    status, report = baton("status", pool.admin_url, "--interval=0.1")
+    status, report = baton("status", pool.admin_url, "--interval=100ms")
     assert status == 0 and report["bottleneck"] is None
     for engine in report["engines"]:
-        unknown = {name for name, value in engine.items() if value is None} - {"error", "token_gap_seconds"}
-        assert unknown == ({"transfer_seconds", "transfer_bytes"} if engine["role"] == "prefill" else set())
+        unknown = {name for name, value in engine.items() if value is None} - {"error", "gapSeconds"}
+        assert unknown == ({"transferSeconds", "transferBytes"} if engine["role"] == "prefill" else set())
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""How a benchmark or a sweep tells its caller what it is doing."""
+"""How long work tells its caller what it is doing."""
 
 from baton_lab.measurement import Point
 

@@ -164,9 +164,12 @@ def summarize(records: Sequence[Record], objectives: Objectives, gaps: Gaps | No
     )
 
 
+def format_number(value: float | None) -> str:
+    """About three significant digits."""
+    return "-" if value is None else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
 def format_seconds(seconds: float | None) -> str:
-    """About three significant digits, with a unit."""
     if seconds is None:
         return "-"
-    value, unit = (seconds * 1000, "ms") if seconds < 0.9995 else (seconds, "s")
-    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+    return f"{format_number(seconds * 1000)} ms" if seconds < 0.9995 else f"{format_number(seconds)} s"

@@ -12,17 +12,15 @@ from baton_core.names import ROLES
 from baton_core.scheduling import Objectives
 from baton_lab.simulator import SimulatedRun
 
-SUFFIXES = (".svg", ".png", ".pdf")
+_SUFFIXES = (".svg", ".png", ".pdf")
 _BINS = 120
 _COLOURS = {"prefill": "#d9730d", "decode": "#2a6fbb"}
 
 
 def check_plot_path(path: Path) -> None:
     """To be called before a long run, so that it is not wasted."""
-    if path.suffix.lower() not in SUFFIXES:
-        raise InputError(f"{path}: a plot's name must end in one of {', '.join(SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise InputError(f"{path}: there is no directory {path.parent}")
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{path}: a plot's name must end in one of {', '.join(_SUFFIXES)}")
 
 
 def plot_timeline(run: SimulatedRun, objectives: Objectives, path: Path) -> None:

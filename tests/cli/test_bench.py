@@ -82,6 +82,7 @@ async def test_ctrl_c_keeps_what_was_measured(server, start, tmp_path):
         (["--workload", "agnet"], "not chat, agent or a file"),
         (["--workload", os.devnull], "is empty"),
         (["--ttft", "3"], "number and a unit"),
+        (["--timeout", "0s"], "above zero"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_sent(tmp_path, arguments, message):

@@ -46,10 +46,12 @@ def test_json_has_the_flags_values_and_the_capacity(run):
     assert found["summary"]["objectives"]["ttft"] == "200ms"
     assert found["capacityPerSecond"] > 10
     assert sum(engine["requests"] for engine in found["engines"]) == 120
+    assert all(engine["meanKvUsage"] <= engine["peakKvUsage"] for engine in found["engines"])
+    assert found["warnings"][0] in result.stderr
 
 
 def test_an_autoscaled_pool_shows_its_decisions_and_a_plot(run, tmp_path):
-    load = ["--rate", 10, "--requests", 600, "--input-tokens", 16_000, "--startup", "5s"]
+    load = ["--rate", 10, "--requests", 600, "--input-tokens", 16_000, "--startup-time", "5s"]
     result = run(*load, "--json", "--plot", tmp_path / "run.svg", pool=POOL + "  autoscaling: {maxReplicas: 8}\n")
     found = json.loads(result.stdout)
 
@@ -63,8 +65,9 @@ def test_an_autoscaled_pool_shows_its_decisions_and_a_plot(run, tmp_path):
     [
         (["--policy", "fastest"], "round-robin"),
         (["--profile", "nothing"], "h200-llama-8b"),
-        (["--startup", "5"], "--startup"),
+        (["--startup-time", "5"], "--startup-time"),
         (["--plot", "run.doc"], ".svg"),
+        (["--plot", "missing/run.svg"], "there is no folder missing"),
         (["--capacity", "--concurrency", "2"], "rate"),
         (["--capacity", "--ttft", "1ms", "--requests", "5"], "at no rate"),
     ],

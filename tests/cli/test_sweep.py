@@ -67,6 +67,13 @@ def test_a_failed_point_is_shown_and_sets_the_exit_code(write):
         assert "must divide" in result.stdout
 
 
+def test_a_dry_run_lists_the_points_as_results_would(write):
+    write({"prefill.replicas": [1, 4]})
+    listed = json.loads(sweep("--dry-run", "--json").stdout)
+    assert listed["formatVersion"] == 1
+    assert [point["deployment"] for point in listed["points"]] == [{"prefill.replicas": 1}, {"prefill.replicas": 4}]
+
+
 def test_nothing_is_deployed_until_the_place_is_named(write):
     write({})
     assert "--on cluster" in sweep().stderr

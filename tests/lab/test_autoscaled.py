@@ -46,7 +46,6 @@ def test_a_pool_grows_prefill_moves_an_engine_to_decode_sleeps_and_wakes(tmp_pat
     assert all(words in plot for words in ("Requests per second", "prefill", "decode", "met both objectives"))
 
 
-@pytest.mark.parametrize(("name", "words"), [("run.txt", "must end in"), ("missing/run.svg", "no directory")])
-def test_a_plot_that_cannot_be_written_is_refused_before_the_run(tmp_path, name, words):
-    with pytest.raises(InputError, match=words):
-        check_plot_path(tmp_path / name)
+def test_a_plot_of_an_unknown_kind_is_refused_before_the_run(tmp_path):
+    with pytest.raises(InputError, match="must end in"):
+        check_plot_path(tmp_path / "run.txt")

@@ -1,9 +1,6 @@
 """The input file."""
 
-import codecs
-import gzip
 import hashlib
-import io
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,10 +11,10 @@ from typing import Any
 import msgspec
 
 from baton_core.errors import InputError
+from baton_lab.text_files import open_text
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 _MAX_LINE_CHARS = 256 * 2**20
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class _Line(msgspec.Struct):
@@ -66,15 +63,12 @@ def parse_request(text: str) -> Request:
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. Bad bytes are kept, so that they spoil only their own line."""
     try:
-        with path.open("rb") as file:
-            content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            utf16 = content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with io.TextIOWrapper(content, "utf-16" if utf16 else "utf-8", "surrogateescape") as text:
-                for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1):
-                    if len(line) == _MAX_LINE_CHARS:
-                        raise InputError(f"{path}:{number}: the line is over {_MAX_LINE_CHARS >> 20} MiB")
-                    # Files that were joined together have a byte order mark at each join.
-                    if line := line.removeprefix("\ufeff").strip():
-                        yield number, line
+        with open_text(path, "surrogateescape") as text:
+            for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE_CHARS), ""), 1):
+                if len(line) == _MAX_LINE_CHARS:
+                    raise InputError(f"{path}:{number}: the line is over {_MAX_LINE_CHARS >> 20} MiB")
+                # Files that were joined together have a byte order mark at each join.
+                if line := line.removeprefix("\ufeff").strip():
+                    yield number, line
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from None

@@ -5,24 +5,34 @@ from typing import TYPE_CHECKING
 
 import click
 
+from baton.options import time_option
+
 if TYPE_CHECKING:
     from baton.batch.run import Tally
 
 
 @click.command()
 @click.argument("source", metavar="INPUT", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.option("-o", "--output", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The results.")
-@click.option("--url", default="http://127.0.0.1:8000", help="The pool. Its API key is read from BATON_API_KEY.")
-@click.option("--concurrency", default=256, help="Requests in flight.")
-@click.option("--timeout", default="1h", metavar="DURATION", help="The limit for one request, retries included.")
-@click.option("--retries", default=12, help="Further tries after a 429, a 503 or a lost connection.")
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="The results.",
+)
+@click.option("--url", default="http://127.0.0.1:8000", metavar="URL", help="The pool.")
+@click.option("--concurrency", default=256, metavar="N", help="Requests in flight.")
+@time_option("--timeout", default="1h", help="The limit for one request, retries included.")
+@click.option("--retries", default=12, metavar="N", help="Further tries after a 429, a 503 or a lost connection.")
 @click.option("--retry-failed", is_flag=True, help="Drop the failed results from the output, and send those again.")
 def command(
-    source: Path, output: Path, url: str, concurrency: int, timeout: str, retries: int, retry_failed: bool
+    source: Path, output: Path, url: str, concurrency: int, timeout: float, retries: int, retry_failed: bool
 ) -> None:
     """Run a file of requests in OpenAI's batch format.
 
-    After an interruption, run the same command again: it sends only the requests that have no result.
+    After an interruption, run the same command again: it sends only the requests that have no result. An API key is
+    read from BATON_API_KEY. The exit status is 1 if a request failed or a line was bad.
     """
     import asyncio
     from contextlib import aclosing
@@ -30,13 +40,8 @@ def command(
     from baton.api.connection import Connection, ConnectionSettings
     from baton.api.errors import RequestError
     from baton.batch.run import run_batch
-    from baton_core.schema import parse_duration
 
-    try:
-        timeout_seconds = parse_duration(timeout)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--timeout") from None
-    settings = ConnectionSettings(concurrency=concurrency, timeout=timeout_seconds, retries=retries)
+    settings = ConnectionSettings(concurrency=concurrency, timeout=timeout, retries=retries)
 
     async def run() -> "Tally":
         async with aclosing(Connection(url, settings)) as pool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from baton.options import objective_options, objectives_from, workload_options
+from baton.options import objective_options, objectives_from, time_option, workload_options
 
 if TYPE_CHECKING:
     from baton_lab.workloads import Workload
@@ -33,15 +33,6 @@ def _object(context: click.Context, parameter: click.Parameter, text: str | None
     if not isinstance(value, dict):
         raise click.BadParameter("""give a JSON object, such as '{"temperature": 0}'""")
     return value
-
-
-def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> float:
-    from baton_core.schema import parse_duration
-
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 @click.command(short_help="Measure OpenAI-compatible endpoints under load.")
@@ -70,7 +61,7 @@ def _seconds(context: click.Context, parameter: click.Parameter, text: str) -> f
 @click.option("--api", type=click.Choice(["completions", "chat"]), help="[default: completions, or as the URL ends]")
 @click.option("--stream/--no-stream", default=True, help="Without streaming there is no TTFT or TPOT.")
 @click.option("--extra", callback=_object, metavar="JSON", help="Fields to add to each request; null removes one.")
-@click.option("--timeout", callback=_seconds, default="10m", metavar="TIME", help="The longest a request may take.")
+@time_option("--timeout", default="10m", help="The longest a request may take.")
 @click.option("--compare", is_flag=True, help="Measure each URL by itself, instead of sharing the load among them.")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="The GPUs under load, for throughput per GPU.")
 @click.option("--fail-on-error", is_flag=True, help="Exit with 1 if any request fails.")
@@ -105,13 +96,15 @@ def command(
     """Load OpenAI-compatible endpoints, and report throughput, latency, goodput and errors.
 
     It saves each request's timings, the figures as CSV and JSON, and an HTML report. An API key is read from
-    OPENAI_API_KEY. Ctrl-C keeps what has been measured. The exit code is 1 if a load got no answer at all.
+    OPENAI_API_KEY. Ctrl-C keeps what has been measured. The exit status is 1 if a load got no answer at all.
 
     \b
     baton bench http://localhost:8000 --concurrency 1,8,64 --input-tokens 2000 --output-tokens 200
     baton bench http://localhost:8000 --trace trace.jsonl.gz --rate 4 --duration 5m
     """
-    from baton.measuring import TerminalProgress, run_until_stopped, show_results
+    from baton.measuring import TerminalProgress
+    from baton.stopping import run_until_stopped
+    from baton.terminal.results import show_results
     from baton_lab.bench import Bench
     from baton_lab.load import Target
 

@@ -1,10 +1,13 @@
+"""`baton doctor`."""
+
 import click
 
-from baton.diagnosis.options import target_options
+from baton.options import target_options
 
 
 @click.command()
 @target_options
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def command(target: str | None, namespace: str | None, context: str | None, as_json: bool) -> None:
     """Check a pool from its operator to its KV transfers, and print a fix for each failure.
 
@@ -15,7 +18,6 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
     failed, and 3 if none did but the engines or their transfers could not be checked.
     """
     import asyncio
-    import json
     import os
 
     from rich.console import Console
@@ -24,6 +26,7 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
     from baton.diagnosis.findings import Finding
     from baton.diagnosis.sites import open_site
     from baton.diagnosis.views import doctor_view
+    from baton.terminal.printing import print_json
 
     async def examine() -> tuple[str, list[Finding]]:
         with Console(stderr=True).status("Connecting") as progress:
@@ -33,7 +36,7 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
 
     title, findings = asyncio.run(examine())
     if as_json:
-        click.echo(json.dumps({"format": 1, "target": title, "findings": list(map(vars, findings))}, indent=2))
+        print_json({"target": title, "findings": list(map(vars, findings))})
     else:
         Console(highlight=False).print(doctor_view(title, findings))
     raise SystemExit(exit_status(findings))

@@ -1,3 +1,5 @@
+"""`baton operator`."""
+
 import click
 
 

@@ -1,3 +1,5 @@
+"""`baton render`."""
+
 from pathlib import Path
 
 import click

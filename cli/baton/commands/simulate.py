@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from baton.options import objective_options, objectives_from, workload_options
+from baton.options import objective_options, objectives_from, time_option, workload_options
 
 if TYPE_CHECKING:
     from baton_lab.workloads import Workload
@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 @objective_options
 @click.option("--profile", metavar="NAME|FILE", help="The engines' timing profile.  [default: h200-llama-8b]")
 @click.option("--policy", metavar="NAME", help="The scheduling policy.  [default: the pool's]")
-@click.option("--startup", metavar="TIME", help="How long an added engine takes to start.  [default: the profile's]")
+@time_option(
+    "--startup-time",
+    "startup_seconds",
+    may_be_zero=True,
+    help="How long an added engine takes to start.  [default: the profile's]",
+)
 @click.option("--capacity", "find_capacity", is_flag=True, help="Find the highest rate that meets the objectives.")
 @click.option(
     "--plot",
@@ -33,7 +38,7 @@ def command(
     tpot: str | None,
     profile: str | None,
     policy: str | None,
-    startup: str | None,
+    startup_seconds: float | None,
     find_capacity: bool,
     plot: Path | None,
     as_json: bool,
@@ -46,21 +51,20 @@ def command(
     baton simulate pool.yaml --trace trace.jsonl.gz --rate 12
     baton simulate pool.yaml --workload agent --requests 3000 --capacity --policy kv-cost
     """
-    from baton.simulating import Experiment, print_outcome
+    from baton.measuring import TerminalProgress
+    from baton.outputs import check_writable
+    from baton.terminal.simulation import print_outcome
     from baton_core.documents import parse
     from baton_core.pool import load_pool
     from baton_core.scheduling import Scheduling
-    from baton_core.schema import parse_duration
     from baton_core.timing import DEFAULT_PROFILE, load_profile
+    from baton_lab.experiment import Experiment
 
-    try:
-        startup_seconds = None if startup is None else parse_duration(startup)
-    except ValueError as error:
-        raise click.BadParameter(str(error), param_hint="--startup") from None
     if plot:
         from baton_lab import timeline  # matplotlib takes a second to load
 
         timeline.check_plot_path(plot)
+        check_writable(plot)
     pool = load_pool(file)
     router = pool.spec.router
     if policy:
@@ -69,7 +73,8 @@ def command(
     pool = pool.model_copy(update={"spec": pool.spec.model_copy(update={"router": router, "objectives": objectives})})
 
     experiment = Experiment(pool, workload.build(), load_profile(profile or DEFAULT_PROFILE), workload.seed)
-    outcome = experiment.find_capacity() if find_capacity else experiment.play(startup_seconds)
+    with TerminalProgress() as progress:
+        outcome = experiment.find_capacity(progress) if find_capacity else experiment.play(startup_seconds, progress)
     print_outcome(outcome, as_json)
     if plot:
         timeline.plot_timeline(outcome.run, objectives, plot)

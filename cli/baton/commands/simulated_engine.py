@@ -2,6 +2,8 @@
 
 import click
 
+from baton.options import time_option
+
 
 @click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("model")
@@ -11,18 +13,20 @@ import click
     metavar="NAME|FILE",
     envvar="BATON_SIMULATED_PROFILE",
     show_envvar=True,
-    help="The timing profile. By default, Llama 3.1 8B on an H200.",
+    help="The timing profile.  [default: h200-llama-8b]",
 )
-@click.option(
+@time_option(
     "--step-time",
-    metavar="DURATION",
+    "step_seconds",
+    may_be_zero=True,
     envvar="BATON_SIMULATED_STEP_TIME",
     show_envvar=True,
     help="Ignore the profile's timings: every step, and so every token, takes this long.",
 )
-@click.option(
+@time_option(
     "--startup-time",
-    metavar="DURATION",
+    "startup_seconds",
+    may_be_zero=True,
     default="0s",
     envvar="BATON_SIMULATED_STARTUP_TIME",
     show_envvar=True,
@@ -39,8 +43,8 @@ def command(
     model: str,
     vllm_args: tuple[str, ...],
     profile: str | None,
-    step_time: str | None,
-    startup_time: str,
+    step_seconds: float | None,
+    startup_seconds: float,
     fault: str | None,
 ) -> None:
     """Serve MODEL from a simulated vLLM engine, with no GPU and no download.
@@ -53,21 +57,14 @@ def command(
 
     import uvloop
 
-    from baton_core.errors import InputError
-    from baton_core.schema import parse_duration
     from baton_core.timing import DEFAULT_PROFILE, load_profile, steady_profile
     from baton_lab.engine.process import build_server, read_args, serve
 
     if model.startswith("-"):
         raise click.UsageError("MODEL comes first, as it does for `vllm serve`.")
-    try:
-        startup_seconds = parse_duration(startup_time)
-        step_seconds = max(parse_duration(step_time), 1e-6) if step_time else None
-    except ValueError as error:
-        raise InputError(str(error)) from None
     timing = load_profile(profile or DEFAULT_PROFILE)
-    if step_seconds:
-        timing = timing.model_copy(update={"step": steady_profile(step_seconds).step, "request_ms": 0.0})
+    if step_seconds is not None:
+        timing = timing.model_copy(update={"step": steady_profile(max(step_seconds, 1e-6)).step, "request_ms": 0.0})
     args = read_args(vllm_args)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     uvloop.run(serve(build_server(model, args, os.environ, timing), args, startup_seconds, fault))

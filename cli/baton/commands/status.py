@@ -1,12 +1,15 @@
+"""`baton status`."""
+
 import click
 
-from baton.diagnosis.options import target_options
+from baton.options import target_options, time_option
 
 
 @click.command()
 @target_options
-@click.option("--watch", "-w", is_flag=True, help="Keep it up to date until Ctrl-C. With --json, a line each time.")
-@click.option("--interval", type=click.FloatRange(0.1, 3600), default=3.0, help="Seconds between two readings.")
+@click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C. With --json, a line each time.")
+@time_option("--interval", default="3s", help="The time between two readings.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables.")
 def command(
     target: str | None, namespace: str | None, context: str | None, as_json: bool, watch: bool, interval: float
 ) -> None:
@@ -19,8 +22,6 @@ def command(
     """
     import asyncio
     import contextlib
-    import dataclasses
-    import json
 
     from rich.console import Console
     from rich.live import Live
@@ -30,7 +31,8 @@ def command(
     from baton.diagnosis.bottleneck import find_bottleneck
     from baton.diagnosis.sites import open_site
     from baton.diagnosis.status import follow
-    from baton.diagnosis.views import status_view
+    from baton.diagnosis.views import status_document, status_view
+    from baton.terminal.printing import print_json
     from baton_core.errors import BatonError
 
     console = Console(highlight=False)
@@ -50,8 +52,7 @@ def command(
                     continue
                 live.stop()
                 if as_json:
-                    report = {"format": 1, "target": site.title} | dataclasses.asdict(load) | vars(verdict)
-                    click.echo(json.dumps(report, indent=None if watch else 2))
+                    print_json(status_document(site.title, load, verdict), one_line=watch)
                 else:
                     console.print(status_view(site.title, load, verdict))
                 if not watch:

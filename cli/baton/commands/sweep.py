@@ -1,6 +1,5 @@
 """`baton sweep`."""
 
-import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     "profiles",
     multiple=True,
     metavar="NAME|FILE",
-    help="simulator: a timing profile. Give one for each tensor parallelism in the grid.  [default: the H200 one]",
+    help="simulator: a timing profile. Give one for each tensor parallelism in the grid.  [default: h200-llama-8b]",
 )
 @click.option("--dry-run", is_flag=True, help="Check the file and list its points.")
 @click.option("--json", "as_json", is_flag=True, help="Print results.json instead of a table.")
@@ -52,7 +51,7 @@ def command(
 
     Each point keeps its manifest, logs and timings in a folder of its own, and the whole is written as CSV, JSON and
     an HTML report. Ctrl-C tears the pool down. Run the command again to resume, and to retry the points that failed.
-    The exit code is 1 if any point failed.
+    The exit status is 1 if any point failed.
 
     \b
     pool: pool.yaml
@@ -62,7 +61,9 @@ def command(
       decode: {replicas: [1, 2], tensorParallel: [1, 2]}
       workload: {concurrency: [8, 32, 128]}
     """
-    from baton.measuring import TerminalProgress, run_until_stopped, show_results
+    from baton.measuring import TerminalProgress
+    from baton.stopping import run_until_stopped
+    from baton.terminal.results import show_results
     from baton_lab.sweep.grid import load_grid
     from baton_lab.sweep.runner import Sweep
 
@@ -99,9 +100,11 @@ def command(
 
 
 def _list_points(grid: "Grid", as_json: bool) -> None:
+    from baton.terminal.printing import print_json
+
     points = [trial.point for trial in grid.trials]
     if as_json:
-        click.echo(json.dumps([point.model_dump(mode="json", exclude_none=True) for point in points], indent=2))
+        print_json({"points": [point.model_dump(mode="json", exclude_none=True) for point in points]})
     else:
         for point in points:
             click.echo(f"{point.name}: not valid: {point.error}" if point.error else point.name)

@@ -1,3 +1,5 @@
+"""`baton up`."""
+
 import json
 import shlex
 import signal
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 @click.option("--port", type=click.IntRange(0, 65535), default=ROUTER_PORT, help="The port for clients; 0 picks one.")
 @click.option("--vllm", metavar="PATH", help="The vllm executable.  [default: the one on PATH]")
 @click.option("--simulate", is_flag=True, help="Run simulated engines, which need no GPU and no download.")
-@click.option("--log-dir", type=click.Path(path_type=Path), help="Keep the engines' and the router's logs here.")
+@click.option("--log-dir", type=click.Path(path_type=Path), metavar="FOLDER", help="Keep all the logs here.")
 def command(file: Path, port: int, vllm: str | None, simulate: bool, log_dir: Path | None) -> None:
     """Serve the pool in FILE on this machine, until Ctrl-C."""
     from rich.console import Console

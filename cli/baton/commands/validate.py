@@ -1,3 +1,5 @@
+"""`baton validate`."""
+
 from pathlib import Path
 
 import click

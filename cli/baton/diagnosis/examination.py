@@ -6,7 +6,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from baton.diagnosis.fleet import Caller, Engine, Fleet, RequestError, each
+from baton.api.errors import RequestError
+from baton.diagnosis.fleet import Caller, Engine, Fleet, each
 from baton.diagnosis.hosts import Host
 from baton_core.errors import BatonError
 from baton_core.names import Role

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import httpx
 import msgspec
 
+from baton.api.connection import refusal
+from baton.api.errors import RequestError
 from baton.diagnosis.sites import Site
 from baton_core.errors import BatonError
 from baton_core.metrics import total
@@ -18,6 +20,7 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 _ANSWER_SECONDS = 15.0
+_MESSAGE_CHARACTERS = 210
 
 
 class Engine(msgspec.Struct, frozen=True):
@@ -39,14 +42,6 @@ class Engine(msgspec.Struct, frozen=True):
 class _Listing(msgspec.Struct):
     engines: list[Engine]
     objectives: dict[str, float] = {}
-
-
-class RequestError(BatonError):
-    """A router or engine refused a request. `status` is the HTTP status, or 0 if there was no answer."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class NoRouterError(BatonError):
@@ -75,11 +70,11 @@ class Caller:
         try:
             response = await self.http.request(method, url, content=body, headers=headers, timeout=timeout)
         except httpx.TimeoutException:
-            raise RequestError(0, "no answer in time") from None
+            raise RequestError("no answer in time") from None
         except httpx.TransportError as error:
-            raise RequestError(0, f"no answer ({error or type(error).__name__})") from None
+            raise RequestError(f"no answer ({str(error) or type(error).__name__})") from None
         if not response.is_success:
-            raise RequestError(response.status_code, _refusal(response))
+            raise RequestError(" ".join(str(refusal(response)).split())[:_MESSAGE_CHARACTERS], response.status_code)
         return response.content
 
     async def metrics(self, server: str) -> bytes:
@@ -153,12 +148,3 @@ async def each(
         else:
             results[key] = outcome
     return results, causes
-
-
-def _refusal(response: httpx.Response) -> str:
-    try:
-        error: Any = response.json()["error"]
-        message = error["message"] if isinstance(error, dict) else error
-    except (ValueError, KeyError, TypeError):
-        message = response.text
-    return f"HTTP {response.status_code}: {' '.join(str(message).split())[:200]}"

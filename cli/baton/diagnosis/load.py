@@ -26,7 +26,7 @@ class EngineLoad:
     queue_seconds: float | None
     prefill_seconds: float | None
     decode_seconds: float | None
-    token_gap_seconds: float | None
+    gap_seconds: float | None
     transfer_seconds: float | None
     transfer_bytes: float | None
     error: str | None  # why it gave no metrics
@@ -90,7 +90,7 @@ def _engine_load(engine: Engine, before: Fleet | None, now: Fleet) -> EngineLoad
         queue_seconds=mean("request_queue_time_seconds"),
         prefill_seconds=mean("request_prefill_time_seconds"),
         decode_seconds=mean("request_decode_time_seconds"),
-        token_gap_seconds=mean("inter_token_latency_seconds"),
+        gap_seconds=mean("inter_token_latency_seconds"),
         transfer_seconds=mean("nixl_xfer_time_seconds"),
         transfer_bytes=mean("nixl_bytes_transferred"),
         error=now.silent.get(engine.url),

@@ -11,8 +11,7 @@ from typing import Any, Protocol
 
 import httpx
 
-from baton import tunnel
-from baton.diagnosis import probe
+from baton.diagnosis import probe, tunnel
 from baton_core import names
 from baton_core.errors import BatonError, InputError
 from baton_core.pods import nodes, ordinal

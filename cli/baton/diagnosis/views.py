@@ -1,8 +1,9 @@
-"""The terminal output of `baton status` and `baton doctor`. Names and messages go in as Text, never as markup."""
+"""The output of `baton status` and `baton doctor`. Names and messages go in as Text, never as markup."""
 
 from collections import Counter
 from collections.abc import Sequence
 
+from pydantic.alias_generators import to_camel
 from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.table import Table
@@ -11,6 +12,7 @@ from rich.text import Text
 from baton.diagnosis.bottleneck import Verdict
 from baton.diagnosis.findings import Finding, Outcome, listed
 from baton.diagnosis.load import EngineLoad, PoolLoad
+from baton_core.schema import format_duration
 from baton_lab.results import format_seconds
 
 _STYLES: dict[Outcome, str] = {"passed": "green", "warning": "yellow", "failed": "bold red", "not checked": "cyan"}
@@ -42,6 +44,19 @@ def status_view(title: str, load: PoolLoad, verdict: Verdict, *, live: bool = Fa
     conclusion = Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), advice)
     first, last = (conclusion, tables) if live else (tables, conclusion)
     return Group(Text(title, style="bold"), first, "", last)
+
+
+def status_document(title: str, load: PoolLoad, verdict: Verdict) -> dict[str, object]:
+    def fields(value: object) -> dict[str, object]:
+        return {to_camel(name): figure for name, figure in vars(value).items()}
+
+    return {
+        "target": title,
+        **fields(load),
+        "engines": list(map(fields, load.engines)),
+        "objectives": {name: format_duration(seconds) for name, seconds in load.objectives.items()},
+        **fields(verdict),
+    }
 
 
 def doctor_view(title: str, findings: Sequence[Finding]) -> RenderableType:

@@ -10,7 +10,7 @@ import jinja2
 from baton_core.schema import format_duration
 from baton_lab.measurement import Point, Results, describe
 from baton_lab.report.charts import WIDTH, Axis, Chart, Dot, Line
-from baton_lab.results import Summary, format_seconds
+from baton_lab.results import Summary, format_number, format_seconds
 
 _LATENCIES = {
     "ttft_seconds": "Time to first token",
@@ -55,10 +55,6 @@ def best_within_objectives(points: Sequence[Point]) -> Point | None:
     """The point with the most throughput per GPU among those that keep to the capacity rule."""
     within = [point for point in points if point.summary and point.summary.within_capacity]
     return max(within, key=_throughput, default=None)
-
-
-def format_number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
 @functools.cache

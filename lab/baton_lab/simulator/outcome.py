@@ -19,8 +19,8 @@ class EngineUse(Schema):
     """Prompt tokens that it neither had cached nor pulled."""
     cache_hit_ratio: float | None
     generated_tokens: int
-    mean_kv_share: float
-    peak_kv_share: float
+    mean_kv_usage: float
+    peak_kv_usage: float
     preemptions: int
 
 

@@ -35,7 +35,7 @@ class Rank:
         self._clock, self._on_event = clock, on_event
         self._alarm = Alarm(clock, self._advance)
         self._requests = 0
-        self._kv_shares: list[float] = []
+        self._kv_usages: list[float] = []
 
     @property
     def idle(self) -> bool:
@@ -58,11 +58,11 @@ class Rank:
     def sample(self) -> Sample:
         sample = self.model.sample(self._clock.now)
         self._alarm.set(self.model.next_event)
-        self._kv_shares.append(sample.kv_usage or 0)
+        self._kv_usages.append(sample.kv_usage or 0)
         return sample
 
     def use(self, seconds: float) -> EngineUse:
-        totals, shares = self.model.totals, self._kv_shares or [0]
+        totals, usages = self.model.totals, self._kv_usages or [0]
         return EngineUse(
             name=self.name,
             role=self.role,
@@ -71,8 +71,8 @@ class Rank:
             computed_tokens=totals.prompt_tokens - totals.cached_tokens - totals.pulled_tokens,
             cache_hit_ratio=totals.cached_tokens / totals.prompt_tokens if totals.prompt_tokens else None,
             generated_tokens=totals.generated_tokens,
-            mean_kv_share=sum(shares) / len(shares),
-            peak_kv_share=max(shares),
+            mean_kv_usage=sum(usages) / len(usages),
+            peak_kv_usage=max(usages),
             preemptions=totals.preemptions,
         )
 

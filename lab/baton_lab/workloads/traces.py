@@ -1,15 +1,11 @@
 """Reads Mooncake, Azure and ShareGPT traces. The content tells which one a file is; its name does not matter."""
 
-import codecs
 import csv
-import gzip
-import io
 import itertools
 import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +15,7 @@ import msgspec
 import xxhash
 
 from baton_core.errors import InputError
+from baton_lab.text_files import open_text
 from baton_lab.workloads.request import BYTES_PER_TOKEN, MAX_REQUESTS, MAX_TOKENS, Message, Part, Request
 
 _MOONCAKE_BLOCK_TOKENS = 512
@@ -33,7 +30,7 @@ _HashIds = list[Annotated[int, msgspec.Meta(ge=0)]]
 def load_trace(path: str | Path, limit: int | None = None) -> list[Request]:
     """The file's requests, or its first `limit`, in order of arrival from time zero. A ShareGPT file has no times."""
     try:
-        with _open(Path(path)) as file:
+        with open_text(Path(path)) as file:
             requests = list(itertools.islice(_requests(_rows(file)), limit or MAX_REQUESTS + 1))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -49,15 +46,6 @@ def load_trace(path: str | Path, limit: int | None = None) -> list[Request]:
         return requests
     requests.sort(key=lambda request: request.at)
     return [replace(request, at=round(request.at - requests[0].at, 6)) for request in requests]
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[TextIO]:
-    with path.open("rb") as raw:
-        binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        is_wide = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(binary, encoding="utf-16" if is_wide else "utf-8-sig") as text:
-            yield text
 
 
 def _rows(file: TextIO) -> Iterator[_Row]:

@@ -41,6 +41,7 @@ class Patient(Pool):
     async def doctor(self, **options):
         """Each check's findings, as text."""
         result = await self.run("doctor", "--json", **options)
+        assert json.loads(result.stdout)["formatVersion"] == 1
         report = {}
         for finding in json.loads(result.stdout)["findings"]:
             assert bool(finding["fix"]) == (finding["outcome"] in ("failed", "warning"))

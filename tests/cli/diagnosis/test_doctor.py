@@ -1,7 +1,10 @@
 """`baton doctor` on a local pool. e2e/cluster/test_doctor.py has the checks that need Kubernetes."""
 
+import asyncio
 import json
 import shutil
+import socket
+import struct
 from dataclasses import replace
 
 import pytest
@@ -200,6 +203,18 @@ async def test_the_client_port_is_told_from_the_admin_port(start):
     pool = await start()
     pool.admin_url = pool.url.removeprefix("http://")
     assert "not a router's admin port" in (await pool.doctor())["router"]
+
+
+async def test_a_connection_that_is_reset_is_reported_with_a_cause():
+    async def reset(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        writer.close()
+
+    async with await asyncio.start_server(reset, "127.0.0.1", 0) as server:
+        address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        result = await asyncio.to_thread(CliRunner().invoke, main, ["status", address])
+    assert "no answer (" in result.output and "()" not in result.output
 
 
 @pytest.mark.parametrize("command", ["doctor", "status"])

@@ -14,7 +14,7 @@ from tests.router.harness import body_for, paced, until
 
 
 async def status(pool):
-    return json.loads((await pool.run("status", "--json", "--interval", "0.1")).stdout)
+    return json.loads((await pool.run("status", "--json", "--interval", "100ms")).stdout)
 
 
 @contextlib.asynccontextmanager
@@ -35,12 +35,15 @@ async def test_each_engine_shows_its_figures(start):
     report = await status(pool)
     prefill, decode = report["engines"]
     moved = await pool.engine_metric("decode-0", "nixl_bytes_transferred_sum")
-    assert (prefill["role"], prefill["transfer_bytes"], decode["transfer_bytes"]) == ("prefill", None, moved / 2)
-    assert 0.4 < prefill["cache_hit_ratio"] <= 0.5
-    assert decode["finished_requests"] == 2 and decode["kv_usage"] == 0
-    assert (report["window_seconds"], report["bottleneck"]) == (None, None)
+    assert (prefill["role"], prefill["transferBytes"], decode["transferBytes"]) == ("prefill", None, moved / 2)
+    assert 0.4 < prefill["cacheHitRatio"] <= 0.5
+    assert decode["finishedRequests"] == 2 and decode["kvUsage"] == 0
+    assert (report["windowSeconds"], report["bottleneck"]) == (None, None)
+    assert (report["formatVersion"], report["objectives"]) == (1, {"ttft": "3s", "tpot": "50ms"})
+    assert not [key for key in (*report, *decode) if "_" in key]
+    assert {key for key, value in decode.items() if value is None} <= {"error", "gapSeconds"}
 
-    text = (await pool.run("status", "--interval", "0.1", env={"COLUMNS": "80"})).stdout
+    text = (await pool.run("status", "--interval", "100ms", env={"COLUMNS": "80"})).stdout
     assert "since each engine started" in text and "Bottleneck: none. The pool is idle." in text and "…" not in text
 
 
@@ -64,20 +67,20 @@ async def test_with_no_engine_the_exit_status_is_1(start):
     pool = await start(decode_0={})
     await pool.kill("decode-0")
     await until(lambda: pool.state("decode-0") == "down")
-    result = await pool.run("status", "--interval", "0.1")
+    result = await pool.run("status", "--interval", "100ms")
     assert result.exit_code == 1 and "No metrics from decode-0" in result.stdout and "baton doctor" in result.stdout
 
 
 async def test_watching_follows_the_traffic_until_ctrl_c(start):
     pool = await start()
-    command = sys.executable, "-m", "baton", "status", pool.admin_url, "--watch", "--json", "--interval", "0.1"
+    command = sys.executable, "-m", "baton", "status", pool.admin_url, "--watch", "--json", "--interval", "100ms"
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     try:
-        assert json.loads(await process.stdout.readline())["window_seconds"] is None
+        assert json.loads(await process.stdout.readline())["windowSeconds"] is None
         await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
-        while not (report := json.loads(await process.stdout.readline()))["ttft_seconds"]:
+        while not (report := json.loads(await process.stdout.readline()))["ttftSeconds"]:
             pass
-        assert report["window_seconds"] > 0
+        assert report["windowSeconds"] > 0
     finally:
         process.send_signal(signal.SIGINT)
         await process.communicate()

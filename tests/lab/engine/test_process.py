@@ -43,19 +43,19 @@ def test_roles_share_a_revision_that_changes_with_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("args", "message"),
+    ("args", "status", "message"),
     [
-        (["--fault", "start"], "failed to start"),
-        (["--max-model-len", "long"], "--max-model-len: 'long' is not a number"),
-        (["--kv-transfer-config", "{"], "--kv-transfer-config: must be a JSON object"),
-        (["--profile", "h9000"], "neither a file nor a built-in profile"),
-        (["--step-time", "5"], "not a duration"),
+        (["--fault", "start"], 1, "failed to start"),
+        (["--max-model-len", "long"], 1, "--max-model-len: 'long' is not a number"),
+        (["--kv-transfer-config", "{"], 1, "--kv-transfer-config: must be a JSON object"),
+        (["--profile", "h9000"], 1, "neither a file nor a built-in profile"),
+        (["--step-time", "5"], 2, "not a duration"),
     ],
 )
-def test_an_engine_that_cannot_start_says_why(args, message):
+def test_an_engine_that_cannot_start_says_why(args, status, message):
     result = CliRunner().invoke(main, ["simulated-engine", "sim", *args])
 
-    assert result.exit_code == 1
+    assert result.exit_code == status
     assert message in result.output
 
 

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import msgspec
 from rich.filesize import decimal
 
+from baton.api.errors import RequestError
 from baton.diagnosis.checks.side_channels import UNREACHABLE_FIX, unreachable
 from baton.diagnosis.examination import Examination
 from baton.diagnosis.findings import Check, Finding
-from baton.diagnosis.fleet import Engine, RequestError, engine_figure
+from baton.diagnosis.fleet import Engine, engine_figure
 from baton_core import handoff
 from baton_core.errors import BatonError
 from baton_core.request import COMPLETIONS, Request, read_request
@@ -161,7 +162,7 @@ async def _step(seen: Examination, engine: Engine, body: bytes) -> handoff.Reply
         reply = handoff.read_reply(await seen.caller.call(url, body, headers=headers, seconds=_STEP_SECONDS))
         if not reply.failed:
             return reply
-    raise RequestError(200, "its reply reports an error")
+    raise RequestError("its reply reports an error")
 
 
 async def _counters(seen: Examination, decode: Engine) -> list[float]:
@@ -177,7 +178,7 @@ async def _wait_for_bytes(seen: Examination, decode: Engine, before: list[float]
         if moved[0] > 0 and not failures:
             return _Moved(*moved)
         if failures or time.monotonic() > deadline:
-            raise RequestError(200, "the decode engine answered, but computed the prompt itself")
+            raise RequestError("the decode engine answered, but computed the prompt itself")
         await asyncio.sleep(0.2)
 
 

@@ -1,0 +1,77 @@
+"""Prints what `baton simulate` found."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from baton.terminal.printing import print_json, print_warnings
+from baton.terminal.summary import summary_view
+from baton_lab.experiment import Outcome
+from baton_lab.simulator import SimulatedRun
+
+
+def print_outcome(outcome: Outcome, as_json: bool) -> None:
+    run, experiment = outcome.run, outcome.experiment
+    print_warnings(run.warnings)
+    if as_json:
+        print_json(_document(outcome))
+        return
+    console = Console(highlight=False)
+    policy, profile = experiment.pool.spec.router.policy, experiment.profile.name
+    console.print(Text(f"Simulated with the {policy} policy and the {profile} profile\n", style="bold"))
+    if outcome.capacity:
+        console.print(f"[bold]Capacity[/]    {outcome.capacity:,.2f} requests/s")
+    console.print(summary_view(outcome.summary), "", _engine_table(run), "")
+    if run.served_whole:
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in run.served_whole.most_common())
+        console.print(f"Served whole: {reasons}")
+    console.print(f"{run.migrations:,} migrations, {run.gpu_hours:,.2f} GPU-hours")
+    for seconds, decision in outcome.decisions:
+        console.print(Text(f"{seconds:>7,.0f} s  {decision}"))
+
+
+def _document(outcome: Outcome) -> dict[str, Any]:
+    run, experiment = outcome.run, outcome.experiment
+    return {
+        "policy": experiment.pool.spec.router.policy,
+        "profile": experiment.profile.name,
+        "seed": experiment.seed,
+        "capacityPerSecond": outcome.capacity,
+        "summary": outcome.summary.model_dump(mode="json"),
+        "engines": [engine.model_dump(mode="json") for engine in run.engines],
+        "servedWhole": run.served_whole,
+        "migrations": run.migrations,
+        "gpuHours": run.gpu_hours,
+        "decisions": [{"seconds": seconds, "message": message} for seconds, message in outcome.decisions],
+        "warnings": run.warnings,
+    }
+
+
+def _engine_table(run: SimulatedRun) -> Table:
+    table = Table("Engine", box=None, pad_edge=False)
+    for heading in (
+        "Requests",
+        "Busy",
+        "Prompt tokens",
+        "Cache hits",
+        "Output tokens",
+        "Mean KV",
+        "Peak KV",
+        "Pre-empted",
+    ):
+        table.add_column(heading.replace(" ", "\n").replace("-", "-\n"), justify="right")
+    for engine in run.engines:
+        table.add_row(
+            engine.name,
+            f"{engine.requests:,}",
+            f"{engine.busy_share:.0%}",
+            f"{engine.computed_tokens:,}",
+            "-" if engine.cache_hit_ratio is None else f"{engine.cache_hit_ratio:.0%}",
+            f"{engine.generated_tokens:,}",
+            f"{engine.mean_kv_usage:.0%}",
+            f"{engine.peak_kv_usage:.0%}",
+            f"{engine.preemptions:,}",
+        )
+    return table

@@ -1,0 +1,58 @@
+"""What `baton simulate` does: plays one workload against one pool, or finds that pool's capacity."""
+
+from dataclasses import dataclass, field
+
+from baton_core.errors import BatonError
+from baton_core.pool import InferencePool
+from baton_core.timing import Profile
+from baton_lab.autoscaled import AutoscalingController
+from baton_lab.progress import Progress
+from baton_lab.results import Summary, summarize
+from baton_lab.simulator import SimulatedRun, capacity, simulate
+from baton_lab.workloads import Request
+
+
+@dataclass
+class Outcome:
+    experiment: "Experiment"
+    run: SimulatedRun
+    summary: Summary
+    capacity: float | None = None
+    decisions: list[tuple[float, str]] = field(default_factory=list)
+
+
+@dataclass
+class Experiment:
+    pool: InferencePool
+    requests: list[Request]
+    profile: Profile
+    seed: int
+
+    def play(self, startup_seconds: float | None, progress: Progress) -> Outcome:
+        controller = AutoscalingController(self.pool.spec) if self.pool.spec.autoscaling else None
+        progress.stage("Simulating", len(self.requests))
+        run = simulate(
+            self.pool,
+            self.requests,
+            self.profile,
+            seed=self.seed,
+            controller=controller,
+            startup_seconds=startup_seconds,
+            on_progress=lambda ended: progress.advance(ended, 0),
+        )
+        summary = summarize(run.records, self.pool.spec.objectives, run.gaps)
+        return Outcome(self, run, summary, decisions=controller.decisions if controller else [])
+
+    def find_capacity(self, progress: Progress) -> Outcome:
+        found = capacity(
+            self.pool,
+            self.requests,
+            self.profile,
+            seed=self.seed,
+            on_attempt=lambda rate: progress.stage(f"Trying {rate:.3g} requests/s"),
+        )
+        if not found:
+            raise BatonError("the pool meets the objectives at no rate; run without --capacity to see what it misses")
+        if self.pool.spec.autoscaling:
+            found.run.warnings.append("This is the capacity of the pool's starting size, without autoscaling.")
+        return Outcome(self, found.run, found.summary, found.rate)
