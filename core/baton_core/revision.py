@@ -4,6 +4,7 @@ import hashlib
 import json
 
 from baton_core import flags
+from baton_core.names import ENGINE_CONTAINER
 from baton_core.pool import PoolSpec
 
 # The list is fixed and unset fields are left out, so that a new Baton gives a running pool the same revision.
@@ -24,7 +25,7 @@ _MODEL_FIELDS = {
 
 def revision(spec: PoolSpec, image: str) -> str:
     """The value of the revision label. `image` is the engine image, with its default resolved."""
-    agreed = {
+    agreed: dict[str, object] = {
         "model": spec.model.model_dump(mode="json", include=_MODEL_FIELDS, exclude_defaults=True),
         # Every simulated engine speaks the same protocol, whichever Baton image it comes from.
         "image": None if spec.engine.simulate else image,
@@ -33,4 +34,15 @@ def revision(spec: PoolSpec, image: str) -> str:
         "tensorParallel": [spec.role(role).tensor_parallel for role in spec.roles],
         "args": sorted(flags.select(spec.engine.args, flags.SHARED)),
     }
+    overlays = [spec.engine.pod_template, *(spec.role(role).pod_template for role in spec.roles)]
+    if any(images := [_image_in(overlay) for overlay in overlays]):
+        agreed["overlayImages"] = images
     return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:10]
+
+
+def _image_in(overlay: object) -> object:
+    match overlay:
+        case {"spec": {"containers": [*containers]}}:
+            named = (each for each in containers if isinstance(each, dict) and each.get("name") == ENGINE_CONTAINER)
+            return next(named, {}).get("image")
+    return None

@@ -103,6 +103,7 @@ def test_the_router_learns_what_it_needs_of_the_pool():
     "change",
     [
         {"model": {"revision": "abc"}},
+        {"decode": {"podTemplate": {"spec": {"containers": [{"name": "vllm", "image": "vllm:2"}]}}}},
         {"model": {"kvCacheDtype": "fp8"}},
         {"model": {"weights": {"claimName": "a"}}},
         {"model": {"adapters": [{"name": "a", "path": "b"}]}},
