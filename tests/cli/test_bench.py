@@ -25,7 +25,7 @@ def start(tmp_path):
     async def start(*arguments):
         return await asyncio.create_subprocess_exec(
             *[sys.executable, "-m", "baton", "bench", "-o", tmp_path, *arguments],
-            env=os.environ | {"OPENAI_API_KEY": "s3cret"},
+            env=os.environ | {"BATON_API_KEY": "s3cret"},
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
         )

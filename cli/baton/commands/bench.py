@@ -96,14 +96,14 @@ def command(
     """Load OpenAI-compatible endpoints, and report throughput, latency, goodput and errors.
 
     It saves each request's timings, the figures as CSV and JSON, and an HTML report. An API key is read from
-    OPENAI_API_KEY. Ctrl-C keeps what has been measured. The exit status is 1 if a load got no answer at all.
+    BATON_API_KEY. Ctrl-C keeps what has been measured. The exit status is 1 if a load got no answer at all.
 
     \b
     baton bench http://localhost:8000 --concurrency 1,8,64 --input-tokens 2000 --output-tokens 200
     baton bench http://localhost:8000 --trace trace.jsonl.gz --rate 4 --duration 5m
     """
-    from baton.measuring import TerminalProgress
     from baton.stopping import run_until_stopped
+    from baton.terminal.progress import TerminalProgress
     from baton.terminal.results import show_results
     from baton_lab.bench import Bench
     from baton_lab.load import Target
@@ -112,7 +112,7 @@ def command(
         raise click.UsageError("give --rate or --concurrency, not both")
     loads = [workload.changed(rate=each) for each in rates]
     loads += [workload.changed(concurrency=each) for each in concurrencies]
-    key = os.environ.get("OPENAI_API_KEY", "").strip() or None
+    key = os.environ.get("BATON_API_KEY", "").strip() or None
     targets = [
         Target(url, model or "", api or ("chat" if "/chat/" in url else "completions"), stream, extra, timeout, key)
         for url in urls

@@ -53,16 +53,16 @@ def command(
 ) -> None:
     """Search splits of prefill and decode engines, and aggregated serving, in the simulator.
 
-    It says which wins and by how much, and writes its manifest. The exit code is 1 if none meets the objectives.
+    It says which wins and by how much, and writes its manifest. The exit status is 1 if none meets the objectives.
     Without --requests, a generated workload is made long enough to reach a steady state.
 
     \b
     baton plan --trace trace.jsonl.gz --gpus 8 --ttft 3s --tpot 50ms -o pool.yaml
     baton plan --workload agent --rate 40 --profile tp2.yaml --profile tp4.yaml
     """
-    from baton.measuring import TerminalProgress
     from baton.outputs import check_writable, write_text
-    from baton.planning import manifest_text, print_plan
+    from baton.terminal.plan import manifest_text, print_plan
+    from baton.terminal.progress import TerminalProgress
     from baton_core.timing import DEFAULT_PROFILE, load_profile
     from baton_lab.planner import TOPOLOGIES, Candidate, plan
 

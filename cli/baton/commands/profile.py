@@ -1,6 +1,5 @@
 """`baton profile`."""
 
-import json
 import os
 import re
 from pathlib import Path
@@ -36,7 +35,7 @@ def command(
 ) -> None:
     """Fit a timing profile for `baton simulate` and `baton plan`, and report its error on held-out timings.
 
-    URL is one idle vLLM engine, not a router. Its API key is read from OPENAI_API_KEY. A CSV has the columns
+    URL is one idle vLLM engine, not a router. Its API key is read from BATON_ENGINE_KEY. A CSV has the columns
     input_tokens, output_tokens, concurrency, ttft_ms and tpot_ms.
 
     \b
@@ -45,8 +44,9 @@ def command(
     """
     import uvloop
 
-    from baton.measuring import TerminalProgress
     from baton.outputs import check_writable, write_text
+    from baton.terminal.printing import print_json, print_warnings
+    from baton.terminal.progress import TerminalProgress
     from baton_core.documents import to_yaml
     from baton_core.timing import Profile
     from baton_lab.load import Target
@@ -59,7 +59,7 @@ def command(
         if path.resolve() == Path(source).resolve():
             raise click.UsageError(f"writing {path} would overwrite the timings")
     if is_live := bool(re.match(r"\w+://|[\w.-]+:\d+", source)):
-        target = Target(source, api_key=os.environ.get("OPENAI_API_KEY", "").strip() or None)
+        target = Target(source, api_key=os.environ.get("BATON_ENGINE_KEY", "").strip() or None)
         with TerminalProgress() as progress:
             measured = uvloop.run(measure(target, progress, max_length))
     else:
@@ -94,9 +94,7 @@ def command(
         write_text(output, to_yaml(profile))
     if as_json:
         held_out = {"prefill": fitted.prefill_error, "decode": fitted.decode_error}
-        document = {"formatVersion": 1, "profile": profile, "heldOutError": held_out, "warnings": warnings}
-        click.echo(json.dumps(document, indent=2))
+        print_json({"profile": profile, "heldOutError": held_out, "warnings": warnings})
     else:
         click.echo(f"{errors}\nWrote {output}" if output else to_yaml(profile).rstrip())
-    for warning in warnings:
-        click.secho(warning, fg="yellow", err=True)
+    print_warnings(warnings)

@@ -51,8 +51,8 @@ def command(
     baton simulate pool.yaml --trace trace.jsonl.gz --rate 12
     baton simulate pool.yaml --workload agent --requests 3000 --capacity --policy kv-cost
     """
-    from baton.measuring import TerminalProgress
     from baton.outputs import check_writable
+    from baton.terminal.progress import TerminalProgress
     from baton.terminal.simulation import print_outcome
     from baton_core.documents import parse
     from baton_core.pool import load_pool

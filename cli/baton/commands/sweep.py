@@ -61,8 +61,8 @@ def command(
       decode: {replicas: [1, 2], tensorParallel: [1, 2]}
       workload: {concurrency: [8, 32, 128]}
     """
-    from baton.measuring import TerminalProgress
     from baton.stopping import run_until_stopped
+    from baton.terminal.progress import TerminalProgress
     from baton.terminal.results import show_results
     from baton_lab.sweep.grid import load_grid
     from baton_lab.sweep.runner import Sweep

@@ -84,8 +84,8 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-async def served_model(target: Target) -> str:
-    """The first model that the endpoint lists."""
+async def served_model(target: Target, key_variable: str = "BATON_API_KEY") -> str:
+    """The first model that the endpoint lists. `key_variable` is where a user who is refused should put the key."""
     url = f"{target.base_url}/models"
     try:
         async with (
@@ -96,7 +96,7 @@ async def served_model(target: Target) -> str:
     except (aiohttp.ClientError, TimeoutError) as error:
         raise BatonError(f"cannot reach {url}: {target.quote(str(error)) or 'no answer in 30 s'}") from None
     if status in (401, 403):
-        raise BatonError(f"{url} answered {status}: it needs a valid key in OPENAI_API_KEY")
+        raise BatonError(f"{url} answered {status}: it needs a valid key in {key_variable}")
     try:
         return msgspec.json.decode(content, type=_Models).data[0].id
     except (msgspec.DecodeError, IndexError):

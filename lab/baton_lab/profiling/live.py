@@ -51,7 +51,7 @@ class _Reading:
 async def measure(
     target: Target, progress: Progress, max_length: int | None = None, poll_seconds: float = 0.25
 ) -> Measurements:
-    target = replace(target, model=await served_model(target))
+    target = replace(target, model=await served_model(target, "BATON_ENGINE_KEY"))
     headers = target.headers | {"x-data-parallel-rank": "0"}
     timeout, connector = aiohttp.ClientTimeout(target.timeout_seconds), aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:

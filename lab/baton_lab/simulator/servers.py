@@ -68,7 +68,7 @@ class Rank:
             role=self.role,
             requests=self._requests,
             busy_share=min(1, totals.busy_seconds / seconds) if seconds else 0,
-            computed_tokens=totals.prompt_tokens - totals.cached_tokens - totals.pulled_tokens,
+            computed_tokens=totals.computed_tokens,
             cache_hit_ratio=totals.cached_tokens / totals.prompt_tokens if totals.prompt_tokens else None,
             generated_tokens=totals.generated_tokens,
             mean_kv_usage=sum(usages) / len(usages),

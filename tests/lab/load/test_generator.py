@@ -115,7 +115,7 @@ async def test_a_client_that_falls_behind_says_so(server):
 async def test_the_model_is_found_by_asking():
     async with SimulatedServer(None, model="tiny", api_key="key") as server:
         assert await served_model(Target(server.url, api_key="key")) == "tiny"
-        with pytest.raises(BatonError, match="OPENAI_API_KEY"):
+        with pytest.raises(BatonError, match="BATON_API_KEY"):
             await served_model(Target(server.url))
 
 

@@ -108,7 +108,7 @@ async def test_a_live_engine_shows_its_decode_costs_its_capacity_and_its_batch_l
 
 async def test_an_engine_that_refuses_the_key_is_reported():
     async with SimulatedServer(None, api_key="right") as server:
-        with pytest.raises(BatonError, match="needs a valid key"):
+        with pytest.raises(BatonError, match="needs a valid key in BATON_ENGINE_KEY"):
             await measure(Target(server.url, api_key="wrong"), Progress())
 
 

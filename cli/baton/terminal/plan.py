@@ -1,6 +1,5 @@
 """Prints a plan."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from baton.terminal.printing import print_json, print_warnings
 from baton_core.documents import to_yaml
 from baton_core.pool import InferencePool
 from baton_lab.planner import Candidate, Plan
@@ -28,11 +28,9 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
         warnings.append(
             "The workload is too short to keep this pool steady, so the rates are rough. Give more requests."
         )
-    for warning in warnings:
-        Console(stderr=True).print(Text(warning, style="yellow"), soft_wrap=True)
+    print_warnings(warnings)
     if as_json:
         document = {
-            "formatVersion": 1,
             "best": _document(plan.best),
             "rival": plan.rival and _document(plan.rival),
             "verdict": verdict,
@@ -40,7 +38,7 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
             "candidates": [_document(candidate) for candidate in plan.candidates],
             "pool": pool.manifest(),
         }
-        click.echo(json.dumps(document, indent=2))
+        print_json(document)
         return
     best, console = plan.best, Console(highlight=False)
     console.print(_table(plan), "")
@@ -78,7 +76,7 @@ def _document(candidate: Candidate) -> dict[str, Any]:
         "decode": candidate.decode,
         "gpus": candidate.gpus,
         "capacityPerSecond": None if candidate.below else candidate.rate,
-        "capacityBelow": candidate.below,
+        "capacityBelowPerSecond": candidate.below,
         "handoffShare": candidate.handoff_share,
         "summary": candidate.summary and candidate.summary.model_dump(mode="json"),
     }
