@@ -5,7 +5,7 @@ import click
 from baton.options import target_options
 
 
-@click.command()
+@click.command(short_help="Check a pool, and print a fix for each failure.")
 @target_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def command(target: str | None, namespace: str | None, context: str | None, as_json: bool) -> None:

@@ -13,7 +13,7 @@ _POOR_ERROR = 0.15
 _ASSUMED_KV_BYTES_PER_TOKEN = 131_072
 
 
-@click.command(short_help="Fit a timing profile to a live engine or to a CSV of timings.")
+@click.command(short_help="Fit a timing profile to a live engine or to a CSV.")
 @click.argument("source", metavar="URL|CSV")
 @click.option("-o", "--output", type=_FILE, metavar="FILE", help="Write the profile here instead of printing it.")
 @click.option("--timings", "timings_file", type=_FILE, metavar="FILE", help="Also save the timings, as CSV.")

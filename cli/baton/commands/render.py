@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 
-@click.command()
+@click.command(short_help="Print the Kubernetes objects of a pool.")
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--image", envvar="BATON_IMAGE", show_envvar=True, default="baton", help="Baton's image, for routers.")
 def command(file: Path, image: str) -> None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from baton_lab.workloads import Workload
 
 
-@click.command()
+@click.command(short_help="Play a workload against a pool, with no GPU.")
 @click.argument("file", type=click.Path(path_type=Path))
 @workload_options()
 @objective_options

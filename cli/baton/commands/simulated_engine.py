@@ -5,7 +5,10 @@ import click
 from baton.options import time_option
 
 
-@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
+@click.command(
+    short_help="Serve a model from a simulated vLLM engine.",
+    context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
+)
 @click.argument("model")
 @click.argument("vllm_args", nargs=-1, type=click.UNPROCESSED)
 @click.option(

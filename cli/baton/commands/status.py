@@ -5,7 +5,7 @@ import click
 from baton.options import target_options, time_option
 
 
-@click.command()
+@click.command(short_help="Show each engine's load, and the bottleneck.")
 @target_options
 @click.option("-w", "--watch", is_flag=True, help="Keep it up to date until Ctrl-C. With --json, a line each time.")
 @time_option("--interval", default="3s", help="The time between two readings.")
