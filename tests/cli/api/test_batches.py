@@ -182,7 +182,7 @@ def test_an_async_pool_outlives_its_event_loop():
         assert [thread.submit(asyncio.run, both()).result() for _ in range(2)] == [["a", "b"]] * 2
 
 
-def test_ctrl_c_aborts_the_requests_and_leaves_the_pool_usable(ctrl_c):
+def test_ctrl_c_aborts_the_requests_and_leaves_the_pool_usable():
     aborted = []
 
     async def handler(request):

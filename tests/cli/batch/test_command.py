@@ -31,7 +31,7 @@ async def batch(*args):
     return await asyncio.to_thread(CliRunner().invoke, main, ["batch", *map(str, args)])
 
 
-async def test_a_batch_that_is_interrupted_and_killed_resumes_with_nothing_lost_or_repeated(engine, source, ctrl_c):
+async def test_a_batch_that_is_interrupted_and_killed_resumes_with_nothing_lost_or_repeated(engine, source):
     output = source.with_name("out.jsonl")
     args = [source, "-o", output, "--url", engine.url, "--concurrency", "4"]
     for signal_number, status, requests in [(signal.SIGINT, 130, 30), (signal.SIGKILL, -signal.SIGKILL, 80)]:
