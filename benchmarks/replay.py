@@ -34,11 +34,12 @@ _SCENARIOS = {scenario.name: scenario for scenario in SCENARIOS if scenario.in_f
 @click.option("--policy", default="latency")
 @click.option("--prefill", default=5, help="Of the 8 engines.")
 @click.option("--requests", "count", default=3000, help="From the start of the trace's second half.")
-def main(traces: Path, name: str, policy: str, prefill: int, count: int) -> None:
+@click.option("--rate", type=click.FloatRange(0, min_open=True), help="Requests a second, instead of that rate.")
+def main(traces: Path, name: str, policy: str, prefill: int, count: int, rate: float | None) -> None:
     scenario = _SCENARIOS[name]
     pool, profile = scenario.pool(prefill, policy=policy), load_profile(scenario.profile)
     requests = scenario.requests(traces, half=1)[:count]
-    rate = _telling_rate(pool, requests, profile)
+    rate = rate or _telling_rate(pool, requests, profile)
     requests = at_rate(requests, rate)
     click.echo(
         f"{scenario.title}, {policy}: {len(requests):,} requests at {rate:.1f}/s, {len(requests) / rate:.0f} s\n"

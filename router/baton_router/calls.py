@@ -10,7 +10,7 @@ from baton_router.members import Rank, has_died
 from baton_router.refusal import JSON, Headers
 from baton_router.retries import AttemptError, Cause
 from baton_router.streams.relay import ReportedError
-from baton_router.upstream import Exchange, UpstreamError
+from baton_router.upstream import Exchange, SilenceError, UpstreamError
 
 LONGEST_SILENCE_SECONDS = 4 * 3600.0  # on an engine that is otherwise at work
 _FROZEN_SECONDS = 10.0
@@ -45,7 +45,8 @@ class Call:
         try:
             self.exchange = await self.rank.member.origin.send(path, body, headers + self.rank.header, on_stream)
         except UpstreamError as error:
-            self.rank.member.lose(error)
+            if not isinstance(error, SilenceError):  # which a full backlog causes too, so the probes decide
+                self.rank.member.lose(error)
             raise AttemptError("unreachable", self.rank, str(error)) from None
         return self.exchange
 

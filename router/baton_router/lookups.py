@@ -6,7 +6,7 @@ from baton_router.refusal import JSON, Refusal
 from baton_router.scheduling import Job
 from baton_router.sink import Sink
 from baton_router.trip import Trip
-from baton_router.upstream import Exchange, UpstreamError
+from baton_router.upstream import Exchange, SilenceError, UpstreamError
 
 _ENGINES_ASKED = 3
 
@@ -47,7 +47,7 @@ class Lookups:
                 answer = await member.origin.fetch(path, body, headers, seconds=self._dispatcher.settings.stall_timeout)
             except UpstreamError as error:
                 problem = str(error)
-                if not error.sent:
+                if not (error.sent or isinstance(error, SilenceError)):
                     member.lose(error)
             else:
                 if answer.status < 500:

@@ -17,7 +17,7 @@ import httptools
 
 from baton_core.errors import BatonError
 
-CONNECT_SECONDS = 2.0
+CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from baton_core.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from baton_lab.engine.language import expected_reply
-from baton_router import calls, dispatch, retries
+from baton_router import calls, dispatch, retries, upstream
 from tests.router.harness import Streamed, body_for, paced, pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
@@ -209,6 +209,20 @@ async def test_a_pair_whose_transfers_fail_is_avoided_and_no_client_notices(path
         assert pool.metric("failovers_total") == pool.metric("fallbacks_total", reason="transfer-failed") == 2
         assert pool.metric("handoffs_total") == 10
         assert {pool.state(name) for name in pool.engines} == {"ready"}
+
+
+async def test_an_engine_that_is_slow_to_accept_one_connection_stays_in_use(monkeypatch):
+    async def time_out_once(origin, path, *args):
+        if path != CHAT:
+            return await send(origin, path, *args)
+        monkeypatch.undo()
+        raise upstream.SilenceError("did not accept a connection", sent=False)
+
+    send = upstream.Origin.send
+    async with pool_of(0, 1, scrape_interval="1m") as pool:
+        monkeypatch.setattr(upstream.Origin, "send", time_out_once)
+        assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 200
+        assert (pool.state("decode-0"), pool.metric("failovers_total", cause="unreachable")) == ("ready", 1)
 
 
 async def test_a_connection_that_the_engine_closes_as_it_is_reused_costs_no_request():
