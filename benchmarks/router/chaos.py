@@ -23,6 +23,7 @@ import click
 import msgspec
 import uvloop
 
+from baton_core.handoff import LEASE_SECONDS
 from baton_core.metrics import total
 from baton_core.names import ROLES
 from baton_core.request import CHAT, COMPLETIONS
@@ -36,7 +37,6 @@ from benchmarks.router import rig
 ENGINES_PER_ROLE = 3
 CONCURRENCY = 32
 STALL_SECONDS = 2.0
-LEASE_SECONDS = 30.0
 FAULTS = ("kill", "stall", "drain", "restart")
 _TOOL = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}
 
