@@ -5,10 +5,10 @@ from abc import abstractmethod
 from typing import Literal
 
 from baton_core.names import Role
-from baton_router.scheduling.fleet import LENT, SHORT
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine, Job, Placement
 from baton_router.scheduling.policy import Policy
 from baton_router.scheduling.prefixes import Match
+from baton_router.scheduling.roster import LENT, SHORT
 
 Step = Role | Literal["whole"]
 
@@ -25,15 +25,15 @@ class Baseline(Policy):
         return None
 
     def place(self, job: Job, now: float) -> Placement | None:
-        if not (decoders := self.fleet.decoders(job)):
+        if not (decoders := self.roster.decoders(job)):
             return None
         decoders = [engine for engine in decoders if engine.local] or decoders
         match, mode = self.prefixes.match(job), self.settings.disaggregate
-        splits = any(self.fleet.why_whole(job, engine, mode) is None for engine in decoders)
+        splits = any(self.roster.why_whole(job, engine, mode) is None for engine in decoders)
         decode = self.choose(job, match, decoders, "decode" if splits else "whole")
-        if reason := self.fleet.why_whole(job, decode, mode):
+        if reason := self.roster.why_whole(job, decode, mode):
             return Placement(None, decode, reason)
-        split = Placement(self.choose(job, match, self.fleet.prefillers(job, decode), "prefill"), decode)
+        split = Placement(self.choose(job, match, self.roster.prefillers(job, decode), "prefill"), decode)
         return (mode == "auto" and not job.prefill_hint and self.shortcut(job, match, split)) or split
 
     def choose(self, job: Job, match: Match, engines: list[Engine], step: Step) -> Engine:
@@ -45,7 +45,7 @@ class Baseline(Policy):
         match = self.prefixes.match(job)
         return {
             engine.name: {"score": score if score < math.inf else None}
-            for role, engines in self.fleet.usable.items()
+            for role, engines in self.roster.usable.items()
             if engines
             for engine, score in zip(engines, self.scores(job, match, engines, role), strict=True)
         }
@@ -124,8 +124,8 @@ class Load(Baseline):
 
     def shortcut(self, job: Job, match: Match, split: Placement) -> Placement | None:
         assert split.prefill
-        prefill_busy = all(self._measure(e, "prefill")[1] for e in self.fleet.prefillers(job, split.decode))
-        decode_busy = all(self._measure(e, "decode")[1] for e in self.fleet.decoders(job))
+        prefill_busy = all(self._measure(e, "prefill")[1] for e in self.roster.prefillers(job, split.decode))
+        decode_busy = all(self._measure(e, "decode")[1] for e in self.roster.decoders(job))
         if prefill_busy == decode_busy:
             return None
         return Placement(None, split.decode if prefill_busy else split.prefill, LENT)

@@ -93,7 +93,7 @@ class Latency(Policy):
         market, match = Market(self, self._forecast, now, {}), self.prefixes.match(job)
         costs: dict[Engine, dict[str, float | None]] = {}
         for role, make_offer in (("prefill", market.prefill_offer), ("decode", market.decode_offer)):
-            for engine in [engine for engine in self.fleet.engines if engine.usable and engine.role == role]:
+            for engine in [engine for engine in self.roster.engines if engine.usable and engine.role == role]:
                 offer = make_offer(job, match, engine)
                 costs[engine] = {
                     "wait_seconds": offer.wait_seconds,
@@ -128,7 +128,7 @@ class Latency(Policy):
 
     def _opening(self, market: Market) -> _Opening:
         """What could start now. It spares pricing the jobs that must wait anyway."""
-        prefill, decode, mode = self.fleet.usable["prefill"], self.fleet.usable["decode"], self.settings.disaggregate
+        prefill, decode, mode = self.roster.usable["prefill"], self.roster.usable["decode"], self.settings.disaggregate
         splits, now = prefill and decode and mode != "never", market.now
         first = min(prefill if splits else decode or prefill, key=FREE_AT)
         if (delay := self._delay_seconds(first, math.inf, now)) <= 0:
@@ -156,7 +156,7 @@ class Latency(Policy):
             self._wake(now + delay)
             return True
         # A late job steps back for other routers' jobs as well. The next scrape shows whether they have gone.
-        shared = engine.role == "prefill" and engine.unseen_requests > 0 and self.fleet.is_shared
+        shared = engine.role == "prefill" and engine.unseen_requests > 0 and self.roster.is_shared
         return shared and job.deadlines_missed > 0 and now < self.rank(job, now)
 
     def _wake(self, at: float) -> None:

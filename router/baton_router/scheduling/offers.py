@@ -10,11 +10,11 @@ from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from baton_router.scheduling.fleet import FAILING_PAIR, LENT, NO_PREFILL, SHORT
 from baton_router.scheduling.forecast import Forecast, Pace
 from baton_router.scheduling.ledger import Engine, Job, Placement
 from baton_router.scheduling.policy import Policy
 from baton_router.scheduling.prefixes import Match, home
+from baton_router.scheduling.roster import FAILING_PAIR, LENT, NO_PREFILL, SHORT
 
 WORK = 8.0  # the weight of engine time against waiting
 AFFINITY = 6.0  # the same, for a prefix on a decode engine, which spares a transfer now and a prefill later
@@ -61,11 +61,11 @@ class Market:
 
     def plan(self, job: Job, queued_seconds: float) -> Plan | None:
         """The cheapest way, given the prefill time of the other waiting jobs. None if no engine has room."""
-        policy, fleet, mode = self.policy, self.policy.fleet, self.policy.settings.disaggregate
+        policy, roster, mode = self.policy, self.policy.roster, self.policy.settings.disaggregate
         self.homes = ()
-        match, decoders = policy.prefixes.match(job), fleet.decoders(job)
-        if fleet.is_shared and job.blocks:
-            self.homes = [engine for engines in fleet.usable.values() if (engine := home(job, match, engines))]
+        match, decoders = policy.prefixes.match(job), roster.decoders(job)
+        if roster.is_shared and job.blocks:
+            self.homes = [engine for engines in roster.usable.values() if (engine := home(job, match, engines))]
         offers = self._with_room(job, match, self.shortlist(decoders, match))
         if not offers and len(decoders) > _SHORTLIST:
             offers = self._with_room(job, match, decoders)
@@ -75,8 +75,8 @@ class Market:
             return Plan(Placement(None, lent.engine, job.whole or LENT), lent.engine, lent.prefill_seconds)
         if not best:
             return None
-        if reason := fleet.why_whole(job, best.engine, mode):
-            if reason not in (NO_PREFILL, FAILING_PAIR) or not fleet.usable["prefill"]:
+        if reason := roster.why_whole(job, best.engine, mode):
+            if reason not in (NO_PREFILL, FAILING_PAIR) or not roster.usable["prefill"]:
                 best = _cheapest_whole(offers)
             return Plan(Placement(None, best.engine, reason), best.engine, best.prefill_seconds)
         return self._split_or_not(job, match, best, offers if free else [], queued_seconds)
@@ -84,7 +84,7 @@ class Market:
     def _split_or_not(self, job: Job, match: Match, best: Offer, others: list[Offer], queued_seconds: float) -> Plan:
         """Splits the job with `best` to decode it, unless one of the `others` would serve it whole for less."""
         policy = self.policy
-        prefillers = policy.fleet.prefillers(job, best.engine)
+        prefillers = policy.roster.prefillers(job, best.engine)
         reader = _cheapest([self.prefill_offer(job, match, engine) for engine in self.shortlist(prefillers, match)])
         # Until one prefill has been timed, nobody can say what is short.
         if policy.speeds.knows_prefill and (able := [offer for offer in others if self._can_stall(offer)]):
@@ -139,7 +139,7 @@ class Market:
         chosen += ranked[:3]
         for holders in match.best_holders(2) if match else ():
             chosen += islice((engine for engine in ranked if engine.bit & holders), 2)
-        return dict.fromkeys(chosen + [e for e in (*self.policy.fleet.local, *self.homes) if e in engines])
+        return dict.fromkeys(chosen + [e for e in (*self.policy.roster.local, *self.homes) if e in engines])
 
     def _with_room(self, job: Job, match: Match, engines: Iterable[Engine]) -> list[Offer]:
         tokens = job.tokens + self._output_tokens(job)
@@ -149,7 +149,7 @@ class Market:
     def _likely(self, engine: Engine, prefill_seconds: float) -> float:
         """Another router may have left this conversation's prefix at its home, or may look for it there."""
         return (
-            prefill_seconds * (1 - HOME * self.policy.fleet.foreign_share) if engine in self.homes else prefill_seconds
+            prefill_seconds * (1 - HOME * self.policy.roster.foreign_share) if engine in self.homes else prefill_seconds
         )
 
     def _output_tokens(self, job: Job) -> float:
@@ -168,7 +168,7 @@ class Market:
             return None
         idle = [
             engine
-            for engine in self.policy.fleet.usable["prefill"]
+            for engine in self.policy.roster.usable["prefill"]
             if not engine.prefilling and engine not in job.avoid and job.revision in (None, engine.revision)
         ]
         offers = self._with_room(job, match, self.shortlist(idle, match))

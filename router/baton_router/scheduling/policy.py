@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from baton_core.scheduling import Objectives, Scheduling
-from baton_router.scheduling.fleet import Fleet
 from baton_router.scheduling.ledger import Job, Placement
 from baton_router.scheduling.prefixes import PrefixIndex
+from baton_router.scheduling.roster import Roster
 from baton_router.scheduling.speeds import Speeds
 from baton_router.scheduling.waiting import Queue
 
@@ -17,7 +17,7 @@ from baton_router.scheduling.waiting import Queue
 class Policy(ABC):
     settings: Scheduling
     objectives: Objectives
-    fleet: Fleet
+    roster: Roster
     prefixes: PrefixIndex
     speeds: Speeds
     rng: random.Random

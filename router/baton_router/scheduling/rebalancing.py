@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from baton_core.scheduling import Rebalance
-from baton_router.scheduling.fleet import Fleet
 from baton_router.scheduling.ledger import Engine, Job
+from baton_router.scheduling.roster import Roster
 
 _MOVE_SECONDS = 10  # a move that the caller gave up stops counting against the limit after this long
 
@@ -17,15 +17,15 @@ _ORDERS: dict[str, Callable[[Job], float]] = {
 
 
 class Rebalancer:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._chosen_at: dict[Job, float] = {}
 
     def choose(self, settings: Rebalance, wanted_tokens: float, now: float) -> list[Job]:
         """The jobs to move now. `wanted_tokens` is the size of a waiting request that fits nowhere, or zero."""
         self._chosen_at = {job: at for job, at in self._chosen_at.items() if not job.finished}
         moving = [job for job, at in self._chosen_at.items() if now - at < _MOVE_SECONDS]
-        shares = {engine: engine.kv_share for engine in self._fleet.usable["decode"] if engine.capacity_tokens}
+        shares = {engine: engine.kv_share for engine in self._roster.usable["decode"] if engine.capacity_tokens}
         if not shares:
             return []
         # Room for a waiting request is made where the least has to move.
@@ -42,7 +42,7 @@ class Rebalancer:
         return chosen
 
     def _relieve(self, source: Engine, shares: dict[Engine, float], settings: Rebalance, limit: int) -> list[Job]:
-        targets = [engine for engine in self._fleet.receivers(source) if engine in shares]
+        targets = [engine for engine in self._roster.receivers(source) if engine in shares]
         if not targets or limit <= 0:
             return []
         jobs = [job for job in source.jobs if job.movable and job not in self._chosen_at and job not in source.reserved]

@@ -10,12 +10,12 @@ from baton_core.metrics import Sample
 from baton_core.scheduling import Objectives, PolicyName, Scheduling
 from baton_router.scheduling import baselines
 from baton_router.scheduling.demand import DemandMeter
-from baton_router.scheduling.fleet import Fleet
 from baton_router.scheduling.latency import Latency
 from baton_router.scheduling.ledger import Engine, Job, Placement, is_silent
 from baton_router.scheduling.policy import Policy
 from baton_router.scheduling.prefixes import PrefixIndex
 from baton_router.scheduling.rebalancing import Rebalancer
+from baton_router.scheduling.roster import Roster
 from baton_router.scheduling.speeds import Speeds
 from baton_router.scheduling.waiting import Queue, QueueFull
 
@@ -40,10 +40,10 @@ class Scheduler:
     ) -> None:
         self.speeds = Speeds()
         self._clock, self._rng = clock, rng
-        self._fleet = Fleet()
+        self._roster = Roster()
         self._prefixes = PrefixIndex()
         self._queue = Queue()
-        self._rebalancer = Rebalancer(self._fleet)
+        self._rebalancer = Rebalancer(self._roster)
         self._meter = DemandMeter(clock())
         self._placements = 0
         self._sweep_at = 0.0
@@ -52,12 +52,12 @@ class Scheduler:
     def configure(self, settings: Scheduling, objectives: Objectives) -> None:
         self._settings, self._objectives = settings, objectives
         policy = _POLICIES[settings.policy]
-        self._policy = policy(settings, objectives, self._fleet, self._prefixes, self.speeds, self._rng)
+        self._policy = policy(settings, objectives, self._roster, self._prefixes, self.speeds, self._rng)
         self.tick()
 
     @property
     def engines(self) -> list[Engine]:
-        return list(self._fleet.engines)
+        return list(self._roster.engines)
 
     @property
     def queued(self) -> int:
@@ -69,14 +69,14 @@ class Scheduler:
         return self._policy.wake_at if self._queue else None
 
     def add(self, engine: Engine) -> None:
-        self._fleet.engines.append(engine)
+        self._roster.engines.append(engine)
         self._prefixes.add(engine)
         self.set_usable(engine, engine.usable)
 
     def remove(self, engine: Engine) -> None:
         """Forgets an engine and its cache. Its jobs stay the caller's to finish."""
-        if engine in self._fleet.engines:
-            self._fleet.engines.remove(engine)
+        if engine in self._roster.engines:
+            self._roster.engines.remove(engine)
             self._prefixes.remove(engine)
             self.set_usable(engine, False)
 
@@ -84,7 +84,7 @@ class Scheduler:
         engine.usable = usable
         if not usable:
             self.speeds.forget(engine)
-        self._fleet.regroup()
+        self._roster.regroup()
         self.tick()
 
     def observe(self, engine: Engine, sample: Sample) -> None:
@@ -94,7 +94,7 @@ class Scheduler:
 
     def avoid_pair(self, prefill: Engine, decode: Engine, seconds: float) -> None:
         """Sends no transfer from one engine to the other for a while."""
-        self._fleet.avoid_pair(prefill, decode, self._clock() + seconds)
+        self._roster.avoid_pair(prefill, decode, self._clock() + seconds)
 
     def strand(self, engine: Engine, tokens: int) -> None:
         """Counts a handoff that nobody will claim as load until its lease ends."""
@@ -169,7 +169,7 @@ class Scheduler:
         now = self._clock()
         self._admit(job, now)
         job.tokens = max(1, job.prompt_tokens)  # a moving request's tokens have been counted
-        targets = [e for e in self._fleet.receivers(source) if e.kv_tokens + job.tokens <= (e.capacity_tokens or 1e18)]
+        targets = [e for e in self._roster.receivers(source) if e.kv_tokens + job.tokens <= (e.capacity_tokens or 1e18)]
         if not targets:
             return None
         target = min(targets, key=lambda engine: (engine in job.avoid, engine.kv_share, engine.turn))
@@ -211,7 +211,7 @@ class Scheduler:
                     "cached_tokens": match.on(engine),
                     **costs[engine.name],
                 }
-                for engine in self._fleet.engines
+                for engine in self._roster.engines
                 if engine.name in costs and engine.usable
             ],
         }
@@ -219,11 +219,11 @@ class Scheduler:
     def demand(self) -> Demand:
         for job in self._queue:
             job.needs_room = self._policy.blocked is not None
-        return self._meter.read(self._queue, self._fleet.engines, self._clock())
+        return self._meter.read(self._queue, self._roster.engines, self._clock())
 
     def _only_whole(self) -> bool:
         """Whether first tokens are the only measure of prefill speed. They are a worse one, as decoding slows them."""
-        return self._settings.disaggregate == "never" or not all(self._fleet.usable.values())
+        return self._settings.disaggregate == "never" or not all(self._roster.usable.values())
 
     def _admit(self, job: Job, now: float) -> None:
         job.waiting_since = now if job.arrived_at is None else job.arrived_at
@@ -234,8 +234,8 @@ class Scheduler:
     def _dispatch(self, now: float) -> None:
         if now >= self._sweep_at:
             self._sweep_at = now + _SWEEP_SECONDS
-            self._fleet.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
-        if not self._queue or not any(self._fleet.usable.values()):
+            self._roster.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
+        if not self._queue or not any(self._roster.usable.values()):
             self._policy.wake_at = self._policy.blocked = None
             return
         self._queue.promote_oldest(now - _STARVING_TTFTS * self._objectives.ttft)

@@ -12,7 +12,7 @@ SHORT = "short"
 LENT = "lent"
 
 
-class Fleet:
+class Roster:
     def __init__(self) -> None:
         self.engines: list[Engine] = []
         self.usable: dict[Role, list[Engine]] = {"prefill": [], "decode": []}
