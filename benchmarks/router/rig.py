@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import resource
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import httpx
 
 from baton.runner.machine import Ports
 from baton_core.names import Role
+from baton_core.open_files import allow_open_files
 
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 
@@ -40,8 +40,7 @@ class Running:
 
 @contextlib.contextmanager
 def process(*command: str | Path, ready_url: str) -> Iterator[int]:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_open_files(2**20)
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=env) as child:
         try:

@@ -97,18 +97,28 @@ read_reply = msgspec.json.Decoder(Reply).decode
 class Continuation:
     """The point from which another engine carries a reply on."""
 
-    prompt_ids: Sequence[int]
+    prompt_ids: bytes  # a JSON list without spaces, since decoding a long prompt's would hold up every other stream
     output_ids: Sequence[int]
 
     @property
-    def ids(self) -> list[int]:
-        return [*self.prompt_ids, *self.output_ids]
+    def ids(self) -> bytes:
+        """Both lists as one, in the same form."""
+        return self.prompt_ids[:-1] + b"".join([b",%d" % token for token in self.output_ids]) + b"]"
+
+    @property
+    def tokens(self) -> int:
+        return count_ids(self.prompt_ids) + len(self.output_ids)
+
+
+def count_ids(ids: bytes) -> int:
+    """The length of a JSON list of numbers that is not empty."""
+    return ids.count(b",") + 1
 
 
 def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, bytes]:
     """The path and body that make an engine compute the prompt and lease its blocks."""
     if resume:
-        fields = _model_fields(request) | {"prompt": resume.ids}
+        fields = _model_fields(request) | {"prompt": msgspec.Raw(resume.ids)}
         path = COMPLETIONS
     else:
         fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
@@ -129,9 +139,9 @@ def decode_step(request: Request, handoff: Handoff | None, resume: Continuation 
     if resume:
         _shorten(fields, request, len(resume.output_ids))
         if request.path == CHAT:
-            params["prompt_token_ids"] = resume.ids
+            params["prompt_token_ids"] = msgspec.Raw(resume.ids)
         else:
-            fields["prompt"] = resume.ids
+            fields["prompt"] = msgspec.Raw(resume.ids)
     if params:
         fields["kv_transfer_params"] = params
     return encode(fields)

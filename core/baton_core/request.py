@@ -147,10 +147,14 @@ class Request:
         )
 
 
-def read_request(path: str, body: bytes) -> Request:
-    """Parse a JSON body and drop what a client may not set. Raises InputError for a body that no engine would take."""
+def read_request(path: str | None, body: bytes) -> Request:
+    """Parse a JSON body and drop what a client may not set. Raises InputError for a body that no engine would take.
+
+    With no path, the body's fields say which API it is for.
+    """
     try:
         fields: Fields = decode_fields(body.removeprefix(codecs.BOM_UTF8))
+        path = path or (CHAT if "messages" in fields else RESPONSES if "input" in fields else COMPLETIONS)
         _drop_transfer_fields(fields)
         known = {name: fields[name] for name in _OPTION_NAMES[path] & fields.keys()}
         options = _decode_options(msgspec.json.encode(known))

@@ -10,9 +10,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from baton_core.errors import InputError
-from baton_core.request import CHAT, COMPLETIONS, RESPONSES, read_request
+from baton_core.request import read_request
 from baton_router.dispatch import Dispatcher
-from baton_router.front import Front, check_size
+from baton_router.downstream import body_problem
+from baton_router.front import Front
 from baton_router.members import Rank
 from baton_router.prompts import describe
 from baton_router.refusal import Refusal, as_refusal
@@ -28,7 +29,7 @@ class _Admin:
 
     async def synced(self, request: Request) -> Response:
         """A pod is ready without any engine, or it could neither answer 503 nor wake an idle pool."""
-        synced = self._dispatcher.fleet.synced and not self._front.stopping
+        synced = self._dispatcher.fleet.synced and not self._front.listener.stopping
         return JSONResponse(synced, 200 if synced else 503)
 
     async def metrics(self, request: Request) -> Response:
@@ -62,11 +63,9 @@ class _Admin:
         body = bytearray()
         async for piece in request.stream():
             body += piece
-            check_size(len(body))
-        fields = read_request(COMPLETIONS, bytes(body)).fields
-        asked = read_request(
-            CHAT if "messages" in fields else RESPONSES if "input" in fields else COMPLETIONS, bytes(body)
-        )
+            if problem := body_problem(len(body)):
+                raise problem
+        asked = read_request(None, bytes(body))
         prompt = describe(asked)
         job = Job(prompt.tokens, blocks=prompt.blocks, max_tokens=asked.max_tokens, whole=asked.whole)
         return JSONResponse(self._dispatcher.scheduler.explain(job))

@@ -90,13 +90,13 @@ class Attempt:
         if order.request.path == EMBEDDINGS and _BYTES in call.headers:
             self._succeed(call, None)
             layout = [(name, value) for name, value in call.exchange.headers.items() if name == b"metadata"]
-            await order.sink.reply(200, [_BYTES, *layout, *order.engine_headers], call.exchange.body)
+            order.sink.reply(200, [_BYTES, *layout, *order.engine_headers], call.exchange.body)
             return True
         reply = await call.read()
         if order.relay and order.relay.started:
             raise await call.failure("error", "did not stream its reply")
         self._succeed(call, reply.usage)
-        await order.sink.reply(200, call.headers + order.engine_headers, without_transfer_fields(call.exchange.body))
+        order.sink.reply(200, call.headers + order.engine_headers, without_transfer_fields(call.exchange.body))
         return True
 
     def close(self, *, abandoned: bool) -> None:

@@ -21,6 +21,10 @@ NO_ENGINE_SECONDS = 5.0  # that a request already under way waits for an engine 
 _ROUND_SECONDS = 0.25
 
 
+class RevisionGoneError(Exception):
+    """A queued job needs one revision, and now only others have engines."""
+
+
 class Watched(Protocol):
     def watch(self, now: float) -> None: ...
     def rebalance(self) -> None: ...
@@ -115,18 +119,20 @@ class Dispatcher:
         for job, wait in self._waits.items():
             if wait.engines != serving[job.revision]:
                 wait.since, wait.engines = now, not wait.engines
-            if not wait.placed.done() and (refusal := self._overdue(wait, now)):
-                wait.placed.set_exception(refusal)
+            if not wait.placed.done() and (error := self._why_stop_waiting(job, wait, now)):
+                wait.placed.set_exception(error)
         for journey in self.journeys:
             journey.watch(now)
         for job in self.scheduler.rebalance():
             job.owner.rebalance()
 
-    def _overdue(self, wait: _Wait, now: float) -> Refusal | None:
+    def _why_stop_waiting(self, job: Job, wait: _Wait, now: float) -> Exception | None:
         settings, waited = self.settings, now - wait.since
         if wait.engines and waited > settings.queue_timeout:
             message = f"No engine had room within {settings.queue_timeout:g} s (queueTimeout)."
             return Refusal(503, "queue_timeout", message, retry_seconds=5)
+        if not wait.engines and job.revision is not None and self.fleet.can_serve():
+            return RevisionGoneError()
         if not wait.engines and waited > (settings.wake_timeout or NO_ENGINE_SECONDS):
             return self.no_engine()
         return None

@@ -39,7 +39,7 @@ class Lease:
             params = handoff.read_reply(answer.body).handoff
         except (UpstreamError, ValueError):
             return None
-        return cls(params, source, len(resume.prompt_ids) + len(resume.output_ids)) if params else None
+        return cls(params, source, resume.tokens) if params else None
 
     def may_be_unclaimed(self, call: Call, *, abandoned: bool) -> bool:
         """An engine that has the request frees the blocks itself, even when the request is aborted."""

@@ -1,27 +1,20 @@
-"""The port that clients use."""
+"""The routes that clients use."""
 
-import asyncio
 import random
 import re
 import time
-
-from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
 
 from baton_core.errors import InputError
 from baton_core.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, read_request
 from baton_router import llumnix
 from baton_router.access import Keys
 from baton_router.dispatch import Dispatcher
+from baton_router.downstream import Client, Listener
 from baton_router.journey import Journey
 from baton_router.lookups import Lookups
-from baton_router.refusal import Headers, Refusal, as_refusal
-from baton_router.sink import ClientSink, Sink
+from baton_router.refusal import JSON, Refusal, as_refusal
+from baton_router.sink import Sink
 from baton_router.trip import Trip
-
-MAX_BODY_BYTES = 128 * 2**20
-MAX_HELD_BYTES = 2 * 2**30  # the bodies of all requests together
-BODY_SECONDS = 120.0
 
 _JOURNEYS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, *llumnix.ROUTES)
 _METHODS = dict.fromkeys((*_JOURNEYS, "/tokenize", "/detokenize"), "POST") | {"/v1/models": "GET", "/version": "GET"}
@@ -33,93 +26,44 @@ _REQUEST_ID = re.compile(rb"[\w.:/=+@-]{1,128}")
 
 
 class Front:
-    """A plain ASGI app: a request costs too little for a framework's routing and middleware to go unnoticed."""
-
     def __init__(self, dispatcher: Dispatcher) -> None:
         self.keys = Keys(None)
-        self.stopping = False
-        self.requests: set[asyncio.Task[object]] = set()
+        self.listener = Listener(self.serve)
+        self.requests: set[Client] = set()
         self._dispatcher = dispatcher
         self._lookups = Lookups(dispatcher)
-        self._held_bytes = 0
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
+    async def serve(self, client: Client) -> None:
+        """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
+        path = client.path
         if path in ("/health", "/is_ready"):
-            await self._probe(path)(scope, receive, send)
+            self._probe(client)
             return
-        headers = dict(scope["headers"])
-        given_id = headers.get(b"x-request-id", b"")
-        request_id = given_id if _REQUEST_ID.fullmatch(given_id) else b"%032x" % random.getrandbits(128)
+        given_id = client.headers.get(b"x-request-id")
+        request_id = given_id if given_id and _REQUEST_ID.fullmatch(given_id) else b"%032x" % random.getrandbits(128)
+        client.reply_headers.append((b"x-request-id", request_id))
         trip = Trip(request_id.decode(), path if path in _METHODS else "other", time.monotonic())
-        sink = ClientSink(send, lambda: self._closing([(b"x-request-id", request_id)]))
-        task = asyncio.current_task()
-        assert task
-        self.requests.add(task)
+        self.requests.add(client)
         try:
-            await self._serve(scope["method"], path, headers, receive, sink, trip)
-        except asyncio.CancelledError:  # the client has left, or has stopped reading
-            task.uncancel()
-        finally:
-            self.requests.discard(task)
-            sink.close()
-            self._dispatcher.telemetry.record(trip)
-
-    def _probe(self, path: str) -> Response:
-        dispatcher = self._dispatcher
-        if path == "/is_ready" and self.stopping:
-            refusal = Refusal(503, "shutting_down", "The router is shutting down.")
-        elif path == "/is_ready" and not (dispatcher.fleet.can_serve() or dispatcher.settings.wake_timeout):
-            refusal = dispatcher.no_engine()
-        else:
-            return JSONResponse(True)
-        return Response(refusal.body, refusal.status, media_type="application/json")
-
-    def _closing(self, headers: Headers) -> Headers:
-        """A client that is told to close its connection cannot be caught reusing it as the router goes."""
-        return [*headers, (b"connection", b"close")] if self.stopping else headers
-
-    async def _serve(
-        self, method: str, path: str, headers: dict[bytes, bytes], receive: Receive, sink: ClientSink, trip: Trip
-    ) -> None:
-        pieces: list[bytes] = []
-        watcher = None
-        try:
-            _check_route(method, path)
-            self.keys.check(headers)
-            await self._read_body(receive, headers, pieces)
-            watcher = asyncio.create_task(_cancel_on_disconnect(receive, sink))
-            await self._route(path, headers, b"".join(pieces), sink, trip)
+            _check_route(client.method, path)
+            self.keys.check(client.headers)
+            await self._route(path, client.headers, await client.read(), client, trip)
         except Exception as error:
             refusal = as_refusal(error, trip.id)
             trip.conclude(refusal.status, refusal.code)
-            await sink.reply(refusal.status, refusal.headers, refusal.body)
+            client.refuse(refusal)
         finally:
-            self._held_bytes -= sum(map(len, pieces))
-            if watcher:
-                watcher.cancel()
+            self.requests.discard(client)
+            self._dispatcher.telemetry.record(trip)
 
-    async def _read_body(self, receive: Receive, headers: dict[bytes, bytes], pieces: list[bytes]) -> None:
-        size = 0
-        check_size(int(headers.get(b"content-length", 0)))
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                while True:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise asyncio.CancelledError
-                    pieces.append(piece := message.get("body", b""))
-                    self._held_bytes += len(piece)
-                    check_size(size := size + len(piece))
-                    if self._held_bytes > MAX_HELD_BYTES:
-                        raise Refusal(429, "router_full", "The router holds too many large requests.", retry_seconds=1)
-                    if not message.get("more_body"):
-                        break
-        except TimeoutError:
-            raise Refusal(
-                400, "slow_request", f"The request body took more than {BODY_SECONDS:g} s to arrive."
-            ) from None
-        pieces[:] = [b"".join(pieces)]
+    def _probe(self, client: Client) -> None:
+        dispatcher = self._dispatcher
+        if client.path == "/is_ready" and self.listener.stopping:
+            client.refuse(Refusal(503, "shutting_down", "The router is shutting down."))
+        elif client.path == "/is_ready" and not (dispatcher.fleet.can_serve() or dispatcher.settings.wake_timeout):
+            client.refuse(dispatcher.no_engine())
+        else:
+            client.reply(200, [JSON], b"true")
 
     async def _route(self, path: str, headers: dict[bytes, bytes], body: bytes, sink: Sink, trip: Trip) -> None:
         dispatcher = self._dispatcher
@@ -147,22 +91,11 @@ class Front:
         return b"".join(lines)
 
 
-async def _cancel_on_disconnect(receive: Receive, sink: ClientSink) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    sink.abandon()
-
-
 def _check_route(method: str, path: str) -> None:
     if path not in _METHODS:
         raise Refusal(404, "unknown_route", f"There is no such route. The routes are {', '.join(_METHODS)}.")
     if method != _METHODS[path]:
         raise Refusal(405, "wrong_method", f"{path} takes {_METHODS[path]}.")
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise Refusal(413, "body_too_large", f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
 
 
 def _priority(headers: dict[bytes, bytes]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from baton_core.request import CHAT, COMPLETIONS, Request
 from baton_router.attempt import Attempt, Order
 from baton_router.calls import RejectedError
-from baton_router.dispatch import Dispatcher
+from baton_router.dispatch import Dispatcher, RevisionGoneError
 from baton_router.errands import detokenize
 from baton_router.members import Rank
 from baton_router.prompts import describe
@@ -53,7 +53,7 @@ class Journey:
             while following := await self._try(self._attempt):
                 self._attempt = following
         except Exception as error:
-            await self._refuse(error)
+            self._refuse(error)
         finally:
             self._dispatcher.journeys.discard(self)
             # Either reference would make a cycle, and keep a large request until the next garbage collection.
@@ -61,8 +61,10 @@ class Journey:
             if relay:
                 relay.on_start = None
                 trip.output_tokens = trip.output_tokens or relay.tokens
+                if relay.over and not trip.status:  # a client may hang up as soon as it has read the last event
+                    trip.conclude(200)
         if relay and relay.started:
-            await self._order.sink.end()
+            self._order.sink.end()
 
     def watch(self, now: float) -> None:
         """Called several times a second."""
@@ -84,16 +86,19 @@ class Journey:
         except AttemptError as error:
             attempt.close(abandoned=False)
             return await self._recover(attempt, error)
+        except RevisionGoneError:
+            attempt.close(abandoned=True)
+            return self._follow(self._job(), None, attempt.unjudged)
         except BaseException as error:
             attempt.close(abandoned=not isinstance(error, Exception))
             raise
         return None
 
-    async def _refuse(self, error: Exception) -> None:
+    def _refuse(self, error: Exception) -> None:
         order, started = self._order, self._relay is not None and self._relay.started
         if isinstance(error, RejectedError) and not started:
             self._trip.conclude(error.status)
-            await order.sink.reply(error.status, error.headers + order.engine_headers, error.body)
+            order.sink.reply(error.status, error.headers + order.engine_headers, error.body)
             return
         if isinstance(error, RejectedError):
             error = Refusal(502, "reply_interrupted", f"An engine refused to go on with this reply ({error}).")
@@ -102,7 +107,7 @@ class Journey:
         if started:
             order.sink.write(refusal.events(order.request.path))
         else:
-            await order.sink.reply(refusal.status, refusal.headers, refusal.body)
+            order.sink.reply(refusal.status, refusal.headers, refusal.body)
 
     async def _recover(self, attempt: Attempt, error: AttemptError) -> Attempt:
         dispatcher, relay = self._dispatcher, self._relay
@@ -169,7 +174,7 @@ class Journey:
         request = self._order.request
         generated, limit = len(splice.resume.output_ids) if splice else 0, request.max_tokens
         return Job(
-            len(splice.resume.prompt_ids) + generated if splice else self._prompt.tokens,
+            splice.resume.tokens if splice else self._prompt.tokens,
             blocks=self._prompt.blocks,
             max_tokens=limit and limit - generated,
             priority=self._trip.priority,

@@ -159,8 +159,8 @@ class _StreamedReply:
         self._delimiter = delimiter
         self._content_type = content_type
 
-    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
-        await self._client.reply(status, headers, body)
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self._client.reply(status, headers, body)
 
     def start(self, headers: Headers) -> None:
         self._client.start([*_untyped(headers), (b"content-type", self._content_type)])
@@ -176,8 +176,8 @@ class _StreamedReply:
                 objects += msgspec.json.encode(self._transcript.streamed()) + self._delimiter
         self._client.write(bytes(objects), source)
 
-    async def end(self) -> None:
-        await self._client.end()
+    def end(self) -> None:
+        self._client.end()
 
 
 class _WholeReply:
@@ -190,11 +190,11 @@ class _WholeReply:
         self._headers: Headers = []
         self._error: Any = None
 
-    async def reply(self, status: int, headers: Headers, body: bytes) -> None:
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
         if status == 200:
             self._transcript.add(msgspec.json.decode(body, type=_Chunk))
             body = msgspec.json.encode(self._render())
-        await self._client.reply(status, headers, body)
+        self._client.reply(status, headers, body)
 
     def start(self, headers: Headers) -> None:
         self._headers = [*_untyped(headers), JSON]
@@ -204,9 +204,9 @@ class _WholeReply:
             self._transcript.add(chunk)
             self._error = self._error or chunk.error
 
-    async def end(self) -> None:
+    def end(self) -> None:
         status, body = (502, {"error": self._error}) if self._error else (200, self._render())
-        await self._client.reply(status, self._headers, msgspec.json.encode(body))
+        self._client.reply(status, self._headers, msgspec.json.encode(body))
 
 
 def _chunks(events: bytes) -> list[_Chunk]:

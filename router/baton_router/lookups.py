@@ -22,7 +22,7 @@ class Lookups:
         if not dispatcher.fleet.can_serve():
             if dispatcher.settings.wake_timeout and path in self._remembered:
                 trip.conclude(200)
-                await sink.reply(200, [JSON], self._remembered[path])
+                sink.reply(200, [JSON], self._remembered[path])
                 return
             await self._wake()
         member, answer = await self._ask(path, body, headers)
@@ -31,7 +31,7 @@ class Lookups:
         trip.decode = member.server.name
         trip.conclude(answer.status)
         content_type = (b"content-type", answer.headers.get(b"content-type", JSON[1]))
-        await sink.reply(answer.status, [content_type, (b"x-baton-decode", trip.decode.encode())], answer.body)
+        sink.reply(answer.status, [content_type, (b"x-baton-decode", trip.decode.encode())], answer.body)
 
     async def _wake(self) -> None:
         job = Job(1, whole="no-generation", streamed=False)

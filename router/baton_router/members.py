@@ -201,7 +201,8 @@ class Member:
 async def has_died(member: Member) -> bool:
     """Tells a crash from a broken connection or a failed request. Silence proves neither, so it is not waited for."""
     try:
-        return not await asyncio.wait_for(member.check(PROBE_SECONDS), 1.0)
+        async with asyncio.timeout(1.0):
+            return not await member.check(PROBE_SECONDS)
     except TimeoutError:
         return False
 

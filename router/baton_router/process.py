@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 import socket
 import ssl
@@ -15,19 +14,19 @@ from starlette.types import ASGIApp
 
 from baton_core.errors import BatonError, InputError
 from baton_core.names import ADMIN_PORT, ROUTER_PORT
+from baton_core.open_files import allow_open_files
 from baton_core.routing import RouterSettings
 from baton_router.access import Keys
 from baton_router.admin import admin_app
 from baton_router.config import Config
 from baton_router.dispatch import Dispatcher
+from baton_router.downstream import KEEP_ALIVE_SECONDS
 from baton_router.front import Front
 from baton_router.logs import log_to_stderr
-from baton_router.sink import SLOW_CLIENT_SECONDS
 
 log = logging.getLogger(__name__)
 
 RELOAD_SECONDS = 1.0
-KEEP_ALIVE_SECONDS = 620  # above the idle time of common load balancers, so that they close first
 _FIRST_POLL_SECONDS = 2.0
 _LINGER_SECONDS = 0.5
 _FIXED = ("host", "port", "admin_port", "pool", "pod", "tls_cert_file", "tls_key_file", "otlp_endpoint")
@@ -59,7 +58,6 @@ class Router:
             client = stack.enter_context(_listen(settings, settings.port, "--port"))
             admin = stack.enter_context(_listen(settings, admin_port, "--admin-port"))
             stack.push_async_callback(self.dispatcher.close)
-            _drop_unread_connections(client)
             self._apply(self._config)
             chores = [asyncio.create_task(chore) for chore in (self.dispatcher.run(), self._reload(), self._discover())]
             stack.push_async_callback(_cancel, chores)
@@ -69,14 +67,15 @@ class Router:
                         await asyncio.sleep(0.01)
             if chores[-1].done():
                 chores[-1].result()
-            await stack.enter_async_context(_serve(admin_app(self.dispatcher, self.front), admin, None))
-            await stack.enter_async_context(_serve(self.front, client, self._tls))
+            await stack.enter_async_context(_serve_admin(admin_app(self.dispatcher, self.front), admin))
+            await stack.enter_async_context(self.front.listener.serving(client, self._tls))
             log.info("serving on port %d, with the admin routes on port %d", settings.port, admin_port)
             yield
-            self.front.stopping = True
-            if self.front.requests:
-                log.info("finishing %d requests", len(self.front.requests))
-                await asyncio.wait(self.front.requests)
+            self.front.listener.stopping = True
+            if unfinished := set(self.front.requests):
+                log.info("finishing %d requests", len(unfinished))
+                while unfinished := unfinished & self.front.requests:
+                    await asyncio.sleep(0.02)
                 await asyncio.sleep(_LINGER_SECONDS)  # for a request that follows on the same connection
 
     async def _discover(self) -> None:
@@ -133,9 +132,7 @@ class Router:
 async def run(load: Callable[[], Config]) -> None:
     """Serve until SIGTERM or Ctrl-C. A second Ctrl-C does not wait for streams."""
     log_to_stderr()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # each stream takes two
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_open_files(2**20)  # each stream takes two
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
@@ -157,14 +154,8 @@ def _listen(settings: RouterSettings, port: int, flag: str) -> socket.socket:
         raise BatonError(f"cannot listen on port {port}: {error.strerror}. Choose another with {flag}.") from None
 
 
-def _drop_unread_connections(listener: socket.socket) -> None:
-    """The end of a reply stays in memory until the client takes it, and by then no request is left to time that."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SLOW_CLIENT_SECONDS * 1000))
-
-
 @contextlib.asynccontextmanager
-async def _serve(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
+async def _serve_admin(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -175,11 +166,8 @@ async def _serve(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | No
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        backlog=4096,
+        timeout_keep_alive=int(KEEP_ALIVE_SECONDS),
     )
-    config.load()
-    config.ssl = tls
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
     try:

@@ -17,7 +17,7 @@ class Framer:
     def feed(self, piece: bytes) -> list[bytes]:
         """The events that this piece completes, each with the blank line that ends it."""
         rest = self._rest
-        if not rest and piece.find(b"\n") == len(piece) - 2 and piece.endswith(b"\n\n"):
+        if not rest and piece.partition(b"\n")[2] == b"\n":
             return [piece]  # one line, as nearly always
         searched = max(len(rest) - 2, 0)
         rest += piece

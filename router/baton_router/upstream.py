@@ -7,6 +7,7 @@ the waiting task only when the reply ends.
 
 import asyncio
 import contextlib
+import socket
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from baton_core.errors import BatonError
+from baton_router.outlet import Outlet
 
 CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
@@ -93,6 +95,7 @@ def _discard(piece: bytes) -> None:
 
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
+    outlet: Outlet
 
     def __init__(self, origin: "Origin") -> None:
         self.loop = asyncio.get_running_loop()
@@ -108,6 +111,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.outlet = Outlet(self.transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         exchange = self.exchange
@@ -146,6 +150,14 @@ class _Connection(asyncio.Protocol):
             on_stream = exchange.on_stream if events and exchange.status == 200 else None
             exchange.streamed = on_stream is not None
             self._deliver = on_stream or exchange.pieces.append
+            if on_stream:
+                self._delay_acknowledgements()
+
+    def _delay_acknowledgements(self) -> None:
+        """Linux would send a packet of its own for each token read. This halves those, and no engine waits for them."""
+        if hasattr(socket, "TCP_QUICKACK"):
+            with contextlib.suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def on_body(self, body: bytes) -> None:
         self._deliver(body)
@@ -180,10 +192,11 @@ class Origin:
         exchange = connection.exchange = Exchange(connection, on_stream)
         target = (self._prefix, path.encode(), self._host, headers)
         if body is None:
-            connection.transport.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
+            connection.outlet.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
         else:
             head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-            connection.transport.writelines((head % (*target, len(body)), body))
+            connection.outlet.write(head % (*target, len(body)))
+            connection.outlet.write(body)
         return exchange
 
     async def fetch(self, path: str, body: bytes | None, headers: bytes = b"", *, seconds: float) -> Exchange:

@@ -7,8 +7,13 @@ import pytest
 
 from baton_core.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
-from baton_router import front, process, sink
+from baton_router import downstream
 from tests.router.harness import body_for, paced, pool_of, until
+
+
+@pytest.fixture(autouse=True)
+def _quick_rounds(monkeypatch):
+    monkeypatch.setattr(downstream, "ROUND_SECONDS", 0.02)
 
 
 @contextlib.asynccontextmanager
@@ -62,17 +67,17 @@ async def test_a_body_past_the_limit_is_refused_before_it_has_arrived(monkeypatc
             yield b" " * 1000
 
     async with pool_of() as pool:
-        async with raw_request(pool, b"{", length=front.MAX_BODY_BYTES + 1) as reader:
+        async with raw_request(pool, b"{", length=downstream.MAX_BODY_BYTES + 1) as reader:
             assert b" 413 " in await reader.readline()
-        monkeypatch.setattr(front, "MAX_BODY_BYTES", 10_000)
+        monkeypatch.setattr(downstream, "MAX_BODY_BYTES", 10_000)
         assert (await pool.http.post(CHAT, content=endless())).json()["error"]["code"] == "body_too_large"
-        monkeypatch.setattr(front, "MAX_HELD_BYTES", 1000)
+        monkeypatch.setattr(downstream, "MAX_HELD_BYTES", 1000)
         assert (await pool.http.post(CHAT, json=body_for(CHAT, "x" * 2000))).status_code == 429
         assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 200
 
 
 async def test_a_body_that_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr(front, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(downstream, "REQUEST_SECONDS", 0.1)
     async with pool_of() as pool, raw_request(pool, b"{", length=100) as reader:
         assert b" 400 " in await reader.readline()
 
@@ -123,10 +128,7 @@ def paused(pool):
     return any(call and call.exchange and call.exchange.pauses for call in calls)
 
 
-@pytest.mark.parametrize("plain_asgi", [False, True])
-async def test_a_slow_client_holds_back_its_engine_and_then_gets_every_token(plain_asgi, monkeypatch):
-    if plain_asgi:
-        monkeypatch.setattr(sink, "uvicorn_cycle", lambda send: None)
+async def test_a_slow_client_holds_back_its_engine_and_then_gets_every_token():
     async with pool_of(engine=BIG_ENGINE) as pool, pool.http.stream("POST", COMPLETIONS, json=BIG) as response:
         await until(lambda: paused(pool))
         (journey,) = pool.router.dispatcher.journeys
@@ -139,36 +141,7 @@ async def test_a_slow_client_holds_back_its_engine_and_then_gets_every_token(pla
 
 
 async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
-    monkeypatch.setattr(sink, "SLOW_CLIENT_SECONDS", 0.2)
+    monkeypatch.setattr(downstream, "SLOW_CLIENT_SECONDS", 0.2)
     async with pool_of(engine=BIG_ENGINE) as pool, raw_request(pool, json.dumps(BIG).encode()):
         await until(lambda: pool.metric("requests_total", outcome="cancelled"))
         await pool.settle()
-
-
-async def test_tokens_go_straight_to_the_socket_under_the_pinned_uvicorn(monkeypatch):
-    sends = []
-    send_body = sink.ClientSink._send_body
-    monkeypatch.setattr(
-        sink.ClientSink, "_send_body", lambda *args, more: sends.append(1) or send_body(*args, more=more)
-    )
-    body = body_for(CHAT, max_tokens=100)
-    async with pool_of(engine=paced()) as pool:
-        assert (await pool.stream(CHAT, body)).text == expected_reply(CHAT, body).text
-    assert len(sends) <= 3
-
-
-@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can limit this")
-async def test_a_client_that_never_reads_a_reply_that_is_not_streamed_is_dropped(monkeypatch):
-    def still_sending():
-        return any(transport.get_write_buffer_size() for transport in transports)
-
-    async def reply(self, status, headers, body):
-        transports.append(sink.uvicorn_cycle(self._send).transport)
-        await send_reply(self, status, headers, body + b" " * 2**25)
-
-    transports, send_reply = [], sink.ClientSink.reply
-    monkeypatch.setattr(sink.ClientSink, "reply", reply)
-    monkeypatch.setattr(process, "SLOW_CLIENT_SECONDS", 1)
-    async with pool_of() as pool, raw_request(pool, json.dumps(body_for(COMPLETIONS)).encode()):
-        await until(still_sending)
-        await until(lambda: not still_sending(), 10)

@@ -90,6 +90,23 @@ async def test_a_terminating_pod_is_drained_within_its_own_revision():
         assert not pool["decode-2"].received
 
 
+async def test_a_stream_that_waits_for_its_revision_replays_when_only_another_comes():
+    async def replace_its_engine(name):
+        await pool.kill(name)
+        await until(lambda: pool.metric("queued_requests"))
+        fleet.replace([new])
+
+    body = body_for(CHAT, LONG, max_tokens=200)
+    async with pool_of(0, 2, engine=paced()) as pool:
+        fleet = pool.router.dispatcher.fleet
+        old, new = (replace(server, revision=server.name) for server in pool.config.servers)
+        fleet.replace([old])
+        await until(fleet.can_serve)
+        reply = await pool.stream(CHAT, body, after=5, then=replace_its_engine)
+        assert (reply.error, reply.text) == (None, expected_reply(CHAT, body).text)
+        assert "kv_transfer_params" not in pool["decode-1"].received[-1].body
+
+
 async def test_a_drain_ends_when_the_engine_restarts():
     async with pool_of() as pool:
         await pool.drain("decode-0")

@@ -13,13 +13,17 @@ from baton_router.config import Config
 from tests.router.harness import Pool, body_for, free_ports, until
 
 BREAK = "break the connection"
+DONE = "send the last event, and leave the stream open"
 END = {"choices": [{"index": 0, "delta": {"content": ""}, "finish_reason": "stop"}]}
 USAGE = {"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}}
 
 
 @contextlib.asynccontextmanager
-async def scripted(*replies, vocabulary=None, metrics=None, **settings):
-    """One engine that gives these replies in turn: a list is a stream, and None is silence. Its JSON has spaces."""
+async def scripted(*replies, vocabulary=None, metrics=None, compact=False, **settings):
+    """One engine that gives these replies in turn: a list is a stream, and None is silence.
+
+    Its JSON has spaces, unless it is `compact` as vLLM's is.
+    """
     asked, script = [], iter(replies)
 
     async def answer(request):
@@ -34,8 +38,9 @@ async def scripted(*replies, vocabulary=None, metrics=None, **settings):
             if event == BREAK:
                 request.transport.close()
                 return response
-            await response.write(f"data: {json.dumps(event)}\n\n".encode())
-        await response.write(b"data: [DONE]\n\n")
+            text = json.dumps(event, separators=(",", ":") if compact else None)
+            await response.write(b"data: [DONE]\n\n" if event == DONE else f"data: {text}\n\n".encode())
+        await (asyncio.Future() if DONE in reply else response.write(b"data: [DONE]\n\n"))
         return response
 
     async def detokenize(request):
@@ -94,12 +99,31 @@ async def test_an_engine_that_cannot_resume_replays(broken):
     assert "kv_transfer_params" not in asked[-1]
 
 
-async def test_a_reply_that_shows_a_parser_is_replayed_although_the_router_was_told_of_none():
-    start = [opening(1), token("hm", 2, field="reasoning")]
-    async with scripted([*start, BREAK], [*start, token("a", 3), END], vocabulary={1: "Hi", 2: "hm"}) as (pool, asked):
+@pytest.mark.parametrize("compact", [False, True])
+async def test_a_reply_that_shows_a_parser_is_replayed_although_the_router_was_told_of_none(compact):
+    start = [opening(1), token("a", 2), token("hm", 3, field="reasoning"), token("m", 4, field="reasoning")]
+    async with scripted([*start, BREAK], [*start, token("b", 5), END], compact=compact) as (pool, asked):
         reply = await pool.stream(CHAT, body_for(CHAT))
-    assert (reply.digest()["0.delta.reasoning"], reply.text) == ("hm", "a")
+    assert (reply.digest()["0.delta.reasoning"], reply.text) == ("hmm", "ab")
     assert "kv_transfer_params" not in asked[1]
+
+
+async def test_a_reply_that_quotes_the_fields_of_a_chunk_is_left_as_it_is():
+    quote = '"prompt_token_ids":[7],"token_ids":[8]}]}'
+    first = [token(quote, 2) | {"prompt_token_ids": [1]}, token(quote, 3), BREAK]
+    async with scripted(first, [opening(1, 2, 3), token(quote, 4), END], compact=True) as (pool, asked):
+        assert (await pool.stream(CHAT, body_for(CHAT))).text == quote * 3
+    assert asked[1]["kv_transfer_params"]["prompt_token_ids"] == [1, 2, 3]
+
+
+async def test_a_client_that_hangs_up_on_the_last_event_has_been_served():
+    async with scripted([opening(1), token("a", 2), END, DONE]) as (pool, _):
+        request = pool.http.stream("POST", CHAT, json=body_for(CHAT, stream=True))
+        async with request as response, contextlib.aclosing(response.aiter_lines()) as lines:
+            while await anext(lines) != "data: [DONE]":
+                pass
+        await until(lambda: pool.metric("requests_total"))
+        assert pool.metric("requests_total", outcome="ok") == 1
 
 
 async def test_a_special_token_among_the_text_held_for_a_stop_string_is_never_shown():

@@ -4,13 +4,14 @@
 and passed on as it came, less its token ids. Anything else fails that schema and takes the general path, `_take`.
 """
 
+import re
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Literal
 
 import msgspec
 
-from baton_core.handoff import FAILED_ENDINGS, Continuation, Usage
+from baton_core.handoff import FAILED_ENDINGS, Continuation, Usage, count_ids
 from baton_core.request import CHAT, TRANSFER_FIELDS, Request
 from baton_router.sink import Sink
 from baton_router.sse import DONE, data_of, event_of
@@ -22,6 +23,7 @@ from baton_router.streams.transcript import DivergedError, Json, Replay, Transcr
 _CONTEXT_TOKENS = 8  # how a token reads can depend on those just before it
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[\d)')  # inside a string, the quotes would be escaped
 
 Detokenize = Callable[[Sequence[int]], Awaitable[str | None]]
 
@@ -31,7 +33,8 @@ class StopFound(Exception):
 
 
 class _Delta(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    content: str
+    content: str = ""
+    reasoning: str = ""
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -66,6 +69,7 @@ class ChunkRelay(Relay):
     def _clear(self) -> None:
         self._transcript = Transcript()
         self._text = self._transcript.strands[(0, "delta", "content") if self._request.path == CHAT else (0, "text")]
+        self._reasoning = self._transcript.strands[0, "delta", "reasoning"]
         self._head: Json = {}  # the fields that every chunk repeats
         self._text_offset = 0
         self._finished = False
@@ -77,7 +81,7 @@ class ChunkRelay(Relay):
         self._ordinary = False  # whether the short path may be taken
         if not splice:
             self.tokens = 0
-            self._prompt_ids, self._output_ids = array("I"), array("I")
+            self._prompt_ids, self._output_ids = b"", array("I")
             self._between_characters = True
 
     @property
@@ -106,7 +110,7 @@ class ChunkRelay(Relay):
         request, ids = self._request, self._output_ids
         kept, scanner = len(ids), None
         if request.stops or not self._between_characters:
-            context = self._prompt_ids[-_CONTEXT_TOKENS:]
+            context = array("I", map(int, self._prompt_ids[1:-1].rsplit(b",", _CONTEXT_TOKENS)[-_CONTEXT_TOKENS:]))
             text = await detokenize(context + ids)
             while text and text.endswith(_UNFINISHED) and kept > max(len(ids) - _LONGEST_CHARACTER * 2, 0):
                 kept -= 1
@@ -135,20 +139,24 @@ class ChunkRelay(Relay):
 
     def feed(self, piece: bytes) -> None:
         for event in self._framer.feed(piece):
-            if not self._ordinary:
-                self._take(event)
-                continue
             try:
-                choice = _decode_ordinary(event[5:]).choices[0]
-                ids = choice.token_ids
-                if ids is not None:
-                    start = event.rindex(b',"token_ids":')
-                    event = event[:start] + event[event.index(b"]", start) + 1 :]
+                choice = _decode_ordinary(event[5:]).choices[0] if self._ordinary else None
             except ValueError:
+                choice = None
+            if choice is None:
                 self._take(event)
                 continue
-            text = choice.delta.content if choice.delta else choice.text
-            self._text.write(text)
+            delta, ids = choice.delta, choice.token_ids
+            if ids is not None:
+                before, found, after = event.rpartition(b',"token_ids":')
+                if not found:  # its JSON has spaces
+                    self._take(event)
+                    continue
+                event = before + after.partition(b"]")[2]
+            self._text.write(text := choice.text if delta is None else delta.content)
+            if delta is not None and delta.reasoning:
+                self._reasoning.write(text := delta.reasoning)
+                self.wants_ids = False
             if ids:
                 self._output_ids.extend(ids)
                 self.tokens += len(ids)
@@ -166,7 +174,7 @@ class ChunkRelay(Relay):
     def _take(self, event: bytes) -> None:
         if self.over:
             return
-        chunk = self._read(event)
+        chunk = self._read_chunk(event)
         if not chunk:
             self._take_marker(event)
             return
@@ -192,6 +200,16 @@ class ChunkRelay(Relay):
             raise StopFound
         self._ordinary = self._answered and not (self._splice or self._replay or self._shows_tokens or self._finished)
 
+    def _read_chunk(self, event: bytes) -> Json:
+        """The first chunk lists the prompt's token ids. Those stay as JSON, since there may be a million."""
+        if not ((found := _PROMPT_IDS.search(event)) and (end := event.find(b"]", found.end()) + 1)):
+            return self._read(event)
+        chunk = self._read(event[: found.end()] + b"true" + event[end:])
+        for holder in (chunk, *(chunk.get("choices") or ())):
+            if holder.get("prompt_token_ids") is True:
+                holder["prompt_token_ids"] = msgspec.Raw(memoryview(event)[found.end() : end])
+        return chunk
+
     def _take_marker(self, event: bytes) -> None:
         if data_of(event) != b"[DONE]":
             self._send(event, opening=True)
@@ -204,9 +222,10 @@ class ChunkRelay(Relay):
         """Note one choice and rewrite it for the client. True if the router has found a stop string in it."""
         delta, ids = choice.get("delta") or {}, choice.get("token_ids")
         text = delta.get("content") or choice.get("text")
-        prompt_ids = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        listed = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        prompt_ids = msgspec.json.encode(listed).replace(b" ", b"") if listed else b""
         if prompt_ids and self.wants_ids and not self._splice:
-            self._prompt_ids = array("I", prompt_ids)
+            self._prompt_ids = prompt_ids
         parsed = any(value for name, value in delta.items() if name not in ("role", "content"))
         self.wants_ids &= not parsed  # some models have a parser without being given one
         self.tokens += len(ids) if ids else bool(text or parsed)
@@ -245,7 +264,7 @@ class ChunkRelay(Relay):
 
     def _count_usage(self, *, details: bool) -> Json:
         """The last engine took the earlier output for prompt, so its own count is of no use."""
-        prompt = len(self._prompt_ids)
+        prompt = count_ids(self._prompt_ids)
         usage: Json = {"prompt_tokens": prompt, "completion_tokens": self.tokens, "total_tokens": prompt + self.tokens}
         return usage | ({"prompt_tokens_details": {"cached_tokens": self.cached_tokens or 0}} if details else {})
 

@@ -21,7 +21,7 @@ class Splice:
     min_tokens: int
     _checked: bool = False
 
-    def adjust(self, choice: Json, *, prompt_ids: list[int] | None, tokens: int, text_offset: int) -> bool:
+    def adjust(self, choice: Json, *, prompt_ids: bytes, tokens: int, text_offset: int) -> bool:
         """Rewrite one choice. `tokens` counts the whole reply's, these included. True if a stop string ends it here."""
         if not self._checked and prompt_ids != self.resume.ids:
             raise NotResumedError

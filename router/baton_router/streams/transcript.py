@@ -24,7 +24,7 @@ class DivergedError(BatonError):
 
 class Transcript:
     def __init__(self) -> None:
-        self.strands: defaultdict[Strand, io.StringIO] = defaultdict(lambda: io.StringIO(newline=""))
+        self.strands: defaultdict[Strand, io.StringIO] = defaultdict(io.StringIO)
 
     def record(self, choice: Json) -> None:
         for strand, holder, name in _fields(choice):

@@ -1,0 +1,44 @@
+"""Writes that wait for the end of the event loop's turn.
+
+Half of what a token costs is in the kernel, and a write that wakes its reader can take the core from the router. So
+all sockets are written together, once a turn has done its reading, and each with one system call. Nothing waits for a
+timer: an idle router's turn has one event in it. A router that falls behind does less work for each token.
+"""
+
+import asyncio
+from weakref import WeakKeyDictionary
+
+_LARGE_BYTES = 16 * 1024  # this goes at once, so that the transport can tell a fast writer to pause
+_due: WeakKeyDictionary[asyncio.AbstractEventLoop, list["Outlet"]] = WeakKeyDictionary()
+
+
+class Outlet:
+    """The writing side of a transport. What is written after the transport has closed is dropped."""
+
+    def __init__(self, transport: asyncio.WriteTransport) -> None:
+        self._transport = transport
+        self._loop = asyncio.get_running_loop()
+        self._due = _due.setdefault(self._loop, [])
+        self._unsent = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            if not self._due:
+                self._loop.call_soon(_flush_all, self._due)
+            self._due.append(self)
+        self._unsent += data
+        if len(self._unsent) > _LARGE_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self._transport.is_closing():
+            self._transport.write(data)
+
+
+def _flush_all(due: list[Outlet]) -> None:
+    try:
+        for outlet in due:
+            outlet.flush()
+    finally:
+        due.clear()
