@@ -24,6 +24,7 @@ class Case(NamedTuple):
     concurrency: int
     prompt_bytes: int = 0
     chunks: int = 0  # of each stream; 0 for a reply that is not streamed
+    opening_seconds: float = 0  # over which the clients begin
 
 
 CASES = [
@@ -38,9 +39,11 @@ MEMORY = "Peak memory at 512 streams (MB)"
 async def measure(router: rig.Running, case: Case) -> float:
     """Microseconds of the router's CPU per request, or per chunk with the request's own cost included."""
     with contextlib.closing(Load(router.url, prompt_bytes=case.prompt_bytes, stream=bool(case.chunks))) as load:
-        replies = await load.run(max(case.concurrency, 100), case.concurrency, 4)  # fills the connection pools
+        replies = await load.run(
+            max(case.concurrency, 100), case.concurrency, 4, case.opening_seconds
+        )  # fills the connection pools
         before = router.cpu_seconds
-        replies += await load.run(case.requests, case.concurrency, case.chunks or 16)
+        replies += await load.run(case.requests, case.concurrency, case.chunks or 16, case.opening_seconds)
         used = router.cpu_seconds - before
     for reply in replies:
         reply.check()

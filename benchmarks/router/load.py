@@ -65,16 +65,17 @@ class Load:
         self._history = [msgspec.Raw(msgspec.json.encode(message)) for message in messages]
         self._checksum = zlib.crc32("".join(turns).encode())
 
-    async def run(self, requests: int, concurrency: int, tokens: int) -> list[Reply]:
+    async def run(self, requests: int, concurrency: int, tokens: int, opening_seconds: float = 0) -> list[Reply]:
         replies: list[Reply] = []
         tickets = iter(range(requests))
 
-        async def work() -> None:
+        async def work(delay_seconds: float) -> None:
+            await asyncio.sleep(delay_seconds)
             for _ in tickets:
                 replies.append(await self._ask(tokens))
 
         async with asyncio.timeout(600):
-            await asyncio.gather(*(work() for _ in range(concurrency)))
+            await asyncio.gather(*(work(opening_seconds * n / concurrency) for n in range(concurrency)))
         return replies
 
     def close(self) -> None:

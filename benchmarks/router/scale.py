@@ -30,7 +30,8 @@ def scraping(engines: int) -> dict[str, float]:
 def streams(count: int) -> dict[str, float]:
     with rig.light_engines(step_ms=250) as fleet, rig.baton(fleet) as router:
         before = router.memory_mb()
-        cost = uvloop.run(measure(router, Case("", 0, count, count, chunks=64)))
+        # Each lasts 16 s, so all are open together. All at once would pass the default maxQueue.
+        cost = uvloop.run(measure(router, Case("", 0, count, count, chunks=64, opening_seconds=5)))
         return {"CPU per chunk (µs)": cost, "Memory per stream (KB)": (router.memory_mb() - before) * 1000 / count}
 
 

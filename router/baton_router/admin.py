@@ -12,8 +12,8 @@ from starlette.routing import Route
 from baton_core.errors import InputError
 from baton_core.request import read_request
 from baton_router.dispatch import Dispatcher
-from baton_router.downstream import body_problem
 from baton_router.front import Front
+from baton_router.intake import body_problem
 from baton_router.members import Rank
 from baton_router.prompts import describe
 from baton_router.refusal import Refusal, as_refusal

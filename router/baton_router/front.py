@@ -35,19 +35,19 @@ class Front:
 
     async def serve(self, client: Client) -> None:
         """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
-        path = client.path
+        path, headers = client.request.path, client.request.headers
         if path in ("/health", "/is_ready"):
-            self._probe(client)
+            self._probe(path, client)
             return
-        given_id = client.headers.get(b"x-request-id")
+        given_id = headers.get(b"x-request-id")
         request_id = given_id if given_id and _REQUEST_ID.fullmatch(given_id) else b"%032x" % random.getrandbits(128)
         client.reply_headers.append((b"x-request-id", request_id))
         trip = Trip(request_id.decode(), path if path in _METHODS else "other", time.monotonic())
         self.requests.add(client)
         try:
-            _check_route(client.method, path)
-            self.keys.check(client.headers)
-            await self._route(path, client.headers, await client.read(), client, trip)
+            _check_route(client.request.method, path)
+            self.keys.check(headers)
+            await self._route(path, headers, await client.read(), client, trip)
         except Exception as error:
             refusal = as_refusal(error, trip.id)
             trip.conclude(refusal.status, refusal.code)
@@ -56,11 +56,11 @@ class Front:
             self.requests.discard(client)
             self._dispatcher.telemetry.record(trip)
 
-    def _probe(self, client: Client) -> None:
+    def _probe(self, path: str, client: Client) -> None:
         dispatcher = self._dispatcher
-        if client.path == "/is_ready" and self.listener.stopping:
+        if path == "/is_ready" and self.listener.stopping:
             client.refuse(Refusal(503, "shutting_down", "The router is shutting down."))
-        elif client.path == "/is_ready" and not (dispatcher.fleet.can_serve() or dispatcher.settings.wake_timeout):
+        elif path == "/is_ready" and not (dispatcher.fleet.can_serve() or dispatcher.settings.wake_timeout):
             client.refuse(dispatcher.no_engine())
         else:
             client.reply(200, [JSON], b"true")

@@ -88,7 +88,7 @@ class Journey:
             return await self._recover(attempt, error)
         except RevisionGoneError:
             attempt.close(abandoned=True)
-            return self._follow(self._job(), None, attempt.unjudged)
+            return self._retry(attempt.unjudged)
         except BaseException as error:
             attempt.close(abandoned=not isinstance(error, Exception))
             raise
@@ -122,8 +122,10 @@ class Journey:
         # Another revision may have other weights, so it may only replay the reply and be checked.
         resumes = error.cause != "resume" and dispatcher.fleet.can_resume_on(error.rank.revision)
         splice = await self._find_cut(error.rank) if resumes else None
-        unjudged = [*attempt.unjudged, failure]
-        job = self._job(splice, error.rank.revision if splice else None)
+        return self._retry([*attempt.unjudged, failure], splice, error.rank.revision if splice else None)
+
+    def _retry(self, unjudged: Sequence[Failure], splice: Splice | None = None, revision: str | None = None) -> Attempt:
+        job = self._job(splice, revision)
         if any(earlier.cause in ("transfer", "lease") for earlier in unjudged):
             job.whole = job.whole or "transfer-failed"
         return self._follow(job, splice, unjudged)

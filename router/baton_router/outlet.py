@@ -8,7 +8,7 @@ timer: an idle router's turn has one event in it. A router that falls behind doe
 import asyncio
 from weakref import WeakKeyDictionary
 
-_LARGE_BYTES = 16 * 1024  # this goes at once, so that the transport can tell a fast writer to pause
+_LARGE_BYTES = 16 * 1024  # this much goes at once, so that it is not copied and the transport can ask for a pause
 _due: WeakKeyDictionary[asyncio.AbstractEventLoop, list["Outlet"]] = WeakKeyDictionary()
 
 
@@ -22,13 +22,16 @@ class Outlet:
         self._unsent = b""
 
     def write(self, data: bytes) -> None:
+        if len(self._unsent) + len(data) > _LARGE_BYTES:
+            self.flush()
+            self._unsent = data
+            self.flush()
+            return
         if not self._unsent:
             if not self._due:
                 self._loop.call_soon(_flush_all, self._due)
             self._due.append(self)
         self._unsent += data
-        if len(self._unsent) > _LARGE_BYTES:
-            self.flush()
 
     def flush(self) -> None:
         data, self._unsent = self._unsent, b""

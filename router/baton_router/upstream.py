@@ -154,7 +154,10 @@ class _Connection(asyncio.Protocol):
                 self._delay_acknowledgements()
 
     def _delay_acknowledgements(self) -> None:
-        """Linux would send a packet of its own for each token read. This halves those, and no engine waits for them."""
+        """Linux would acknowledge each token with a packet of its own, and this halves those.
+
+        vLLM's server turns Nagle's algorithm off, so it never waits for one. A server that does wait ends the delay.
+        """
         if hasattr(socket, "TCP_QUICKACK"):
             with contextlib.suppress(OSError):
                 self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)

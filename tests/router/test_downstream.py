@@ -43,22 +43,24 @@ class Site:
         self.released = asyncio.Event()
 
     async def handle(self, client):
-        self.seen.append(weakref.ref(client))
+        self.seen.append(weakref.ref(client.request))
         try:
-            if client.path == "/locked":
+            if client.request.path == "/locked":
                 raise Refusal(401, "invalid_api_key", "No.")
             body = await client.read()
-            if client.path == "/stream":
+            if client.request.path == "/stream":
                 client.start([])
                 client.write(b"one ")
                 await self.released.wait()
                 client.write(b"")
                 client.write(b"two")
                 client.end()
-            elif client.path == "/large":
+            elif client.request.path == "/large":
                 client.reply(200, [], b" " * 2**23)
             else:
-                client.reply(200, [(b"x-name", client.headers.get(b"x-name", b""))], body or client.path.encode())
+                client.reply(
+                    200, [(b"x-name", client.request.headers.get(b"x-name", b""))], body or client.request.path.encode()
+                )
         except Refusal as refusal:
             client.refuse(refusal)
         except asyncio.CancelledError:
@@ -93,7 +95,7 @@ async def site():
             yield found
         finally:
             found.writer.transport.abort()
-    assert found.listener.held_bytes == 0
+    assert found.listener.held.size_bytes == 0
 
 
 @seeded
@@ -182,19 +184,21 @@ async def test_a_client_that_sends_all_of_a_refused_body_before_it_reads_still_g
     async with site() as s:
         s.send(post(b" " * 2**24, b"/locked"))
         await s.writer.drain()
-        assert s.listener.held_bytes == 0
+        assert s.listener.held.size_bytes == 0
         assert await s.refusal() == (401, "invalid_api_key")
 
 
-@pytest.mark.parametrize("together", [True, False])
+OFFER = post(b"body", headers=b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n")
+
+
+@pytest.mark.parametrize("cut", [30, len(OFFER) - 4, len(OFFER)])
 @on_uvloop
-async def test_an_offer_of_http_2_is_declined_and_the_body_is_kept(together):
-    offer = post(b"body", headers=b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n")
+async def test_offers_of_http_2_are_declined_and_their_bodies_kept(cut):
     async with site() as s:
-        s.send(offer if together else offer[:-4])
-        await until(lambda: s.seen)
-        s.send(GET if together else b"body" + GET)
-        assert [(await s.reply())[2] for _ in range(2)] == [b"body", b"/echo"]
+        s.send(OFFER[:cut])
+        await asyncio.sleep(0.02)
+        s.send(OFFER[cut:] + OFFER * 1000)
+        assert {(await s.reply())[2] for _ in range(1001)} == {b"body"}
 
 
 @pytest.mark.parametrize(
@@ -203,6 +207,7 @@ async def test_an_offer_of_http_2_is_declined_and_the_body_is_kept(together):
         (b"\x16\x03\x01\x02\x00", (400, "invalid_request")),
         (b"GET /\xff HTTP/1.1\r\n\r\n", (400, "invalid_request")),
         (b"CONNECT x:1 HTTP/1.1\r\n\r\n", (400, "invalid_request")),
+        (b"CONNECT / HTTP/1.1\r\n\r\n", (400, "invalid_request")),
         (post(b"a", headers=b"content-length: 2\r\n"), (400, "invalid_request")),
         (post(b"a", headers=b"transfer-encoding: chunked\r\n"), (400, "invalid_request")),
         (b"POST /echo HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\nzz\r\n", (400, "invalid_request")),
@@ -210,7 +215,7 @@ async def test_an_offer_of_http_2_is_declined_and_the_body_is_kept(together):
         (b"GET /echo HTTP/1.1\r\nx-name: " + b"a" * 2**20, (431, "headers_too_large")),
         (b"POST /echo HTTP/1.1\r\ncontent-length: 999999999999\r\n\r\n", (413, "body_too_large")),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 @on_uvloop
 async def test_a_bad_request_is_refused_after_the_good_one_before_it(wire, refusal):
@@ -249,7 +254,11 @@ async def test_an_idle_connection_is_closed_but_a_reply_may_take_any_time(monkey
         assert (await s.reader.read()).endswith(b"two\r\n0\r\n\r\n")
 
 
-@pytest.mark.parametrize("wire", [post(b"body")[:-1], post(b"body", b"/stream")])
+@pytest.mark.parametrize(
+    "wire",
+    [post(b"body")[:-1], post(b"body", b"/stream"), post(b"", b"/stream", b"connection: close\r\n") + b"more"],
+    ids=range(3),
+)
 @on_uvloop
 async def test_a_client_that_leaves_cancels_its_request_and_frees_it_without_the_garbage_collector(wire):
     async with site() as s:

@@ -7,7 +7,7 @@ import pytest
 
 from baton_core.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
-from baton_router import downstream
+from baton_router import downstream, intake
 from tests.router.harness import body_for, paced, pool_of, until
 
 
@@ -67,11 +67,11 @@ async def test_a_body_past_the_limit_is_refused_before_it_has_arrived(monkeypatc
             yield b" " * 1000
 
     async with pool_of() as pool:
-        async with raw_request(pool, b"{", length=downstream.MAX_BODY_BYTES + 1) as reader:
+        async with raw_request(pool, b"{", length=intake.MAX_BODY_BYTES + 1) as reader:
             assert b" 413 " in await reader.readline()
-        monkeypatch.setattr(downstream, "MAX_BODY_BYTES", 10_000)
+        monkeypatch.setattr(intake, "MAX_BODY_BYTES", 10_000)
         assert (await pool.http.post(CHAT, content=endless())).json()["error"]["code"] == "body_too_large"
-        monkeypatch.setattr(downstream, "MAX_HELD_BYTES", 1000)
+        monkeypatch.setattr(intake, "MAX_HELD_BYTES", 1000)
         assert (await pool.http.post(CHAT, json=body_for(CHAT, "x" * 2000))).status_code == 429
         assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 200
 

@@ -201,7 +201,7 @@ class ChunkRelay(Relay):
         self._ordinary = self._answered and not (self._splice or self._replay or self._shows_tokens or self._finished)
 
     def _read_chunk(self, event: bytes) -> Json:
-        """The first chunk lists the prompt's token ids. Those stay as JSON, since there may be a million."""
+        """A first chunk lists up to a million prompt ids. They stay JSON, and `true` stands in for them meanwhile."""
         if not ((found := _PROMPT_IDS.search(event)) and (end := event.find(b"]", found.end()) + 1)):
             return self._read(event)
         chunk = self._read(event[: found.end()] + b"true" + event[end:])
