@@ -254,6 +254,11 @@ class PoolSpec(Schema):
         count = min(max(nearest, 1), total - 1)
         return {"prefill": count, "decode": total - count}
 
+    @property
+    def gpus(self) -> int:
+        """The GPUs of all the engines that the spec asks for."""
+        return sum(count * self.role(role).gpus for role, count in self.counts().items())
+
 
 class Metadata(Schema):
     model_config = ConfigDict(extra="ignore")

@@ -29,7 +29,7 @@ def command(files: tuple[Path, ...]) -> None:
                 click.echo(f"Warning: {file}: {warning}", err=True)
             spec, counts = pool.spec, pool.spec.counts()
             size = " and ".join(f"{counts[role]} {role}" for role in spec.roles)
-            hardware = f"GPUs: {sum(counts[role] * spec.role(role).gpus for role in spec.roles)}"
+            hardware = f"GPUs: {spec.gpus}"
             if spec.engine.simulate or spec.engine.device == "CPU":
                 hardware = "simulated" if spec.engine.simulate else "on CPUs"
             click.echo(f"{file}: pool {pool.metadata.name} is valid (engines: {size}; {hardware})")
