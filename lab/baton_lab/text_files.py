@@ -1,21 +1,36 @@
 """Opens the large text files that users bring, however they were saved."""
 
-import codecs
 import gzip
 import io
+import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+from baton_core.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
-    """UTF-8, or UTF-16 with a byte order mark, plain or gzipped. The content tells which, and never the name."""
+    """UTF-8 or UTF-16, plain or gzipped. The content tells which, and never the name."""
     with path.open("rb") as file:
         content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-        is_utf16 = content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(content, "utf-16" if is_utf16 else "utf-8-sig", errors) as text:
+        with io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors) as text:
             yield text
+
+
+@contextmanager
+def blaming(path: Path | str) -> Iterator[None]:
+    """Turns whatever goes wrong while a file is read into an InputError that starts with its name."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except UnicodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8, plain or gzipped") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be read: {getattr(error, 'strerror', None) or error}") from None

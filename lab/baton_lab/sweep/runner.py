@@ -16,6 +16,7 @@ from baton_lab.progress import Progress
 from baton_lab.report.files import RESULTS, write, write_requests, write_results
 from baton_lab.sweep.grid import Grid, Trial
 from baton_lab.sweep.site import Deployment, Site, TeardownError
+from baton_lab.text_files import blaming
 
 _POINT = "point.json"
 _SLUG_CHARACTERS = 100
@@ -139,11 +140,8 @@ class Sweep:
 
 
 def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    with blaming(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

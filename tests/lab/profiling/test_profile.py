@@ -62,9 +62,10 @@ def test_timings_that_cannot_fix_every_cost_are_refused(timings, message):
         fit(timings, 8192)
 
 
-def test_a_csv_reads_the_same_as_a_spreadsheet_saves_it(tmp_path):
-    text = "My timings\r\n\r\nInput Tokens;Output Tokens;Concurrency;TTFT (ms);TPOT (ms);Note\r\n512;1;1;19,5;;x\r\n;;"
-    (tmp_path / "t.csv").write_text(text, encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_csv_reads_the_same_as_a_spreadsheet_saves_it(tmp_path, encoding):
+    text = "My timings\r\n\r\nInput Tokens;Output Tokens;Concurrency;TTFT (ms);TPOT (ms);Note\r\n512;1;1;19,5;;µ\r\n;;"
+    (tmp_path / "t.csv").write_text(text, encoding=encoding)
 
     assert read_timings(tmp_path / "t.csv") == [Timing(512, 1, 1, 19.5, None)]
 
@@ -76,12 +77,13 @@ def test_a_csv_reads_the_same_as_a_spreadsheet_saves_it(tmp_path):
         ("input_tokens,ttft_ms\n", "line 1: the header needs one column named output_tokens"),
         (HEADER + "1.000,1,1,5,\n", "line 2: input_tokens must be a whole number"),
         (HEADER + '10,1,1,"1,250",\n', "could mark thousands or decimals"),
-        (HEADER + "10,1,1,-5,\n", "ttft_ms must be a plain number above zero"),
+        (HEADER + "10,1,1,-5,\n", "ttft_ms must be a plain number"),
+        (HEADER + "10,1,1,0,\n", "ttft_ms must be above zero"),
         (HEADER + "10,1,1,19,5,4,2\n", "has 7 cells"),
         (HEADER + "10,1,1,,\n", "needs a ttft_ms or a tpot_ms"),
         (to_csv(EXACT), "give --kv-tokens"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_csv_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)

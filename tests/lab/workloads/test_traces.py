@@ -51,6 +51,11 @@ def shapes(requests):
         gzip.compress(AZURE.encode(), mtime=0),
         AZURE.encode("utf-8-sig"),
         AZURE.encode("utf-16"),
+        AZURE.encode("utf-16-le"),
+        "Timestamp,2023-11-20\nA report\n\n" + AZURE,
+        AZURE.replace("44\n", "44\n\ufeffTIMESTAMP,ContextTokens,GeneratedTokens\n"),
+        AZURE.replace("-", "/").replace("0000,", " UTC,"),
+        'TIMESTAMP;ContextTokens;GeneratedTokens;Note\n10;374;44;"two\nlines"\n12,250;1396;109;',
         AZURE.replace("\n", "\r\n"),
         AZURE.replace("\n", "\r"),
         AZURE.replace("\n", "\n\n,,\n"),
@@ -72,6 +77,7 @@ def test_an_azure_trace_reads_the_same_however_it_was_saved(load, content):
         MOONCAKE,
         gzip.compress(MOONCAKE.encode("utf-8-sig"), mtime=0),
         "\n" + MOONCAKE.replace("\n", "\r\n\r\n"),
+        MOONCAKE.replace("\n", "\n\ufeff"),
         MOONCAKE.replace("[0, 3]", '[0.0, "3"]'),
         json.dumps([json.loads(line) for line in MOONCAKE.splitlines()], indent=2),
     ],
@@ -99,6 +105,19 @@ def test_each_sharegpt_answer_is_a_turn_that_carries_what_was_said_before(load, 
     ]
 
 
+def test_a_log_of_openai_chats_counts_text_parts_and_tool_calls(load):
+    turns = [
+        {"role": "developer", "content": "Be brief"},
+        {"role": "user", "content": [{"type": "text", "text": "Rain"}, {"type": "text", "text": "now"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "sky"}]},
+        {"role": "tool", "content": "Grey"},
+        {"role": "AI", "content": "Soon"},
+    ]
+    requests = load(json.dumps({"messages": turns}))
+    assert shapes(requests) == [(0, 4, 4, None), (0, 9, 1, 0)]
+    assert [message.role for message in messages(requests[1])] == ["system", "user", "assistant", "user"]
+
+
 def test_sharegpt_conversations_are_given_times(tmp_path):
     path = tmp_path / "chats.json"
     path.write_text(json.dumps(CHATS))
@@ -120,10 +139,13 @@ def test_a_limit_leaves_the_rest_of_the_file_unread(load):
     [
         ("", "holds no requests"),
         (AZURE.splitlines()[0], "holds no requests"),
-        ("A title\n" + AZURE, "starts with 'A title'.*one TIMESTAMP column"),
+        ("Some notes\n1,2,3", "starts with 'Some notes'.*A trace is Azure CSV"),
+        ("\nA title\n" + AZURE.replace("Generated", ""), "line 3: the header needs one column named GeneratedTokens"),
+        (AZURE.replace("44", '"44'), "line 2: not valid CSV"),
+        (AZURE.replace("2023-11-16 23:59:59.5000000", "1700179199500"), "line 2: .* looks like milliseconds"),
         (AZURE.replace("374", "n/a"), "line 2: ContextTokens must be a plain number.*'n/a'"),
         (AZURE.replace("374", "-3"), "line 2: ContextTokens must be"),
-        (AZURE.replace("374", "1e12"), "line 2: ContextTokens must be a whole number up to"),
+        (AZURE.replace("374", "1e12"), "line 2: ContextTokens must be a whole number from 0 to"),
         (AZURE.replace("1396", "1.396"), "line 3: ContextTokens .* no separators"),
         (AZURE.replace("1396", "2.000"), "line 3: ContextTokens .* no separators"),
         (AZURE.replace("1396", "1,396"), "line 3: has 4 cells"),
@@ -135,6 +157,8 @@ def test_a_limit_leaves_the_rest_of_the_file_unread(load):
         ("[1]", "item 1: expected an object"),
         pytest.param("[" * 100_000, "the JSON list", id="deep"),
         ('{"conversations": [{"from": "human"}]}', "line 1: turn 1: needs"),
+        ('{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', "line 1: turn 1: .* not text"),
+        ('{"conversations": [{"from": "Ann", "value": "Hi"}, {"from": "Max", "value": "Hi"}]}', "holds no answer"),
         (gzip.compress(AZURE.encode(), mtime=0)[:-12], "cannot be read"),
         (b"\x89PNG\r\n", "not UTF-8"),
     ],
