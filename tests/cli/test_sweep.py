@@ -74,6 +74,24 @@ def test_a_dry_run_lists_the_points_as_results_would(write):
     assert [point["deployment"] for point in listed["points"]] == [{"prefill.replicas": 1}, {"prefill.replicas": 4}]
 
 
+def test_a_dry_run_reads_the_trace(write, tmp_path):
+    write({})
+    (tmp_path / "s.yaml").write_text("{pool: pool.yaml, grid: {workload.trace: t.jsonl}}")
+    (tmp_path / "t.jsonl").write_text('{"timestamp": 0, "input_length": 5}')
+    assert "t.jsonl: line 1: output_length is missing" in sweep("--dry-run").stderr
+
+
+def test_a_local_pool_that_needs_a_key_and_tls_is_measured(write, tmp_path, monkeypatch):
+    write({}, "Aggregated")
+    (tmp_path / "keys").write_text("# a comment\nsecret-key\n")
+    certify = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=a -keyout key -out cert"
+    subprocess.run(certify.split(), check=True, capture_output=True)
+    for name, file in {"API_KEYS": "keys", "TLS_CERT": "cert", "TLS_KEY": "key"}.items():
+        monkeypatch.setenv(f"BATON_{name}_FILE", str(tmp_path / file))
+    [point] = json.loads(sweep("--on", "local", "--json").stdout)["points"]
+    assert (point["summary"]["requests"], point["summary"]["errors"]) == (16, {})
+
+
 def test_nothing_is_deployed_until_the_place_is_named(write):
     write({})
     assert "--on cluster" in sweep().stderr

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
+    from baton_lab.sweep.deployer import Deployer
     from baton_lab.sweep.grid import Grid
-    from baton_lab.sweep.site import Site
 
 
 @click.command(short_help="Deploy and measure a pool at every point of a grid.")
@@ -82,12 +82,13 @@ def command(
         if value and place != its_place:
             raise click.UsageError(f"{flag} is for --on {its_place}")
     folder = output or Path(f"{file.stem}-results")
+    namespace = namespace or grid.base.metadata.namespace
     sweep: Sweep | None = None
 
     async def work() -> None:
         nonlocal sweep
-        async with _site(place, folder, context, namespace or grid.base.metadata.namespace, vllm, profiles) as site:
-            sweep = Sweep(grid, site, folder)
+        async with _deployer(place, folder, context, namespace, vllm, profiles) as deployer:
+            sweep = Sweep(grid, deployer, folder)
             if done := sum(not point.error for point in sweep.results.points):
                 progress.stage(f"Resuming: {done} of {len(grid.trials)} points are already in {folder}")
             await sweep.run(progress)
@@ -101,8 +102,10 @@ def command(
 
 def _list_points(grid: "Grid", as_json: bool) -> None:
     from baton.terminal.printing import print_json
+    from baton_lab.sweep.grid import check_traces
 
     points = [trial.point for trial in grid.trials]
+    check_traces(points)
     if as_json:
         print_json({"points": [point.model_dump(mode="json", exclude_none=True) for point in points]})
     else:
@@ -115,20 +118,20 @@ def _list_points(grid: "Grid", as_json: bool) -> None:
 
 
 @asynccontextmanager
-async def _site(
+async def _deployer(
     place: str, folder: Path, context: str | None, namespace: str | None, vllm: str | None, profiles: tuple[str, ...]
-) -> AsyncIterator["Site"]:
+) -> AsyncIterator["Deployer"]:
     if place == "simulator":
         from baton_core.timing import DEFAULT_PROFILE, load_profile
-        from baton_lab.sweep.simulated import SimulatorSite
+        from baton_lab.sweep.simulated import SimulatorDeployer
 
-        yield SimulatorSite([load_profile(name) for name in profiles or [DEFAULT_PROFILE]])
+        yield SimulatorDeployer([load_profile(name) for name in profiles or [DEFAULT_PROFILE]])
     elif place == "local":
-        from baton.local_site import LocalSite
+        from baton.local_deployer import LocalDeployer
 
-        yield LocalSite(vllm)
+        yield LocalDeployer(vllm)
     else:
-        from baton_lab.sweep.cluster import cluster_site
+        from baton_lab.sweep.cluster import cluster_deployer
 
-        async with cluster_site(context, namespace, folder) as site:
-            yield site
+        async with cluster_deployer(context, namespace, folder) as deployer:
+            yield deployer

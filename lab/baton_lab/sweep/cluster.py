@@ -22,8 +22,8 @@ from baton_lab.load import agent
 from baton_lab.progress import Progress
 from baton_lab.report.files import write
 from baton_lab.results import Run
+from baton_lab.sweep.deployer import TeardownError
 from baton_lab.sweep.load_pod import SWEEP_LABEL, load_pod
-from baton_lab.sweep.site import TeardownError, gpus_of
 from baton_lab.workloads import Request
 from baton_operator.cluster import ApiError, Cluster, connect
 from baton_operator.kinds import Object
@@ -39,7 +39,9 @@ _FATAL = ("EngineCrashed", "ModelAccessDenied", "MissingSecret", "NameConflict",
 
 
 @contextlib.asynccontextmanager
-async def cluster_site(context: str | None, namespace: str | None, folder: Path) -> AsyncIterator["ClusterSite"]:
+async def cluster_deployer(
+    context: str | None, namespace: str | None, folder: Path
+) -> AsyncIterator["ClusterDeployer"]:
     async with connect(context) as cluster:
         namespace = namespace or cluster.namespace
         try:
@@ -50,11 +52,11 @@ async def cluster_site(context: str | None, namespace: str | None, folder: Path)
             raise
         await cluster.list("Pod", namespace, labels=SWEEP_LABEL)  # a missing permission is better found now
         owner = hashlib.sha256(f"{socket.gethostname()} {folder.resolve()}".encode()).hexdigest()[:6]
-        yield ClusterSite(cluster, namespace, owner, f"cluster {context or ''} {namespace}")
+        yield ClusterDeployer(cluster, namespace, owner, f"cluster {context or ''} {namespace}")
 
 
 @dataclass(frozen=True)
-class ClusterSite:
+class ClusterDeployer:
     cluster: Cluster
     namespace: str
     owner: str
@@ -94,7 +96,7 @@ class ClusterSite:
 
 class _Deployed:
     def __init__(self, cluster: Cluster, namespace: str, name: str, pool: InferencePool) -> None:
-        self.gpus = gpus_of(pool.spec)
+        self.gpus = pool.spec.gpus
         self._cluster, self._namespace, self._name, self._pool = cluster, namespace, name, pool
         self._token = secrets.token_hex(16)
         self._runs = 0

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -73,6 +73,12 @@ def load_grid(path: Path) -> Grid:
             pool = trial.pool.spec.model_dump_json() if trial.pool else trial.point.name
             by_pool.setdefault(pool, {}).setdefault(trial.point.workload.model_dump_json(), trial)
     return Grid(base, file.rounds, [trial for trials in by_pool.values() for trial in trials.values()])
+
+
+def check_traces(points: Iterable[Point]) -> None:
+    """Reads each trace once, so that a bad one does not have to wait for a model to load."""
+    for workload in {point.workload.trace: point.workload for point in points}.values():
+        workload.build()
 
 
 def _axes(grid: dict[str, JsonValue], prefix: str = "") -> dict[str, list[JsonValue]]:

@@ -14,8 +14,8 @@ from baton_lab.bench import warmup_requests
 from baton_lab.measurement import Point, Results
 from baton_lab.progress import Progress
 from baton_lab.report.files import RESULTS, write, write_requests, write_results
-from baton_lab.sweep.grid import Grid, Trial
-from baton_lab.sweep.site import Deployment, Site, TeardownError
+from baton_lab.sweep.deployer import Deployer, Deployment, TeardownError
+from baton_lab.sweep.grid import Grid, Trial, check_traces
 from baton_lab.text_files import blaming
 
 _POINT = "point.json"
@@ -23,8 +23,8 @@ _SLUG_CHARACTERS = 100
 
 
 class Sweep:
-    def __init__(self, grid: Grid, site: Site, folder: Path) -> None:
-        self._grid, self._site, self._folder = grid, site, folder
+    def __init__(self, grid: Grid, deployer: Deployer, folder: Path) -> None:
+        self._grid, self._deployer, self._folder = grid, deployer, folder
         traces = {trial.point.workload.trace for trial in grid.trials}
         self._trace_digests = {trace: _file_digest(trace) if trace else "" for trace in traces}
         self._trials = [self._placed(trial) for trial in grid.trials]
@@ -40,15 +40,14 @@ class Sweep:
         return Results(
             command="sweep",
             model=self._grid.base.spec.model.served_as,
-            where=self._site.where,
-            simulated=any(self._site.is_simulated(trial.pool) for trial in self._trials if trial.pool),
+            where=self._deployer.where,
+            simulated=any(self._deployer.is_simulated(trial.pool) for trial in self._trials if trial.pool),
             complete=not self.pending,
             points=tuple(filter(None, self._points)),
         )
 
     async def run(self, progress: Progress) -> None:
-        for workload in {point.workload.trace: point.workload for point in self.pending}.values():
-            workload.build()  # a bad trace should not have to wait for a model to load
+        check_traces(self.pending)
         with _locked(self._folder):
             write_results(self._folder, self.results)
             while self.pending:
@@ -63,7 +62,7 @@ class Sweep:
         logs = self._point_folder(waiting[0][1].point) / "logs"
         async with AsyncExitStack() as stack:
             try:
-                deployment = await stack.enter_async_context(self._site.deploy(pool, logs, progress))
+                deployment = await stack.enter_async_context(self._deployer.deploy(pool, logs, progress))
             except TeardownError:
                 raise
             except BatonError as error:
@@ -114,7 +113,7 @@ class Sweep:
             workload.model_dump_json(exclude_defaults=True, exclude={"trace"}),
             self._trace_digests[workload.trace],
             self._grid.rounds,
-            self._site.fingerprint,
+            self._deployer.fingerprint,
         )
         slug = re.sub(r"[^A-Za-z0-9.=]+", "-", trial.point.name)[:_SLUG_CHARACTERS].strip("-.")
         folder = f"points/{slug}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:10]}"

@@ -17,7 +17,7 @@ from baton_lab.workloads import Request
 
 
 @dataclass(frozen=True)
-class SimulatorSite:
+class SimulatorDeployer:
     profiles: Sequence[Profile]
     """A role gets the one measured at its tensor parallelism, or else the first."""
 

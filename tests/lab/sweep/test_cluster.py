@@ -12,8 +12,8 @@ from baton_lab.load import agent
 from baton_lab.progress import Progress
 from baton_lab.results import Record, Run
 from baton_lab.sweep import cluster as cluster_module
-from baton_lab.sweep.cluster import ClusterSite
-from baton_lab.sweep.site import TeardownError
+from baton_lab.sweep.cluster import ClusterDeployer
+from baton_lab.sweep.deployer import TeardownError
 from baton_operator.cluster import ApiError
 from tests.operator.memory_cluster import condition, run_well
 
@@ -73,7 +73,9 @@ class ScriptedCluster:
 def deploy(grid_of, tmp_path, monkeypatch):
     monkeypatch.setattr(cluster_module, "_POLL_SECONDS", 0)
     [trial] = grid_of({}, {"router": {"service": {"type": "LoadBalancer"}}}).trials
-    return lambda cluster: ClusterSite(cluster, "ns", "abcdef", "").deploy(trial.pool, tmp_path / "logs", Progress())
+    return lambda cluster: ClusterDeployer(cluster, "ns", "abcdef", "").deploy(
+        trial.pool, tmp_path / "logs", Progress()
+    )
 
 
 async def test_the_pool_is_a_private_copy_and_outages_of_the_api_server_are_ridden_out(deploy):

@@ -7,13 +7,13 @@ import pytest
 from baton_core.errors import BatonError
 from baton_lab.progress import Progress
 from baton_lab.results import Record, Run
+from baton_lab.sweep.deployer import TeardownError
 from baton_lab.sweep.runner import Sweep
-from baton_lab.sweep.site import TeardownError
 
 GRID = {"decode.replicas": [1, 2], "workload.concurrency": [1, 2]}
 
 
-class ScriptedSite:
+class ScriptedDeployer:
     """Pools are known by their number of decode engines."""
 
     where = fingerprint = "a test"
@@ -52,8 +52,8 @@ class ScriptedSite:
 
 @pytest.fixture
 def sweep(grid_of, tmp_path):
-    async def sweep(site, grid=GRID, **fields):
-        sweep = Sweep(grid_of(grid, **fields), site, tmp_path / "out")
+    async def sweep(deployer, grid=GRID, **fields):
+        sweep = Sweep(grid_of(grid, **fields), deployer, tmp_path / "out")
         await sweep.run(Progress())
         return sweep.results
 
@@ -61,8 +61,8 @@ def sweep(grid_of, tmp_path):
 
 
 async def test_each_point_gets_a_folder_and_each_pool_one_deployment(sweep, tmp_path):
-    results = await sweep(site := ScriptedSite(), rounds=3)
-    assert site.events == ["up 1", "down 1", "up 2", "down 2"]
+    results = await sweep(deployer := ScriptedDeployer(), rounds=3)
+    assert deployer.events == ["up 1", "down 1", "up 2", "down 2"]
     assert len({point.folder for point in results.points}) == 4
     for point in results.points:
         assert len(point.rounds) == 3
@@ -71,48 +71,48 @@ async def test_each_point_gets_a_folder_and_each_pool_one_deployment(sweep, tmp_
 
 
 async def test_it_goes_on_past_a_pool_that_does_not_start_and_retries_only_that(sweep):
-    results = await sweep(ScriptedSite(broken=1))
+    results = await sweep(ScriptedDeployer(broken=1))
     assert [point.error for point in results.points] == ["out of memory", "out of memory", None, None]
-    results = await sweep(site := ScriptedSite())
-    assert site.events == ["up 1", "down 1"]
+    results = await sweep(deployer := ScriptedDeployer())
+    assert deployer.events == ["up 1", "down 1"]
     assert not any(point.error for point in results.points)
 
 
 async def test_a_pool_that_failed_requests_is_not_used_for_the_next_point(sweep):
-    results = await sweep(site := ScriptedSite(failing=1))
-    assert site.events == ["up 1", "down 1"] * 2 + ["up 2", "down 2"]
+    results = await sweep(deployer := ScriptedDeployer(failing=1))
+    assert deployer.events == ["up 1", "down 1"] * 2 + ["up 2", "down 2"]
     assert results.points[0].error == "no request succeeded: HTTP 500"
 
 
 async def test_cancelling_tears_down_and_the_next_run_resumes(sweep, tmp_path):
-    running = asyncio.create_task(sweep(site := ScriptedSite(hanging=2)))
-    await site.hangs.wait()
+    running = asyncio.create_task(sweep(deployer := ScriptedDeployer(hanging=2)))
+    await deployer.hangs.wait()
     with pytest.raises(BatonError, match="another sweep is running"):
-        await sweep(ScriptedSite())
+        await sweep(ScriptedDeployer())
     running.cancel()
     await asyncio.wait([running])
-    assert site.events[-1] == "down 2"
+    assert deployer.events[-1] == "down 2"
     saved = json.loads((tmp_path / "out/results.json").read_text())
     assert (saved["complete"], len(saved["points"])) == (False, 2)
 
-    results = await sweep(site := ScriptedSite())
-    assert site.events == ["up 2", "down 2"]
+    results = await sweep(deployer := ScriptedDeployer())
+    assert deployer.events == ["up 2", "down 2"]
     assert (results.complete, len(results.points)) == (True, 4)
 
 
 async def test_only_points_whose_inputs_changed_are_measured_again(sweep, tmp_path):
     trace = tmp_path / "t.jsonl"
     trace.write_text('{"timestamp": 0, "input_length": 5, "output_length": 5}')
-    await sweep(ScriptedSite(), workload={"trace": "t.jsonl"})
+    await sweep(ScriptedDeployer(), workload={"trace": "t.jsonl"})
     wider = GRID | {"decode.replicas": [1, 2, 3], "prefill.tensorParallel": 1}
-    await sweep(site := ScriptedSite(), wider, workload={"trace": "t.jsonl"})
-    assert site.events == ["up 3", "down 3"]
+    await sweep(deployer := ScriptedDeployer(), wider, workload={"trace": "t.jsonl"})
+    assert deployer.events == ["up 3", "down 3"]
     trace.write_text('{"timestamp": 0, "input_length": 6, "output_length": 5}')
-    await sweep(site := ScriptedSite(), workload={"trace": "t.jsonl"})
-    assert len(site.events) == 4
+    await sweep(deployer := ScriptedDeployer(), workload={"trace": "t.jsonl"})
+    assert len(deployer.events) == 4
 
 
 async def test_it_stops_when_a_pool_cannot_be_removed(sweep):
     with pytest.raises(TeardownError):
-        await sweep(site := ScriptedSite(stuck=1))
-    assert site.events == ["up 1", "down 1"]
+        await sweep(deployer := ScriptedDeployer(stuck=1))
+    assert deployer.events == ["up 1", "down 1"]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from baton_core.errors import BatonError
-from baton_core.pool import InferencePool, PoolSpec
+from baton_core.pool import InferencePool
 from baton_lab.progress import Progress
 from baton_lab.results import Run
 from baton_lab.workloads import Request
@@ -27,20 +27,18 @@ class Deployment(Protocol):
     async def save_logs(self, folder: Path) -> None: ...
 
 
-class Site(Protocol):
+class Deployer(Protocol):
+    """Starts pools on a cluster, on this machine or in the simulator."""
+
     @property
     def where(self) -> str:
         """For people."""
 
     @property
     def fingerprint(self) -> str:
-        """Figures from a site with another fingerprint are not resumed."""
+        """Figures from a deployer with another fingerprint are not resumed."""
 
     def is_simulated(self, pool: InferencePool) -> bool: ...
 
     def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AbstractAsyncContextManager[Deployment]:
         """Leaves nothing behind, even when cancelled. A pool that does not come up has its logs saved in `logs`."""
-
-
-def gpus_of(spec: PoolSpec) -> int:
-    return sum(count * spec.role(role).gpus for role, count in spec.counts().items())

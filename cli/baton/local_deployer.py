@@ -1,6 +1,7 @@
 """Sweeps on this machine."""
 
 import asyncio
+import os
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -12,12 +13,12 @@ from baton_core.pool import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.progress import Progress
 from baton_lab.results import Run
-from baton_lab.sweep.site import gpus_of
 from baton_lab.workloads import Request
+from baton_router.access import read_keys
 
 
 @dataclass(frozen=True)
-class LocalSite:
+class LocalDeployer:
     vllm: str | None = None
     where = "local processes"
 
@@ -35,9 +36,18 @@ class LocalSite:
         progress.stage(f"Starting {sum(pool.spec.counts().values())} engines, whose logs are in {logs}")
         try:
             await asyncio.to_thread(runner.start)
-            yield _Running(Target(runner.url, pool.spec.model.served_as), gpus_of(pool.spec), logs)
+            # A certificate is for the router's public name, not for its address on this machine.
+            target = Target(runner.url, pool.spec.model.served_as, api_key=_client_key(), verify_tls=False)
+            yield _Running(target, pool.spec.gpus, logs)
         finally:
             runner.stop()  # it blocks, so nothing can cancel it
+
+
+def _client_key() -> str | None:
+    """The router inherits this environment, so it takes any key in this file."""
+    path = os.environ.get("BATON_API_KEYS_FILE")
+    keys = read_keys(Path(path), "BATON_API_KEYS_FILE") if path else []
+    return keys[0].decode() if keys else None
 
 
 @dataclass(frozen=True)
