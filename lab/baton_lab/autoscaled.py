@@ -7,7 +7,6 @@ from baton_core.demand import Demand
 from baton_core.errors import InputError
 from baton_core.names import Role
 from baton_core.pool import PoolSpec
-from baton_lab import simulator
 from baton_operator.autoscaling.autoscaler import Autoscaler
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot
 
@@ -24,10 +23,9 @@ class AutoscalingController:
         self._autoscaler = Autoscaler()
         self._status: AutoscalingStatus | None = None
 
-    def __call__(self, now: float, demands: list[Demand], engines: list[simulator.EngineView]) -> Mapping[Role, int]:
+    def __call__(self, now: float, demands: list[Demand], engines: list[EngineView]) -> Mapping[Role, int]:
         routers = {f"router-{number}": demand for number, demand in enumerate(demands)}
-        views = tuple(EngineView(engine.name, engine.role, engine.state, tuple(engine.samples)) for engine in engines)
-        scaling = self._autoscaler.decide(self._spec, self._status, Snapshot(now, routers, views))
+        scaling = self._autoscaler.decide(self._spec, self._status, Snapshot(now, routers, tuple(engines)))
         self._status = scaling.status
         self.decisions += [(now, event.message) for event in scaling.events]
         return scaling.counts

@@ -9,10 +9,10 @@ import msgspec
 import xxhash
 
 from baton_lab.engine.http import Connection
-from baton_lab.engine.model import Sequence
 from baton_lab.engine.rank import Rank, Watcher
 from baton_lab.engine.replies import Reply
 from baton_lab.engine.requests import ApiError, Json
+from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
 from baton_lab.engine.tokens import block_hashes, pack

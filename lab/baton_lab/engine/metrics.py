@@ -5,7 +5,8 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from baton_lab.engine.model import EngineModel, Sequence
+from baton_lab.engine.model import EngineModel
+from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Settings
 
 _SECONDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0)

@@ -2,7 +2,7 @@
 
 The simulator runs it hundreds of times to find one capacity, so it never visits the requests that are decoding. They
 all gain a token at each step, so one step counter gives their progress. Steps in which nothing else happens form a
-*run*, whose step times rise in a straight line with the context, and a run is advanced in closed form.
+`Stretch`, which is advanced in closed form.
 """
 
 import bisect
@@ -10,47 +10,14 @@ import itertools
 import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from enum import Enum
 from operator import attrgetter
 
+from baton_core.handoff import LEASE_SECONDS
 from baton_core.metrics import Sample
 from baton_core.timing import Profile
 from baton_lab.engine.cache import KVCache
-
-LEASE_SECONDS = 30.0
-
-
-class Event(Enum):
-    PULLED = "pulled"  # the KV cache has arrived, so its source may release the lease
-    FIRST_TOKEN = "first token"
-    FINISHED = "finished"
-    EXPIRED = "expired"  # nobody claimed the lease
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    """One request on one engine."""
-
-    prompt_tokens: int
-    output_tokens: int
-    blocks: list[int] = field(default_factory=list)  # chained hashes of its full blocks, as far as they are known
-    lease: bool = False  # a prefill step: the blocks stay pinned after it finishes
-    pull: bool = False  # a decode step: the prompt's KV cache comes from another engine
-    owner: object = None
-
-    # The engine fills these in.
-    cached_tokens: int = 0
-    pulled_tokens: int = 0
-    added_at: float = math.nan
-    admitted_at: float = math.nan
-    first_token_at: float = math.nan
-    finished_at: float = math.nan
-
-    _generated: int = 0  # stale while it decodes
-    _last_step: int = 0  # while it decodes, the step that will finish it
-    _computed: int = 0
-    _shared: int = 0  # how many of `blocks` it holds in the cache
-    _held: int = 0  # the tokens for which it has room; stale while it decodes
+from baton_lab.engine.sequence import Event, Sequence
+from baton_lab.engine.stretch import Stretch
 
 
 @dataclass(slots=True)
@@ -74,19 +41,16 @@ class Totals:
         return self.prompt_tokens - self.cached_tokens - self.pulled_tokens
 
 
-_LAST_STEP = attrgetter("_last_step")
+_LAST_STEP = attrgetter("last_step")
 _PRIVATE_BLOCKS = itertools.count(1 << 64)  # above any hash
 
 
 class EngineModel:
     """One data-parallel rank. After any call, call `advance` again at `next_event`. Time must not go backwards."""
 
-    def __init__(
-        self, profile: Profile, *, block_tokens: int = 512, lease_seconds: float = LEASE_SECONDS, ready_at: float = 0.0
-    ) -> None:
+    def __init__(self, profile: Profile, *, block_tokens: int, lease_seconds: float = LEASE_SECONDS) -> None:
         self.profile = profile
         self.lease_seconds = lease_seconds
-        self.ready_at = ready_at
         self.cache = KVCache(profile.kv_tokens, block_tokens)
         self.totals = Totals()
 
@@ -98,24 +62,19 @@ class EngineModel:
         self._context_tokens = 0  # of all that are decoding
         self._leases: dict[Sequence, float] = {}
         self._events: list[tuple[Event, Sequence]] = []
-
-        # What is left of the current run. An idle engine has no steps, and looks for work again at `_run_end`.
-        self._steps = 0
-        self._run_start = -math.inf
-        self._run_end = math.inf
-        self._first_seconds = 0.0
-        self._growth_seconds = 0.0
-        self._chunks: list[Sequence] = []
+        self._stretch = Stretch()
+        self._chunks: list[Sequence] = []  # the prompts that its step reads
 
     @property
     def next_event(self) -> float:
         """The earliest time at which `advance` may have something to report. It is infinite when nothing is to do."""
-        return self._run_start if self._events else self._run_end
+        return self._stretch.start if self._events else self._stretch.end
 
     @property
     def next_step(self) -> float:
         """Like `next_event`, for a caller who wants every token."""
-        return self._run_start + self._first_seconds if self._steps > 1 and not self._events else self.next_event
+        stretch = self._stretch
+        return stretch.start + stretch.first_seconds if stretch.steps > 1 and not self._events else self.next_event
 
     @property
     def running(self) -> int:
@@ -152,14 +111,13 @@ class EngineModel:
             steps=self.totals.steps,
             token_gaps=self.totals.token_gaps,
             token_gap_seconds=self.totals.token_gap_seconds,
-            started_at=self.ready_at,
         )
 
     def generated(self, sequence: Sequence) -> int:
         """The tokens that a sequence had produced at the time of the last call."""
         if sequence in self._decoding:
-            return sequence.output_tokens - (sequence._last_step - self.totals.steps)
-        return sequence._generated
+            return sequence.output_tokens - (sequence.last_step - self.totals.steps)
+        return sequence.settled_tokens
 
     def add(self, sequence: Sequence, now: float) -> None:
         if sequence.prompt_tokens + sequence.output_tokens > self.cache.capacity_tokens:
@@ -167,7 +125,7 @@ class EngineModel:
         self._catch_up(now)
         sequence.added_at = now
         self._waiting.append(sequence)
-        self._interrupt(self._admissible_at(sequence))
+        self._stretch.interrupt(self._admissible_at(sequence))
 
     def remove(self, sequence: Sequence, now: float) -> None:
         """Abort a sequence or release its lease. Nothing happens if it has neither work nor a lease left."""
@@ -186,7 +144,7 @@ class EngineModel:
         else:
             return
         self._free(sequence)
-        self._interrupt(now)
+        self._stretch.interrupt(now)
 
     def renew(self, sequence: Sequence, now: float, seconds: float = math.inf) -> bool:
         """Extend a lease, as the heartbeats of the engine that will pull do. False if it is gone."""
@@ -213,39 +171,18 @@ class EngineModel:
         return step
 
     def _catch_up(self, now: float) -> None:
-        while self._run_end <= now and self._run_end != math.inf:
-            end = self._run_end
-            if self._steps:
-                self._complete_steps(self._steps)
-                self._end_run(end)
-            self._start_run(end)
-        if self._steps > 1 and (done := min(self._steps_done_at(now), self._steps - 1)):
+        stretch = self._stretch
+        while stretch.end <= now and stretch.end != math.inf:
+            end = stretch.end
+            if stretch.steps:
+                self._complete_steps(stretch.steps)
+                self._end_stretch(end)
+            self._start_stretch(end)
+        if stretch.steps > 1 and (done := min(stretch.steps_done_at(now), stretch.steps - 1)):
             self._complete_steps(done)
 
-    def _seconds(self, steps: int) -> float:
-        return steps * (self._first_seconds + self._growth_seconds * (steps - 1) / 2)
-
-    def _steps_done_at(self, time: float) -> int:
-        """The inverse of `_seconds`, in the form that stays exact when the growth is zero."""
-        seconds = max(0.0, time - self._run_start + 1e-9)  # rounding must not hide a step that ends at this time
-        linear = self._first_seconds - self._growth_seconds / 2
-        return int(2 * seconds / (linear + math.sqrt(linear * linear + 2 * self._growth_seconds * seconds)))
-
-    def _interrupt(self, time: float) -> None:
-        """Schedule again as soon as the step that is running at this time has ended."""
-        if time >= self._run_end:
-            return
-        if not self._steps:
-            self._run_end = time
-        elif self._steps > 1:
-            self._steps = min(self._steps, self._steps_done_at(time) + 1)
-            self._run_end = self._run_start + self._seconds(self._steps)
-
     def _complete_steps(self, steps: int) -> None:
-        seconds = self._seconds(steps)
-        self._steps -= steps
-        self._run_start += seconds
-        self._first_seconds += steps * self._growth_seconds
+        seconds = self._stretch.take(steps)
         totals = self.totals
         totals.steps += steps
         totals.busy_seconds += seconds
@@ -257,39 +194,39 @@ class EngineModel:
             totals.token_gap_seconds += seconds * len(self._decoding)
             totals.token_gaps_by_ms[round(seconds / steps * 1e4) / 10] += tokens
 
-    def _end_run(self, now: float) -> None:
-        while self._by_last_step and self._by_last_step[0]._last_step == self.totals.steps:
+    def _end_stretch(self, now: float) -> None:
+        while self._by_last_step and self._by_last_step[0].last_step == self.totals.steps:
             sequence = self._by_last_step[0]
             self._stop_decoding(sequence)
             self._finish(sequence, now)
         for sequence in self._chunks:
-            if sequence._computed == sequence.prompt_tokens + sequence._generated:
+            if sequence.computed_tokens == sequence.prompt_tokens + sequence.settled_tokens:
                 self._prefilling.remove(sequence)
                 self._end_prefill(sequence, now)
         self._chunks = []
 
     def _end_prefill(self, sequence: Sequence, now: float) -> None:
-        sequence._generated += 1
+        sequence.settled_tokens += 1
         self.totals.generated_tokens += 1
-        if sequence._generated == 1:
+        if sequence.settled_tokens == 1:
             sequence.first_token_at = now
             self.totals.prompt_tokens += sequence.prompt_tokens
             self.totals.cached_tokens += sequence.cached_tokens
             self.totals.pulled_tokens += sequence.pulled_tokens
             self._events.append((Event.FIRST_TOKEN, sequence))
-        if sequence._generated >= sequence.output_tokens:
+        if sequence.settled_tokens >= sequence.output_tokens:
             self._finish(sequence, now)
             return
-        sequence._last_step = self.totals.steps + sequence.output_tokens - sequence._generated
+        sequence.last_step = self.totals.steps + sequence.output_tokens - sequence.settled_tokens
         self._decoding[sequence] = None
         bisect.insort(self._by_last_step, sequence, key=_LAST_STEP)
-        self._context_tokens += sequence._held
+        self._context_tokens += sequence.held_tokens
 
     def _stop_decoding(self, sequence: Sequence) -> None:
-        sequence._generated = self.generated(sequence)
-        sequence._held = sequence.prompt_tokens + sequence._generated
-        self._share(sequence, sequence._held - 1)
-        self._context_tokens -= sequence._held
+        sequence.settled_tokens = self.generated(sequence)
+        sequence.held_tokens = sequence.prompt_tokens + sequence.settled_tokens
+        self._share(sequence, sequence.held_tokens - 1)
+        self._context_tokens -= sequence.held_tokens
         del self._decoding[sequence]
         self._by_last_step.remove(sequence)
 
@@ -302,33 +239,33 @@ class EngineModel:
             self._free(sequence)
 
     def _share(self, sequence: Sequence, computed_tokens: int) -> None:
-        blocks = sequence.blocks[sequence._shared : computed_tokens // self.cache.block_tokens]
+        blocks = sequence.blocks[sequence.shared_blocks : computed_tokens // self.cache.block_tokens]
         self.cache.share(blocks)
-        sequence._shared += len(blocks)
+        sequence.shared_blocks += len(blocks)
 
     def _free(self, sequence: Sequence) -> None:
-        self.cache.give_back(sequence._held, sequence.blocks[: sequence._shared])
-        sequence._held = sequence._shared = sequence._computed = 0
+        self.cache.give_back(sequence.held_tokens, sequence.blocks[: sequence.shared_blocks])
+        sequence.held_tokens = sequence.shared_blocks = sequence.computed_tokens = 0
 
-    def _start_run(self, now: float) -> None:
-        self._run_start = now
+    def _start_stretch(self, now: float) -> None:
+        stretch, step = self._stretch, self.profile.step
+        stretch.start = now
         self._expire_leases(now)
         self._end_transfers(now)
         preempted = self._preempt()
         tokens, pairs = self._fill_step(now, admit=not preempted)
         decoding = len(self._decoding)
         if tokens or decoding:
-            self._steps = 1
+            steps = 1
             if not (tokens or preempted):
-                until_finish = self._by_last_step[0]._last_step - self.totals.steps
-                self._steps = min(until_finish, self.cache.free_tokens // decoding)
-            self._first_seconds = self.profile.step.seconds(tokens, pairs, decoding, self._context_tokens)
-            self._growth_seconds = self.profile.step.decode_context_ms * decoding / 1000
-            self._run_end = now + self._seconds(self._steps)
+                until_finish = self._by_last_step[0].last_step - self.totals.steps
+                steps = min(until_finish, self.cache.free_tokens // decoding)
+            first_seconds = step.seconds(tokens, pairs, decoding, self._context_tokens)
+            stretch.plan(steps, first_seconds, growth_seconds=step.decode_context_ms * decoding / 1000)
         else:
-            self._run_end = now if preempted else math.inf
-        if self._steps != 1:
-            self._interrupt(self._next_deadline(now))
+            stretch.end = now if preempted else math.inf
+        if stretch.steps != 1:
+            stretch.interrupt(self._next_deadline(now))
 
     def _next_deadline(self, now: float) -> float:
         deadline = min(itertools.chain(self._leases.values(), self._pulling.values()), default=math.inf)
@@ -337,7 +274,7 @@ class EngineModel:
         return deadline
 
     def _admissible_at(self, sequence: Sequence) -> float:
-        return max(sequence.added_at + self.profile.request_ms / 1000, self.ready_at)
+        return sequence.added_at + self.profile.request_ms / 1000
 
     def _expire_leases(self, now: float) -> None:
         for sequence in [sequence for sequence, end in self._leases.items() if end <= now]:
@@ -349,7 +286,7 @@ class EngineModel:
     def _end_transfers(self, now: float) -> None:
         for sequence in [sequence for sequence, end in self._pulling.items() if end <= now]:
             del self._pulling[sequence]
-            sequence._computed = sequence.prompt_tokens - 1  # the last token is computed again, for its logits
+            sequence.computed_tokens = sequence.prompt_tokens - 1  # the last token is computed again, for its logits
             self._prefilling.append(sequence)
             self._events.append((Event.PULLED, sequence))
 
@@ -374,11 +311,13 @@ class EngineModel:
         while tokens < budget:
             if len(self._chunks) < len(self._prefilling):
                 sequence = self._prefilling[len(self._chunks)]
-                chunk = min(budget - tokens, sequence.prompt_tokens + sequence._generated - sequence._computed)
+                chunk = min(
+                    budget - tokens, sequence.prompt_tokens + sequence.settled_tokens - sequence.computed_tokens
+                )
                 tokens += chunk
-                pairs += chunk * (sequence._computed + chunk / 2)
-                sequence._computed += chunk
-                self._share(sequence, sequence._computed)
+                pairs += chunk * (sequence.computed_tokens + chunk / 2)
+                sequence.computed_tokens += chunk
+                self._share(sequence, sequence.computed_tokens)
                 self._chunks.append(sequence)
             elif not (admit and self._waiting and self._admit(now)):
                 break
@@ -389,16 +328,20 @@ class EngineModel:
         sequence, block_tokens = self._waiting[0], self.cache.block_tokens
         if self._admissible_at(sequence) > now or self.running + self.pulling >= self.profile.max_sequences:
             return False
-        tokens = sequence.prompt_tokens + sequence._generated
+        tokens = sequence.prompt_tokens + sequence.settled_tokens
         cached, in_use = self.cache.match(sequence.blocks[: (tokens - 1) // block_tokens])
         if tokens + 1 - in_use * block_tokens + len(self._decoding) > self.cache.free_tokens:
             return False
         self._waiting.popleft()
-        sequence._held, sequence._shared, sequence._computed = tokens + 1, cached, cached * block_tokens
-        self.cache.take(sequence._held, sequence.blocks[:cached])
+        sequence.held_tokens, sequence.shared_blocks, sequence.computed_tokens = (
+            tokens + 1,
+            cached,
+            cached * block_tokens,
+        )
+        self.cache.take(sequence.held_tokens, sequence.blocks[:cached])
         if math.isnan(sequence.admitted_at):
             sequence.admitted_at = now
-            sequence.cached_tokens = sequence._computed
+            sequence.cached_tokens = sequence.computed_tokens
             if sequence.pull:
                 sequence.pulled_tokens = tokens - sequence.cached_tokens
                 link_free_at = next(reversed(self._pulling.values()), now)

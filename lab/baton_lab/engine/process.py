@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from baton_core.errors import BatonError, InputError
+from baton_core.handoff import LEASE_SECONDS
 from baton_core.names import SIDE_CHANNEL_PORT, Role
 from baton_core.timing import Profile
 from baton_lab.engine.server import SimulatedServer
@@ -73,7 +74,7 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
         block_tokens=args.block_size,
         prefix_caching=args.enable_prefix_caching,
         report_cached_tokens=args.enable_prompt_tokens_details,
-        lease_seconds=float(connector.get("kv_connector_extra_config", {}).get("kv_lease_duration", 30)),
+        lease_seconds=float(connector.get("kv_connector_extra_config", {}).get("kv_lease_duration", LEASE_SECONDS)),
         recompute=connector.get("kv_load_failure_policy") == "recompute",
         host=args.host,
         port=args.port,

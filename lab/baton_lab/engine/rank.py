@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import cast
 
 from baton_lab.engine.metrics import Metrics
-from baton_lab.engine.model import EngineModel, Event, Sequence
+from baton_lab.engine.model import EngineModel
+from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.engine.settings import Settings
 
 _TIMER_SECONDS = 0.001  # the event loop's resolution

@@ -17,7 +17,6 @@ from baton_lab.engine import metrics, tokens
 from baton_lab.engine.generation import Generation
 from baton_lab.engine.http import Connection, Request
 from baton_lab.engine.language import generate
-from baton_lab.engine.model import Sequence
 from baton_lab.engine.named_events import MessagesReply, ResponsesReply
 from baton_lab.engine.rank import Rank, Watcher
 from baton_lab.engine.replies import ChatReply, CompletionReply, Reply
@@ -33,6 +32,7 @@ from baton_lab.engine.requests import (
     read_body,
     read_prompts,
 )
+from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from baton_core.handoff import LEASE_SECONDS
 from baton_core.names import Role
 from baton_core.timing import Profile, steady_profile
-from baton_lab.engine.model import LEASE_SECONDS
 
 
 @dataclass(frozen=True)

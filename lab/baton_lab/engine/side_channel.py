@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import msgspec
 
 from baton_lab.engine.http import stop_listening
-from baton_lab.engine.model import Sequence
 from baton_lab.engine.rank import Rank
 from baton_lab.engine.requests import Json
+from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 
 HANDSHAKE_SECONDS = 5.0

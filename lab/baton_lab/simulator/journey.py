@@ -1,8 +1,9 @@
 """One request's way through a simulated router and its engines."""
 
 from collections.abc import Callable
+from typing import cast
 
-from baton_lab.engine.model import Event, Sequence
+from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.results import Record
 from baton_lab.simulator.router import Router
 from baton_lab.simulator.servers import Rank
@@ -129,3 +130,7 @@ class Journey:
             scheduler.finish(self._moving, False)
         scheduler.finish(self.job, not error, record.input_tokens + self._sent, record.output_tokens)
         self._on_end()
+
+
+def deliver(event: Event, sequence: Sequence) -> None:
+    cast(Journey, sequence.owner).handle(event, sequence)

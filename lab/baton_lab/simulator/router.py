@@ -5,7 +5,7 @@ import random
 from baton_core.pool import PoolSpec
 from baton_core.scheduling import Scheduling
 from baton_lab.simulator.clock import Alarm, Clock
-from baton_lab.simulator.outcome import SimulatedRun
+from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.servers import Rank, Server
 from baton_router.scheduling import Engine, Scheduler
 

@@ -8,7 +8,7 @@ from baton_core.pool import InferencePool
 from baton_core.scheduling import Objectives
 from baton_core.timing import Profile
 from baton_lab.results import CAPACITY_ATTAINMENT, CAPACITY_TAIL_FACTOR, Record, Summary, summarize
-from baton_lab.simulator.outcome import SimulatedRun
+from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.simulation import simulate
 from baton_lab.workloads import Request, at_rate
 

@@ -3,26 +3,16 @@
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
 
 from baton_core.metrics import Sample
 from baton_core.names import ROLES, Role
 from baton_core.pool import PoolSpec
 from baton_core.timing import Profile
-from baton_lab.engine.model import EngineModel, Event, Sequence
+from baton_lab.engine.model import EngineModel
+from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.simulator.clock import Alarm, Clock
-from baton_lab.simulator.outcome import EngineUse
-
-State = Literal["starting", "ready", "draining"]
-
-
-class EngineView(NamedTuple):
-    """What a controller sees of one engine."""
-
-    name: str
-    role: Role
-    state: State
-    samples: list[Sample]  # one per data-parallel rank, and none while it starts
+from baton_lab.simulator.run import EngineUse
+from baton_operator.autoscaling.snapshot import EngineView, State
 
 
 class Rank:
@@ -91,6 +81,10 @@ class Server:
     state: State = "starting"
     removed_at: float | None = None
 
+    def view(self) -> EngineView:
+        samples = () if self.state == "starting" else tuple(rank.sample() for rank in self.ranks)
+        return EngineView(self.name, self.role, self.state, samples)
+
 
 class Servers:
     def __init__(
@@ -127,10 +121,7 @@ class Servers:
         self._note_size()
 
     def views(self) -> list[EngineView]:
-        return [
-            EngineView(s.name, s.role, s.state, [] if s.state == "starting" else [rank.sample() for rank in s.ranks])
-            for s in self.live
-        ]
+        return [server.view() for server in self.live]
 
     def life_seconds(self, server: Server) -> float:
         return (self._clock.now if server.removed_at is None else server.removed_at) - server.created_at

@@ -3,21 +3,21 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol, cast
+from typing import Protocol
 
 from baton_core.demand import Demand
 from baton_core.errors import InputError
 from baton_core.names import Role
 from baton_core.pool import InferencePool
 from baton_core.timing import Profile
-from baton_lab.engine import model
 from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
-from baton_lab.simulator.journey import Journey
-from baton_lab.simulator.outcome import SimulatedRun
+from baton_lab.simulator.journey import Journey, deliver
 from baton_lab.simulator.router import Router
-from baton_lab.simulator.servers import EngineView, Server, Servers
+from baton_lab.simulator.run import SimulatedRun
+from baton_lab.simulator.servers import Server, Servers
 from baton_lab.workloads import BLOCK_TOKENS, Arrivals, Request
+from baton_operator.autoscaling.snapshot import EngineView
 from baton_router.scheduling import Job
 
 # A router has no tokenizer, and guesses a prompt's tokens from its bytes. This is the spread of the guess's logarithm.
@@ -62,7 +62,7 @@ def simulate(
     simulation = _Simulation(pool, requests, profiles, seed, routers, give_up, on_progress)
     simulation.servers.resize(counts, 0)
     if controller:
-        simulation.control(controller, profile.startup or 0 if startup_seconds is None else startup_seconds)
+        simulation.control(controller, (profile.startup or 0) if startup_seconds is None else startup_seconds)
     return simulation.play()
 
 
@@ -91,7 +91,7 @@ class _Simulation:
         self._luck = [(rng.random(), rng.lognormvariate(0, _ESTIMATE_ERROR)) for _ in requests]
         homes = [f"decode-{n}" if spec.router.mode == "Sidecar" else None for n in range(routers)]
         self._routers = [Router(spec, self._clock, self._run, random.Random(rng.random()), home) for home in homes]
-        self.servers = Servers(spec, profiles, self._block_tokens, self._clock, _deliver, self._announce)
+        self.servers = Servers(spec, profiles, self._block_tokens, self._clock, deliver, self._announce)
         self._ended = 0
 
     def control(self, controller: Controller, startup_seconds: float) -> None:
@@ -173,7 +173,3 @@ def _block_tokens(requests: Sequence[Request]) -> int:
     shares_replies = any(request.is_follow_up for request in requests)
     aligned = all(part.tokens == coarse for request in requests for part in request.parts[:-1])
     return coarse if aligned and not shares_replies else BLOCK_TOKENS
-
-
-def _deliver(event: model.Event, sequence: model.Sequence) -> None:
-    cast(Journey, sequence.owner).handle(event, sequence)

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_core.timing import load_profile, steady_profile
-from baton_lab.engine.model import EngineModel, Event, Sequence
+from baton_core.timing import load_profile
+from baton_lab.engine.model import EngineModel
+from baton_lab.engine.sequence import Event, Sequence
 
 H200 = load_profile()
 
@@ -122,13 +123,6 @@ def test_an_export_computes_only_the_last_partial_block():
     assert step.prompt_tokens > 300
     assert 0 < step.prompt_tokens - step.cached_tokens <= 16
     assert model.leases == 1
-
-
-def test_nothing_runs_before_the_engine_has_started():
-    sequence = Sequence(10, 1)
-    run(EngineModel(steady_profile(0.5), ready_at=60), sequence)
-
-    assert sequence.finished_at == 60.5
 
 
 def test_a_request_that_can_never_fit_is_refused():

@@ -30,7 +30,7 @@ class Script:
         self.sizes, self.seen = sizes, {}
 
     def __call__(self, now, demands, engines):
-        self.seen[now] = {engine.name: engine.state for engine in engines}
+        self.seen[now] = {engine.id: engine.state for engine in engines}
         return self.sizes.get(now)
 
 
