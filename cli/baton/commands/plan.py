@@ -66,10 +66,12 @@ def command(
     from baton_core.timing import DEFAULT_PROFILE, load_profile
     from baton_lab.planner import TOPOLOGIES, Candidate, plan
 
-    if bool(gpus) == (rate is not None) and (gpus or not workload.rate):
-        raise click.UsageError("give either --gpus or --rate")
     if rate is not None and not 0 < rate < math.inf:
         raise click.BadParameter("must be above zero", param_hint="--rate")
+    if not gpus:
+        rate = rate or workload.rate
+    if bool(gpus) == bool(rate):
+        raise click.UsageError("give either --gpus or --rate")
     objectives = objectives_from(ttft, tpot)
     profiles = [load_profile(name) for name in profile_names or [DEFAULT_PROFILE]]
     for profile in profiles:
@@ -81,7 +83,6 @@ def command(
 
     with TerminalProgress() as progress:
         topologies = [topology] if topology else TOPOLOGIES
-        rate = rate or workload.rate
         found = plan(workload, objectives, profiles, gpus=gpus, rate=rate, topologies=topologies, progress=progress)
     pool = found.best.pool(objectives, model)
     if output:

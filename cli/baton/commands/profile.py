@@ -54,10 +54,12 @@ def command(
     from baton_lab.profiling.live import Measurements, measure
     from baton_lab.profiling.timings import read_timings, to_csv
 
-    for path in filter(None, (output, timings_file)):
+    taken = {Path(source).resolve()}
+    for path in filter(None, (timings_file, output)):
         check_writable(path)
-        if path.resolve() == Path(source).resolve():
+        if path.resolve() in taken:
             raise click.UsageError(f"writing {path} would overwrite the timings")
+        taken.add(path.resolve())
     if is_live := bool(re.match(r"\w+://|[\w.-]+:\d+", source)):
         target = Target(source, api_key=os.environ.get("BATON_ENGINE_KEY", "").strip() or None)
         with TerminalProgress() as progress:

@@ -40,6 +40,14 @@ def test_a_profile_fitted_to_a_csv_has_the_costs_that_made_it(tmp_path):
     assert "Set kvBytesPerToken" in result.stderr
 
 
+@pytest.mark.parametrize("arguments", [["-o", "t.csv"], ["-o", "same", "--timings", "./same"]])
+def test_the_profile_never_overwrites_the_timings(tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "t.csv").write_text(to_csv(EXACT))
+
+    assert "would overwrite the timings" in profile("t.csv", "--kv-tokens", 5000, *arguments).stderr
+
+
 def test_a_point_that_the_formula_cannot_explain_shows_in_the_held_out_error_however_often_it_is_repeated():
     odd = [Timing(4000, 100, 256, tpot_ms=900)]
 
