@@ -42,6 +42,12 @@ def token_hash(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
+def first_key(text: str) -> str | None:
+    """Of the keys that the router reads from the same Secret, one to a line."""
+    lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
+    return next((line for line in lines if line and not line.startswith("#")), None)
+
+
 class Agent:
     def __init__(self, target: Target, expected_hash: str) -> None:
         self._target, self._expected_hash = target, expected_hash
@@ -75,8 +81,7 @@ class Agent:
 
 if __name__ == "__main__":
     url, model, expected_hash = sys.argv[1:]
-    keys = [line.strip() for line in os.environ.get(KEYS_VARIABLE, "").splitlines()]
-    key = next((line for line in keys if line and not line.startswith("#")), None)
+    key = first_key(os.environ.get(KEYS_VARIABLE, ""))
     # A pool's certificate is for its public name, not for the Service that a sweep makes up.
     agent = Agent(Target(url, model, api_key=key, verify_tls=False), expected_hash)
     web.run_app(agent.application(), port=PORT, access_log=None, loop=uvloop.new_event_loop())

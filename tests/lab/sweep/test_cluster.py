@@ -15,6 +15,7 @@ from baton_lab.sweep import cluster as cluster_module
 from baton_lab.sweep.cluster import ClusterDeployer
 from baton_lab.sweep.deployer import TeardownError
 from baton_operator.cluster import ApiError
+from baton_router.access import read_keys
 from tests.operator.memory_cluster import condition, run_well
 
 
@@ -76,6 +77,12 @@ def deploy(grid_of, tmp_path, monkeypatch):
     return lambda cluster: ClusterDeployer(cluster, "ns", "abcdef", "").deploy(
         trial.pool, tmp_path / "logs", Progress()
     )
+
+
+@pytest.mark.parametrize("text", ["key\nother", "\ufeffkey\r\n", "\ufeff# for sweeps\n\n key \n"])
+def test_the_load_pod_reads_the_keys_as_the_router_does(text, tmp_path):
+    (tmp_path / "keys").write_bytes(text.encode())
+    assert agent.first_key(text) == read_keys(tmp_path / "keys", "")[0].decode() == "key"
 
 
 async def test_the_pool_is_a_private_copy_and_outages_of_the_api_server_are_ridden_out(deploy):
