@@ -21,6 +21,7 @@ from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
 _TOLERANCE = 0.015
+_CONDITIONAL = ("load", "sticky", "kv-cost")
 
 
 def rows(scenario: Scenario) -> Iterator[tuple[str, tuple[str, ...], bool, int]]:
@@ -47,11 +48,12 @@ def measure(
 ) -> dict[str, Any]:
     """The best policy at its best split, which is found by moving engines between the roles while that helps.
 
-    A baseline is tried with and without its conditional disaggregation, where that can make a difference.
+    A baseline is tried with and without its conditional disaggregation, if it has any.
     """
     requests, profile = scenario.requests(traces, half), load_profile(scenario.profile)
     best: Capacity | None = None
-    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else scenario.likely_prefill[policies == ("latency",)]}
+    likely_prefill = scenario.latency_prefill if policies == ("latency",) else scenario.baseline_prefill
+    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else likely_prefill}
 
     def improves(policy: str, prefill: int, mode: str) -> bool:
         nonlocal best, row
@@ -61,13 +63,20 @@ def measure(
             best, row = found, {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
         return bool(found)
 
-    shares_prefixes = any(request.parts for request in requests)
+    def climb(policy: str, mode: str) -> None:
+        start = row["prefill"]
+        improves(policy, start, mode)
+        for direction in (range(start + 1, ENGINES), range(start - 1, 0, -1)):
+            for prefill in direction:
+                if not improves(policy, prefill, mode) and best:
+                    break
+
     for policy in policies:
-        differs = not aggregated and (policy == "load" or (policy in ("sticky", "kv-cost") and shares_prefixes))
-        for mode in ("auto", "always") if differs else ("auto",):
-            improves(policy, start := row["prefill"], mode)
-            for direction in () if aggregated else (range(start + 1, ENGINES), range(start - 1, 0, -1)):
-                all(improves(policy, prefill, mode) or not best for prefill in direction)
+        if aggregated:
+            improves(policy, 0, "auto")
+        else:
+            for mode in ("auto", "always") if policy in _CONDITIONAL else ("auto",):
+                climb(policy, mode)
     return row
 
 

@@ -27,7 +27,8 @@ class Scenario(NamedTuple):
     profile: str
     ttft: str
     tpot: str
-    likely_prefill: tuple[int, int]  # where the search for the best split begins: for baselines, and for `latency`
+    baseline_prefill: int  # where the search for a baseline's best split begins
+    latency_prefill: int
 
     @property
     def in_full(self) -> bool:
@@ -61,12 +62,12 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = (
-    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", (5, 4)),
-    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", (5, 4)),
-    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", (6, 6)),
-    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", (5, 1)),
-    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", (5, 4)),
-    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", (4, 4)),
-    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", (6, 6)),
-    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", (5, 1)),
+    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", 5, 4),
+    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", 5, 4),
+    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", 6, 6),
+    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", 5, 1),
+    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", 5, 4),
+    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", 4, 4),
+    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", 6, 6),
+    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", 5, 1),
 )
