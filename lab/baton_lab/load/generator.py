@@ -4,14 +4,13 @@ It shares no HTTP code with the router, so that a fault there cannot hide from t
 """
 
 import asyncio
-import contextlib
-import resource
 import secrets
 import time
 from collections.abc import Callable, Sequence
 
 import aiohttp
 
+from baton_core.open_files import allow_open_files
 from baton_lab.load.reply import Reply, ReplyError, error_message
 from baton_lab.load.target import Target
 from baton_lab.results import Record, Run, format_seconds, percentiles
@@ -32,7 +31,7 @@ async def run_load(
     on_record: Callable[[Record], None] = lambda record: None,
 ) -> Run:
     """Conversations go to the targets in turn."""
-    _allow_many_connections()
+    allow_open_files(_OPEN_FILES)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS)
     no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
     async with aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies) as session:
@@ -170,10 +169,3 @@ def _assign(targets: Sequence[Target], requests: Sequence[Request]) -> list[Targ
             assigned.append(targets[conversations % len(targets)])
             conversations += 1
     return assigned
-
-
-def _allow_many_connections() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
