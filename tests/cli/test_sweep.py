@@ -59,6 +59,12 @@ def test_each_role_is_simulated_with_the_profile_of_its_tensor_parallelism(write
     assert "prefill.tensorParallel is 1 here" in four["warnings"][0]
 
 
+def test_a_warning_that_holds_for_several_points_is_printed_once(write):
+    write({"prefill.expertParallel": True, "prefill.dataParallel": 2, "workload.concurrency": [1, 2, 4]})
+    [warning] = [line for line in sweep("--on", "simulator").stderr.splitlines() if line.startswith("Warning")]
+    assert "1 user (and 2 more): prefill.expertParallel has no effect" in warning
+
+
 def test_a_failed_point_is_shown_and_sets_the_exit_code(write):
     write({"prefill.tensorParallel": 2, "decode.tensorParallel": [3, 2]})
     for arguments in (["--dry-run"], ["--on", "simulator"]):

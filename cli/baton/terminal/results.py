@@ -25,13 +25,23 @@ def show_results(
         print_json(results.model_dump(mode="json"))
     elif results.points:
         _print_tables(results)
-    print_warnings(f"{point.name}: {warning}" for point in results.points for warning in point.warnings)
+    print_warnings(_warnings(results.points))
     if (folder / REPORT).exists():
         click.echo(f"{'Stopped. ' * bool(stopped_by)}Report: {folder / REPORT}", err=True)
     if stopped_by:
         sys.exit(128 + stopped_by)
     if any(point.error or (fail_on_error and point.summary and point.summary.failed) for point in results.points):
         sys.exit(1)
+
+
+def _warnings(points: tuple[Point, ...]) -> Iterator[str]:
+    """Each is given once, since one may hold for hundreds of a sweep's points."""
+    names: dict[str, list[str]] = {}
+    for point in points:
+        for warning in point.warnings:
+            names.setdefault(warning, []).append(point.name)
+    for warning, (first, *others) in names.items():
+        yield f"{first} (and {len(others):,} more): {warning}" if others else f"{first}: {warning}"
 
 
 def _print_tables(results: Results) -> None:
