@@ -59,8 +59,7 @@ def read_documents(path: Path | str) -> list[dict[str, Any]]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         # The rest of ruamel's message quotes values from the file, which may be secrets.
         problem = str(error.problem).partition(" with value")[0]
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in problem else ""
-        raise InputError(f"{path}{line}: not valid YAML: {problem}{hint}") from None
+        raise InputError(f"{path}{line}: not valid YAML: {problem}{_hint(problem, text)}") from None
     except (YAMLError, ValueError, TypeError) as error:
         raise InputError(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     except RecursionError:
@@ -105,7 +104,8 @@ def _read_text(path: Path) -> str:
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: is larger than the limit of 1 MiB")
     try:
-        return content.decode(json.detect_encoding(content))
+        # Files that were joined together have a byte order mark at each join.
+        return content.decode(json.detect_encoding(content)).replace("\n\ufeff", "\n")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text; save the file as UTF-8") from None
@@ -118,6 +118,14 @@ def _load(text: str) -> list[Any]:
         yaml = YAML(typ="safe", pure=True)
         yaml.Constructor = _JsonValues
         return list(yaml.load_all(text))
+
+
+def _hint(problem: str, text: str) -> str:
+    """Names a cause that an editor does not show."""
+    if "'\\t'" in problem:
+        return " (indent with spaces, not tabs)"
+    lines = [number for number, line in enumerate(text.split("\n"), 1) if "\xa0" in line]
+    return f" (line {lines[0]} has a no-break space, which YAML does not take for a space)" if lines else ""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -141,6 +149,8 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
     match detail["type"]:
         case "extra_forbidden":
             message = "unknown field" + _suggest_field(model, location)
+        case "invalid_key":
+            message = "unknown field; write a number with no commas"
         case "missing":
             message = "is required"
         case "value_error":
@@ -148,7 +158,7 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
         case "string_type" if isinstance(given, int | float):
             message = "must be text: put it in quotes"
         case "int_type" | "float_type" if isinstance(given, str):
-            message = "must be a number, with no quotes"
+            message = "must be a number, with no quotes or unit"
         case "bool_type":
             message = "must be true or false, with no quotes"
         case "model_type" | "dict_type":
@@ -169,6 +179,8 @@ def _dotted(location: Sequence[int | str]) -> str:
 def _suggest_field(model: type[BaseModel], location: Sequence[int | str]) -> str:
     """The nearest name beside the unknown one, or else the places where that very name belongs."""
     *parent, name = (part for part in location if isinstance(part, str))
+    if ":" in name:
+        return "; put a space after the colon"
     paths = list(_field_paths(model))
     siblings = {path[-1].lower(): path[-1] for path in paths if list(path[:-1]) == parent}
     elsewhere = [_dotted(path) for path in paths if path[-1] == name]

@@ -1,6 +1,7 @@
 """The InferencePool: one model behind the CRD, the local runner, the simulator and the reference page."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -303,14 +304,35 @@ def load_pool(path: Path | str) -> InferencePool:
 
 
 def load_pools(path: Path | str) -> list[InferencePool]:
-    documents = [document for document in read_documents(path) if document.get("kind") == KIND]
+    documents = [document for document in _objects(read_documents(path)) if _means_a_pool(document)]
     if not documents:
         raise InputError(f"{path}: holds no {KIND}, which has `apiVersion: {GROUP}/{VERSION}` and `kind: {KIND}`")
     return [parse(InferencePool, _without_nulls(document), path) for document in documents]
 
 
+def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
+    """`kubectl get -o yaml` wraps its objects in a List."""
+    for document in documents:
+        match document:
+            case {"kind": "List", "items": [*items]}:
+                yield from _objects(items)
+            case dict():
+                yield document
+
+
+def _means_a_pool(document: dict[str, Any]) -> bool:
+    """Our group has one kind, so any other is misspelt, and must be refused instead of passed over."""
+    kind = document.get("kind")
+    return kind == KIND or (kind is not None and str(document.get("apiVersion")).startswith(f"{GROUP}/"))
+
+
 def _without_nulls(value: object) -> object:
     """The API server takes a field with no value as absent."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or _is_slip(key)}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_slip(key: object) -> bool:
+    """YAML finds a key with no value in `{replicas:2}` and in `{maxLength: 32,768}`. Dropping it would hide that."""
+    return not isinstance(key, str) or bool(re.search(r"[:=\s]", key))

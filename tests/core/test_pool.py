@@ -48,12 +48,33 @@ def test_a_pool_that_baton_writes_reads_back_the_same(example, tmp_path):
         ([], "holds no InferencePool"),
         ([SECRET], "holds no InferencePool"),
         ([manifest("a"), manifest("b")], "holds 2 pools"),
+        ([manifest("a"), manifest("b") | {"kind": "Inferencepool"}], "kind: must be 'InferencePool'"),
         ([manifest() | {"apiVersion": "inference.networking.k8s.io/v1"}], "apiVersion: must be 'baton.dev/v1alpha1'"),
         ([{"metadata": {"name": "a"}, "spec": manifest()["spec"]}], "kind: InferencePool"),
     ],
 )
 def test_a_file_must_hold_one_of_our_pools(documents, message, tmp_path):
     (tmp_path / "pool.yaml").write_text(to_yaml(*documents))
+    with pytest.raises(InputError, match=message):
+        load_pool(tmp_path / "pool.yaml")
+
+
+def test_a_list_from_kubectl_get_reads_as_its_pools(tmp_path):
+    (tmp_path / "pool.yaml").write_text(to_yaml({"apiVersion": "v1", "kind": "List", "items": [SECRET, manifest("a")]}))
+    assert load_pool(tmp_path / "pool.yaml").metadata.name == "a"
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("{model: {name: m}, decode: {replicas:2}}", "spec.decode.replicas:2: .*space after the colon"),
+        ("{model: {name: m}, decode: {replicas=2}}", "did you mean replicas"),
+        ("{model: {name: m, maxLength: 32,768}}", r"spec.model\[768\]: .*no commas"),
+        ("{model: {name: m}, engine: {nodeSelector: {zone:a}}}", "spec.engine.nodeSelector.zone:a: "),
+    ],
+)
+def test_a_slip_that_yaml_reads_as_an_empty_field_is_refused(spec, message, tmp_path):
+    (tmp_path / "pool.yaml").write_text(f"kind: InferencePool\nmetadata: {{name: a}}\nspec: {spec}")
     with pytest.raises(InputError, match=message):
         load_pool(tmp_path / "pool.yaml")
 
