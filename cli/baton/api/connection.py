@@ -18,11 +18,13 @@ import msgspec
 
 from baton.api.errors import RequestError, RequestTimeoutError, UnreachableError
 from baton_core.errors import InputError
+from baton_core.open_files import allow_open_files
 
 BUSY_STATUSES = frozenset({429, 503})
 _CONNECT_TIMEOUT_SECONDS = 10.0
 _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30.0
+_OTHER_OPEN_FILES = 1024
 _NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout)
 _LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -49,6 +51,7 @@ class Connection:
         address = _parse_url(url)
         self.url = str(address.copy_with(userinfo=b"")).rstrip("/")
         self.concurrency = settings.concurrency
+        allow_open_files(self.concurrency + _OTHER_OPEN_FILES)
         self._timeout_seconds = settings.timeout
         self._retries = settings.retries
         self._client_options: dict[str, Any] = {

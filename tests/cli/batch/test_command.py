@@ -52,6 +52,13 @@ async def test_a_batch_that_is_interrupted_and_killed_resumes_with_nothing_lost_
     assert len(engine.received) <= len(BODIES) + 2 * 4
 
 
+async def test_more_requests_can_be_in_flight_than_the_shell_allows_open_files(engine, source):
+    args = [source, "-o", source.with_name("out.jsonl"), "--url", engine.url, "--concurrency=200", "--retries=0"]
+    limited = ["sh", "-c", 'ulimit -Sn 64 && exec "$@"', "sh"]
+    process = await asyncio.create_subprocess_exec(*limited, sys.executable, "-m", "baton", "batch", *args)
+    assert await process.wait() == 0
+
+
 async def test_bad_lines_and_failures_are_reported_and_fail_the_command(engine, source):
     source.write_text('{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": ""}}\n[red]oops\n')
     finished = await batch(source, "-o", source.with_name("out.jsonl"), "--url", engine.url)
