@@ -15,6 +15,7 @@ import httpx
 import pytest
 
 from baton.runner import Runner
+from baton.runner.machine import Ports
 from baton_core.errors import BatonError
 from baton_core.pool import InferencePool
 from e2e.engines.running import baton_up
@@ -170,3 +171,10 @@ def test_what_this_machine_cannot_do_is_refused_before_anything_starts(monkeypat
 def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(BatonError, match=r"port \d+ is in use"):
         Runner(pool_of(), simulate=True, port=taken.getsockname()[1]).start()
+
+
+def test_engines_get_no_port_near_one_that_the_user_chose(request):
+    chosen = range(20_100, 27_000, 200)
+    ports = Ports(avoid=chosen)
+    request.addfinalizer(ports.release)
+    assert min(ports.take(150) for _ in range(3)) > chosen[-1]

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Self
 
 from baton.runner import layout
+from baton.runner.health import unused_engines
 from baton.runner.machine import Ports, is_free
 from baton.runner.process import Process
 from baton_core import logs
 from baton_core.errors import BatonError, InputError
+from baton_core.names import ADMIN_PORT, ROUTER_PORT
 from baton_core.pool import InferencePool
 from baton_core.schema import format_duration
 
+_ADMIN_OFFSET = ADMIN_PORT - ROUTER_PORT
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5.0
 _DISCOVERY_SECONDS = 60.0
@@ -49,12 +52,12 @@ class Runner:
         self._spec = pool.spec.model_copy(update={"engine": engine})
         self._port, self._vllm, self._first_gpu, self._given_log_dir = port, vllm, first_gpu, log_dir
         self._tell = on_event or (lambda _: None)
-        self._ports = Ports()
+        self._ports = Ports(avoid=(port, port + _ADMIN_OFFSET) if port else ())
         self._lock = threading.Lock()  # held to start or stop any process
         self._stopped = threading.Event()
         self._delays: dict[Process, float] = {}
         self._restart_at: dict[Process, float] = {}
-        self._scratch: Path | None = None
+        self._logs_to_remove: Path | None = None
         self.engines: list[Process] = []
         self.processes: list[Process] = []  # the engines, then the router
 
@@ -74,12 +77,7 @@ class Runner:
                 for process in self.processes:
                     process.start()
             self._wait_until(lambda: all(process.ready for process in self.processes))
-            # Until the router has seen every engine, it would serve the first requests on too few.
-            deadline = time.monotonic() + _DISCOVERY_SECONDS + self._spec.router.scrape_interval
-            self._wait_until(lambda: not layout.unused(self.admin_url, self.engines) or time.monotonic() > deadline)
-            if unused := layout.unused(self.admin_url, self.engines):
-                self._scratch = None
-                raise BatonError(f"the router does not use {', '.join(unused)} (see {self.processes[-1].log})")
+            self._wait_for_discovery()
         except BaseException:
             self.stop()
             raise
@@ -94,8 +92,8 @@ class Runner:
             for process in self.processes:
                 process.stop(max(deadline - time.monotonic(), 0))
             self._ports.release()
-            if self._scratch:
-                shutil.rmtree(self._scratch, ignore_errors=True)
+            if self._logs_to_remove:
+                shutil.rmtree(self._logs_to_remove, ignore_errors=True)
 
     def _refuse_if_stopped(self) -> None:
         if self._stopped.is_set():
@@ -107,11 +105,13 @@ class Runner:
         if self._port and not is_free(self._port):
             raise BatonError(f"port {self._port} is in use or not allowed: choose another")
         port = self._port or self._ports.take()
-        admin_port = port + 1000 if self._port and is_free(port + 1000) else self._ports.take()
+        admin_port = port + _ADMIN_OFFSET
+        if not (self._port and is_free(admin_port)):
+            admin_port = self._ports.take()
         self.url, self.admin_url = layout.router_urls(port, admin_port)
 
         self.log_dir = self._given_log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
-        self._scratch = None if self._given_log_dir else self.log_dir
+        self._logs_to_remove = None if self._given_log_dir else self.log_dir
         self.engines = list(layout.engines(self._spec, self._ports, self.log_dir, self._vllm, self._first_gpu))
         try:
             self.log_dir.mkdir(parents=True, exist_ok=True)
@@ -121,6 +121,14 @@ class Runner:
         for field in layout.ignored(self._spec):
             self._tell(f"{field} has no effect on this machine")
         self._tell(f"logs are in {self.log_dir}")
+
+    def _wait_for_discovery(self) -> None:
+        """Until the router has seen every engine, it would serve the first requests on too few."""
+        deadline = time.monotonic() + _DISCOVERY_SECONDS + self._spec.router.scrape_interval
+        self._wait_until(lambda: not unused_engines(self.admin_url, self.engines) or time.monotonic() > deadline)
+        if unused := unused_engines(self.admin_url, self.engines):
+            self._logs_to_remove = None
+            raise BatonError(f"the router does not use {', '.join(unused)} (see {self.processes[-1].log})")
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """While the pool is starting, any failure is final."""
@@ -169,6 +177,8 @@ class Runner:
                 failure = f"was not ready within spec.engine.startupTimeout ({format_duration(limit)})"
         if not failure:
             return None
-        self._scratch = None
+        self._logs_to_remove = None
         cause = logs.cause(process.output()) or ("" if process.ready else process.last_line())
-        return f"{process.name} {failure}{cause and ': '}{cause} (see {process.log})"
+        if cause:
+            failure += f": {cause}"
+        return f"{process.name} {failure} (see {process.log})"

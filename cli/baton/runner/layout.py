@@ -1,14 +1,12 @@
 """Turns a pool into the processes that serve it on this machine."""
 
-import json
 import os
 import sys
-import urllib.request
 from collections.abc import Iterator
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
 
+from baton.runner.health import is_healthy
 from baton.runner.machine import LOOPBACK, Ports, find_gpus, find_vllm
 from baton.runner.process import Process
 from baton_core import launch
@@ -17,7 +15,6 @@ from baton_core.names import ROLES, ROUTER, Role
 from baton_core.pool import PoolSpec
 
 _BATON = [sys.executable, "-P", "-m", "baton"]
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None, first_gpu: int) -> Iterator[Process]:
@@ -42,7 +39,7 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
         env |= {item.name: item.value or "" for item in launch.engine_env(spec, role, site) if not item.value_from}
         name, url = f"{role}-{index}", f"http://{LOOPBACK}:{site.port}"
         command = [*program, *launch.engine_args(spec, role, site)]
-        yield Process(name, role, url, log_dir / f"{name}.log", command, env, partial(_is_healthy, url))
+        yield Process(name, role, url, log_dir / f"{name}.log", command, env, partial(is_healthy, url))
 
 
 def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log_dir: Path) -> Process:
@@ -53,7 +50,7 @@ def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log
     command = [*_BATON, "router", "--config", str(config), "--port", str(port), "--admin-port", str(admin_port)]
     url, admin_url = router_urls(port, admin_port)
     return Process(
-        ROUTER, ROUTER, url, log_dir / "router.log", command, dict(os.environ), partial(_is_healthy, admin_url)
+        ROUTER, ROUTER, url, log_dir / "router.log", command, dict(os.environ), partial(is_healthy, admin_url)
     )
 
 
@@ -64,13 +61,6 @@ def router_urls(port: int, admin_port: int) -> tuple[str, str]:
     host = f"[{host}]" if ":" in host else host
     scheme = "https" if os.environ.get("BATON_TLS_CERT_FILE") else "http"
     return f"{scheme}://{host}:{port}", f"http://{host}:{admin_port}"
-
-
-def unused(admin_url: str, fleet: list[Process]) -> list[str]:
-    """The names of the engines that the router would not send a request to."""
-    listed = json.loads(_get(f"{admin_url}/engines") or "{}").get("engines", [])
-    usable = {engine["url"] for engine in listed if engine["state"] == "ready"}
-    return [engine.name for engine in fleet if engine.url not in usable]
 
 
 def ignored(spec: PoolSpec) -> list[str]:
@@ -105,15 +95,3 @@ def _loopback_env(spec: PoolSpec) -> dict[str, str]:
     """Keeps the engines' own sockets off the network. GPU engines choose their devices, since some are faster."""
     env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
     return env | {"UCX_NET_DEVICES": "lo"} if spec.engine.device == "CPU" and not spec.engine.rdma else env
-
-
-def _get(url: str) -> bytes | None:
-    try:
-        with _DIRECT.open(url, timeout=2) as reply:
-            return bytes(reply.read())
-    except (OSError, HTTPException):
-        return None
-
-
-def _is_healthy(url: str) -> bool:
-    return _get(f"{url}/health") is not None

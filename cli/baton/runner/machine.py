@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sysconfig
+from collections.abc import Collection
 from pathlib import Path
 
 from baton_core.errors import BatonError
@@ -22,7 +23,8 @@ class Ports:
 
     _BLOCK = 200
 
-    def __init__(self) -> None:
+    def __init__(self, *, avoid: Collection[int] = ()) -> None:
+        self._avoid = avoid
         self._claims: list[socket.socket] = []
         self._left = range(0)
 
@@ -42,6 +44,8 @@ class Ports:
     def _claim(self) -> range:
         starts = range(20_000, 29_400, self._BLOCK)
         for start in random.SystemRandom().sample(starts, len(starts)):
+            if any(start <= port < start + self._BLOCK for port in self._avoid):
+                continue
             try:
                 self._claims.append(socket.create_server((LOOPBACK, start)))
             except OSError:
