@@ -47,7 +47,7 @@ class Call:
         priority = fields.pop("priority", 0)
         if not isinstance(priority, Integral):
             raise InputError(f"priority must be an integer, not {priority!r}")
-        fields |= fields.pop("extra_body", {})
+        fields |= fields.pop("extra_body", None) or {}
         to_json(fields)  # A bad option fails the call at once, not each input in turn.
         return cls(path, input_field, fields, {"x-baton-priority": str(int(priority))} if priority else {})
 

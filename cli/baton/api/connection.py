@@ -16,6 +16,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from baton.addresses import http_url, is_loopback
 from baton.api.errors import RequestError, RequestTimeoutError, UnreachableError
 from baton_core.errors import InputError
 from baton_core.open_files import allow_open_files
@@ -26,7 +27,6 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30.0
 _OTHER_OPEN_FILES = 1024
 _NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout)
-_LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Connection:
             "timeout": httpx.Timeout(None, connect=_CONNECT_TIMEOUT_SECONDS),
             # Loading the certificates is slow, so it is done once for all clients, and not at all for plain HTTP.
             "verify": address.scheme == "https" and httpx.create_ssl_context(),
-            "trust_env": address.host not in _LOOPBACK_HOSTS,  # A proxy's loopback is not ours.
+            "trust_env": not is_loopback(address.host),  # A proxy's loopback is not ours.
             "transport": settings.transport,
         }
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -203,11 +203,8 @@ def _cause(error: Exception) -> str:
 
 def _parse_url(url: str) -> httpx.URL:
     """Also takes the address as OpenAI's clients want it, with `/v1` at the end."""
-    try:
-        address = httpx.URL(url.strip().rstrip("/").removesuffix("/v1"))
-    except httpx.InvalidURL as error:
-        raise InputError(f"the pool's URL is not valid: {error}") from None
-    if address.scheme not in ("http", "https") or not address.host or (address.port or 0) > 65535:
+    address = http_url(url.strip().rstrip("/").removesuffix("/v1"))
+    if address is None:
         raise InputError("the pool's URL must look like http://HOST:PORT or https://HOST")
     return address
 

@@ -30,7 +30,7 @@ class RequestOptions(TypedDict, total=False):
     """The name of one of the pool's LoRA adapters."""
     priority: int
     """The place in the router's queue. Lower goes first."""
-    extra_body: Mapping[str, Any]
+    extra_body: Mapping[str, Any] | None
     """More request fields, sent unchecked."""
     add_special_tokens: bool
     cache_salt: str | None

@@ -22,7 +22,7 @@ from baton.api.queue import AsyncQueue
 from baton.api.results import Embedding, Output, read_embedding, read_output
 from baton.api.settings import LocalSettings, ModelSettings, PoolSettings
 from baton.api.workers import work_through
-from baton_core.errors import BatonError
+from baton_core.errors import BatonError, InputError
 
 if TYPE_CHECKING:
     from baton.runner import Runner
@@ -60,6 +60,8 @@ class AsyncPool(Constructors):
 
     def __init__(self, url: Target, **settings: Unpack[PoolSettings]) -> None:
         check_names(settings, PoolSettings.__optional_keys__, "setting")
+        if not (isinstance(url, str) or callable(url)):
+            raise InputError(f"the pool's URL must be text, not {type(url).__name__}")
         given: dict[str, Any] = dict(settings)
         self._progress: bool = given.pop("progress", True)
         self._settings = ConnectionSettings(**given)

@@ -4,13 +4,13 @@ import asyncio
 import base64
 import contextlib
 import inspect
-import ipaddress
 import json
 from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 import httpx
 
+from baton.addresses import http_url, is_loopback
 from baton.diagnosis import probe, tunnel
 from baton_core import names
 from baton_core.errors import BatonError, InputError
@@ -165,11 +165,10 @@ async def open_site(target: str | None, namespace: str | None, context: str | No
 
 
 def _admin_url(text: str) -> str:
-    with contextlib.suppress(httpx.InvalidURL):
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-        if url.scheme in ("http", "https") and url.host and not url.userinfo and (url.port or 0) < 65536:
-            return str(url).rstrip("/")
-    raise InputError("the admin URL must look like http://127.0.0.1:9000")
+    url = http_url(text if "://" in text else f"http://{text}")
+    if url is None or url.userinfo:
+        raise InputError("the admin URL must look like http://127.0.0.1:9000")
+    return str(url).rstrip("/")
 
 
 def _runs(pod: Object) -> bool:
@@ -179,10 +178,3 @@ def _runs(pod: Object) -> bool:
 def _routes(pod: Object) -> bool:
     metadata = pod["metadata"]
     return _runs(pod) and names.ROUTES_LABEL in metadata["labels"] and "deletionTimestamp" not in metadata
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

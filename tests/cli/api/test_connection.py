@@ -85,6 +85,10 @@ def test_the_key_comes_from_the_argument_or_the_environment(monkeypatch):
     assert pool_of(handler, api_key="given").generate("a").text == "Bearer given"
 
 
+def test_extra_body_may_be_none_as_in_openais_client():
+    assert pool_of(echo).generate("a", extra_body=None).text == "a"
+
+
 def test_no_message_shows_a_secret():
     transport = httpx.MockTransport(in_turn(httpx.ConnectError("")))
     with pytest.raises(baton.UnreachableError) as unreachable:
@@ -106,7 +110,9 @@ def test_the_url_may_be_written_as_for_an_openai_client(suffix):
     [
         ("localhost:8000", {}, "http://HOST:PORT"),
         ("Qwen/Qwen3-8B", {}, "http://HOST:PORT"),
-        ("http://localhost:port", {}, "not valid"),
+        ("http://localhost:port", {}, "http://HOST:PORT"),
+        ("http://localhost:80000", {}, "http://HOST:PORT"),
+        (None, {}, "must be text"),
         ("http://localhost", {"concurrency": 0}, "concurrency"),
         ("http://localhost", {"timeout": "3s"}, "timeout"),
         ("http://localhost", {"retires": 1}, "did you mean 'retries'"),
