@@ -1,5 +1,6 @@
 """The output file, which is also the only record of progress: a request is done once its line is there."""
 
+import codecs
 import fcntl
 import io
 import os
@@ -70,7 +71,8 @@ class ResultFile:
                 if line.isspace():
                     continue
                 try:
-                    yield msgspec.json.decode(line, type=Result)
+                    # An editor with which a result was removed may have added a byte order mark.
+                    yield msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=Result)
                 except ValueError:
                     # After a power cut, the end of a file can read as zeros.
                     if line.endswith(b"\n") or not _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)]):

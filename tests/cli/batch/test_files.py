@@ -126,6 +126,13 @@ async def test_a_run_resumes_wherever_its_output_was_cut(batch):
         assert len(batch.sent) == (size < first) + (size < len(whole) - 1)
 
 
+async def test_an_output_that_was_saved_from_an_editor_still_resumes(batch):
+    await batch.run(line("a") + line("b"))
+    batch.output.write_bytes(b"\xef\xbb\xbf" + batch.output.read_bytes().replace(b"\n", b"\r\n"))
+    tally = await batch.run(line("a") + line("b") + line("c"))
+    assert (batch.sent, tally.succeeded) == (["c"], 3)
+
+
 async def test_zeros_left_by_a_power_cut_are_removed(batch):
     await batch.run(line("a"))
     batch.output.write_bytes(batch.output.read_bytes() + b"\0" * 100)
