@@ -23,44 +23,19 @@ def command(
     import asyncio
     import contextlib
 
-    from rich.console import Console
-    from rich.live import Live
-    from rich.spinner import Spinner
-    from rich.text import Text
-
-    from baton.diagnosis.bottleneck import find_bottleneck
     from baton.diagnosis.sites import open_site
-    from baton.diagnosis.status import follow
-    from baton.diagnosis.views import status_document, status_view
-    from baton.terminal.printing import print_json
-    from baton_core.errors import BatonError
+    from baton.diagnosis.status import keep_showing, show_once
 
-    console = Console(highlight=False)
-    in_place = watch and console.is_terminal and not as_json
+    async def once() -> bool:
+        async with open_site(target, namespace, context) as site:
+            return await show_once(site, interval, as_json=as_json)
 
-    async def show(live: Live) -> bool:
-        async with open_site(target, namespace, context) as site, contextlib.aclosing(follow(site, interval)) as loads:
-            async for load in loads:
-                if isinstance(load, BatonError):
-                    if not watch:
-                        raise load
-                    (live.update if live.is_started else live.console.print)(Text(str(load), style="red"))
-                    continue
-                verdict = find_bottleneck(load)
-                if in_place:
-                    live.update(status_view(site.title, load, verdict, live=True))
-                    continue
-                live.stop()
-                if as_json:
-                    print_json(status_document(site.title, load, verdict), one_line=watch)
-                else:
-                    console.print(status_view(site.title, load, verdict))
-                if not watch:
-                    break
-            return verdict.bottleneck != "engines"
+    async def until_interrupted() -> None:
+        async with open_site(target, namespace, context) as site:
+            await keep_showing(site, interval, as_json=as_json)
 
-    live = Live(Spinner("dots", "Measuring"), console=console if in_place else Console(stderr=True))
-    live.transient = not in_place
-    with contextlib.suppress(*[KeyboardInterrupt] * watch), live:
-        if not asyncio.run(show(live)):
-            raise SystemExit(1)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncio.run(until_interrupted())
+    elif not asyncio.run(once()):
+        raise SystemExit(1)

@@ -1,8 +1,12 @@
 """`baton validate`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
+
+if TYPE_CHECKING:
+    from baton_core.pool import PoolSpec
 
 
 @click.command(short_help="Check pool manifests, with no cluster.")
@@ -12,6 +16,7 @@ def command(files: tuple[Path, ...]) -> None:
 
     The exit status is 1 if any is refused. Warnings do not change it.
     """
+    from baton.terminal.printing import print_warnings
     from baton_core.errors import InputError
     from baton_core.pool import load_pools
     from baton_core.rules import warnings
@@ -25,13 +30,14 @@ def command(files: tuple[Path, ...]) -> None:
             refused = True
             continue
         for pool in pools:
-            for warning in warnings(pool):
-                click.echo(f"Warning: {file}: {warning}", err=True)
-            spec, counts = pool.spec, pool.spec.counts()
-            size = " and ".join(f"{counts[role]} {role}" for role in spec.roles)
-            hardware = f"GPUs: {spec.gpus}"
-            if spec.engine.simulate or spec.engine.device == "CPU":
-                hardware = "simulated" if spec.engine.simulate else "on CPUs"
-            click.echo(f"{file}: pool {pool.metadata.name} is valid (engines: {size}; {hardware})")
+            print_warnings(f"{file}: {warning}" for warning in warnings(pool))
+            click.echo(f"{file}: pool {pool.metadata.name} is valid ({_summary(pool.spec)})")
     if refused:
         raise SystemExit(1)
+
+
+def _summary(spec: "PoolSpec") -> str:
+    size = " and ".join(f"{spec.counts()[role]} {role}" for role in spec.roles)
+    if spec.engine.simulate:
+        return f"engines: {size}; simulated"
+    return f"engines: {size}; " + ("on CPUs" if spec.engine.device == "CPU" else f"GPUs: {spec.gpus}")
