@@ -61,7 +61,7 @@ async def check_operator(site: ClusterSite) -> list[Finding]:
         check.fail(_name(operator), "has no pod running", f"See `kubectl describe {where}` and `kubectl logs {where}`.")
     elif site.pool.get("status", {}).get("observedGeneration") != site.pool["metadata"]["generation"]:
         check.warn(_name(operator), "has not acted on the pool's latest spec", f"If that lasts: `kubectl logs {where}`")
-    if site.pool["metadata"].get("annotations", {}).get(names.PAUSE_ANNOTATION) == "true":
+    if site.pool["metadata"].get("annotations", {}).get(names.PAUSE_ANNOTATION, "").lower() == "true":
         check.warn("", "the pool is paused", f"Remove its annotation {names.PAUSE_ANNOTATION}.")
     return check.conclude(f"{_name(operator)} is running") + await _check_rights(site, operator)
 
