@@ -5,12 +5,12 @@ import json
 from collections.abc import Sequence
 
 from baton_core.pool import InferencePool
-from baton_operator.autoscaling.autoscaler import Event
 from baton_operator.cluster import FIELD_MANAGER, ApiError, Cluster
 from baton_operator.kinds import Object
 from baton_operator.manifests.overlay import merge
 from baton_operator.observation import Observation, owns
 from baton_operator.problems import Problem
+from baton_operator.reports import Event
 
 Key = tuple[str, str]
 

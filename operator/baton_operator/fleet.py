@@ -4,7 +4,6 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
-from baton_core import names, pods
 from baton_core.names import Role
 from baton_core.pool import InferencePool
 from baton_operator import problems, rollout
@@ -65,7 +64,7 @@ def survey(
     if live is None:
         return Fleet(role, template, nodes, (), own, rollout.Group(role, wanted))
 
-    shape = max({pods.nodes(pod.manifest) for pod in own} - {nodes}, default=nodes)
+    shape = max({pod.nodes for pod in own} - {nodes}, default=nodes)
     found = []
     for index in range(math.ceil(live["spec"]["replicas"] / shape)):
         members = tuple(pod for pod in own if pod.ordinal // shape == index)
@@ -97,7 +96,7 @@ def _state(
         ready=engine.ready and not (current and engine.warming(now)),
         failed=engine.problem is not None,
         gone=not engine.complete and not refused,
-        routes=any(pod.label(names.ROUTES_LABEL) for pod in engine.pods),
+        routes=any(pod.routes for pod in engine.pods),
     )
 
 

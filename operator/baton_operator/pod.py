@@ -1,5 +1,7 @@
 """What a pod's manifest says about its state. Times are Unix seconds."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -29,6 +31,20 @@ class Pod:
     @property
     def ordinal(self) -> int:
         return pods.ordinal(self.manifest)
+
+    @property
+    def nodes(self) -> int:
+        """How many pods its engine spans."""
+        return pods.nodes(self.manifest)
+
+    @property
+    def routes(self) -> bool:
+        """It runs a router, by itself or as a sidecar."""
+        return self.label(names.ROUTES_LABEL) == "true"
+
+    @property
+    def address(self) -> str:
+        return str(self.manifest.get("status", {}).get("podIP", ""))
 
     @property
     def created_at(self) -> float:
@@ -97,6 +113,14 @@ class Pod:
 
     def since(self, type_: str) -> float:
         return seconds(self.condition(type_).get("lastTransitionTime"))
+
+
+def by_engine(all_pods: Iterable[Pod], role: names.Role) -> dict[int, list[Pod]]:
+    """A role's pods in order, under the number of their engine."""
+    engines = defaultdict(list)
+    for pod in sorted((pod for pod in all_pods if pod.role == role), key=lambda pod: pod.ordinal):
+        engines[pod.ordinal // pod.nodes].append(pod)
+    return dict(engines)
 
 
 def seconds(timestamp: str | None) -> float:

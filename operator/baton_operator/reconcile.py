@@ -5,7 +5,6 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from pydantic import ValidationError
 
@@ -16,7 +15,7 @@ from baton_core.names import Role
 from baton_core.pool import InferencePool
 from baton_core.status import PoolStatus
 from baton_operator import manifests, multinode, rollout, status
-from baton_operator.autoscaling.autoscaler import Event, Scaling
+from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.autoscaling.step import PoolScaler
 from baton_operator.children import Children
 from baton_operator.cluster import ApiError, Cluster
@@ -25,6 +24,7 @@ from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity
 from baton_operator.observation import Observation, observe
+from baton_operator.reports import Event
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class Reconciler:
             self._scaler = None
             return None
         self._scaler = self._scaler or PoolScaler()
-        scaling = await self._scaler.step(pool, previous.autoscaling, [pod.manifest for pod in seen.pods], seen.now)
+        scaling = await self._scaler.step(pool, previous.autoscaling, seen.pods, seen.now)
         self._events += scaling.events
         return scaling
 
@@ -181,7 +181,7 @@ class Reconciler:
         for event in events:
             log.info("%s/%s: %s: %s", identifiers["namespace"], identifiers["name"], event.reason, event.message)
             with contextlib.suppress(ApiError):  # as in a namespace that is being deleted
-                await self._cluster.create(_event_manifest(pool | identifiers, event))
+                await self._cluster.create(event.manifest(pool | identifiers))
 
 
 def _status_of(manifest: Object) -> PoolStatus:
@@ -213,20 +213,3 @@ def _pause_seconds(fleets: Sequence[Fleet], seen: Observation) -> float:
     in_flux = any(not engine.ready and (engine.nodes > 1 or not engine.problem) for engine in engines)
     starting_or_stopping = any(pod.terminating or (pod.node and not pod.ready) for pod in seen.pods)
     return UNSETTLED_SECONDS if in_flux or starting_or_stopping else AT_REST_SECONDS
-
-
-def _event_manifest(pool: Object, event: Event) -> Object:
-    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    return {
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {"generateName": f"{pool['name']}-", "namespace": pool["namespace"]},
-        "involvedObject": pool,
-        "type": event.type,
-        "reason": event.reason,
-        "message": event.message,
-        "source": {"component": "baton"},
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    }

@@ -3,28 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from baton_core import names
 from baton_core.pool import InferencePool
 from baton_core.revision import revision
 from baton_core.status import Condition, PoolStatus, RoleStatus
 from baton_operator import problems
-from baton_operator.autoscaling.autoscaler import Event, Scaling
+from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.fleet import Fleet
 from baton_operator.manifests.identity import child_name
 from baton_operator.observation import Observation
 from baton_operator.problems import Problem
+from baton_operator.reports import Event, Verdict
 from baton_operator.rollout import Plan
 
 _MAX_MESSAGE_LENGTH = 1000
 _BAD = {("Ready", "False"), ("Degraded", "True")}
-
-
-class _Verdict(NamedTuple):
-    holds: bool
-    reason: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -48,7 +42,7 @@ def describe(situation: Situation, previous: PoolStatus) -> PoolStatus:
         "Degraded": _degraded(found),
     }
     if scaling:
-        verdicts["Autoscaling"] = _Verdict(scaling.condition.ok, scaling.condition.reason, scaling.condition.message)
+        verdicts["Autoscaling"] = scaling.condition
     roles = {fleet.role: _role_status(fleet) for fleet in situation.fleets}
     scheme = "https" if spec.router.tls_secret else "http"
     return PoolStatus(
@@ -68,9 +62,9 @@ def describe(situation: Situation, previous: PoolStatus) -> PoolStatus:
 def invalid(message: str, previous: PoolStatus, generation: int, now: float) -> PoolStatus:
     """The status of a pool whose spec the API server let through but the operator cannot use."""
     verdicts = {
-        "Ready": _Verdict(False, "InvalidSpec", message),
-        "Progressing": _Verdict(False, "RolloutHalted", "whatever already runs is left as it is"),
-        "Degraded": _Verdict(True, "InvalidSpec", message),
+        "Ready": Verdict(False, "InvalidSpec", message),
+        "Progressing": Verdict(False, "RolloutHalted", "whatever already runs is left as it is"),
+        "Degraded": Verdict(True, "InvalidSpec", message),
     }
     conditions = _conditions(verdicts, previous, generation, now)
     return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
@@ -102,31 +96,31 @@ def _problems(situation: Situation) -> list[Problem]:
     return list(dict.fromkeys(problem for problem in found if problem))
 
 
-def _ready(situation: Situation, found: list[Problem], before: Condition | None) -> _Verdict:
+def _ready(situation: Situation, found: list[Problem], before: Condition | None) -> Verdict:
     """A pool turns ready once it has come up, and stays so while it can answer, which either role can do alone."""
     fleets, scaling = situation.fleets, situation.scaling
     engines = [engine for fleet in fleets for engine in fleet.engines]
     wanted, ready = sum(fleet.group.wanted for fleet in fleets), sum(engine.ready for engine in engines)
-    routed = any(pod.ready and pod.label(names.ROUTES_LABEL) for pod in situation.seen.pods)
+    routed = any(pod.ready and pod.routes for pod in situation.seen.pods)
     was = before.reason if before and before.status == "True" else None
     both_roles = all(any(engine.ready for engine in fleet.engines) for fleet in fleets if fleet.group.wanted)
     came_up = both_roles and all(engine.ready or engine.problem for engine in engines)
     count = f"{ready} of {wanted} engines are ready"
 
     if routed and ready and (was or came_up):
-        return _Verdict(True, "Serving", count if both_roles else f"{count}, so one role serves requests whole")
+        return Verdict(True, "Serving", count if both_roles else f"{count}, so one role serves requests whole")
     if routed and scaling and scaling.asleep:
-        return _Verdict(True, "ScaledToZero", "the pool is idle and holds no GPU; the next request wakes it")
+        return Verdict(True, "ScaledToZero", "the pool is idle and holds no GPU; the next request wakes it")
     if routed and scaling and was in ("ScaledToZero", "Waking") and not found:
-        return _Verdict(True, "Waking", "requests wait in the router while the engines start")
+        return Verdict(True, "Waking", "requests wait in the router while the engines start")
     if found:
-        return _Verdict(False, found[0].reason, found[0].message)
+        return Verdict(False, found[0].reason, found[0].message)
     if not wanted and not scaling:
-        return _Verdict(False, "Stopped", "the spec asks for no engines")
-    return _Verdict(False, "Starting", count if routed else f"{count}; no router is ready")
+        return Verdict(False, "Stopped", "the spec asks for no engines")
+    return Verdict(False, "Starting", count if routed else f"{count}; no router is ready")
 
 
-def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
+def _progressing(situation: Situation, found: list[Problem]) -> Verdict:
     fleets = situation.fleets
     states = [engine for fleet in fleets for engine in fleet.group.engines]
     wanted = sum(fleet.group.wanted for fleet in fleets)
@@ -135,23 +129,23 @@ def _progressing(situation: Situation, found: list[Problem]) -> _Verdict:
     blocked = old and found and not situation.plan.replace and all(state.ready or state.failed for state in states)
 
     if situation.paused:
-        return _Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
+        return Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
     if situation.obstacle or situation.plan.halted_by or blocked:
-        return _Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
+        return Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
     proven = sum(state.current and state.ready for state in states)
     up = sum(engine.ready and engine.runs(fleet.template) for fleet in fleets for engine in fleet.engines)
     if any(fleet.pods and (old or (proven < wanted and not fleet.group.settled)) for fleet in fleets):
-        return _Verdict(True, "RollingOut", f"{up} of {wanted} engines are updated and ready")
+        return Verdict(True, "RollingOut", f"{up} of {wanted} engines are updated and ready")
     if leaving := [
         pod.name for fleet in fleets for pod in fleet.pods if pod.ordinal >= fleet.group.wanted * fleet.nodes
     ]:
-        return _Verdict(True, "Scaling", f"waiting for {', '.join(leaving)} to drain")
+        return Verdict(True, "Scaling", f"waiting for {', '.join(leaving)} to drain")
     if proven < wanted:
-        return _Verdict(True, "Starting", f"{up} of {wanted} engines are up")
+        return Verdict(True, "Starting", f"{up} of {wanted} engines are up")
     if not _routers_updated(situation):
         replacing = any(pod.ready for pod in situation.seen.pods if pod.role == names.ROUTER)
-        return _Verdict(True, "RollingOut" if replacing else "Starting", "waiting for the routers")
-    return _Verdict(False, "Complete", "every pod runs the present spec")
+        return Verdict(True, "RollingOut" if replacing else "Starting", "waiting for the routers")
+    return Verdict(False, "Complete", "every pod runs the present spec")
 
 
 def _halting(situation: Situation, found: list[Problem]) -> Problem:
@@ -170,11 +164,11 @@ def _routers_updated(situation: Situation) -> bool:
     return current and counts == {deployment["spec"]["replicas"]} and situation.pool.spec.router.mode == "Deployment"
 
 
-def _degraded(found: list[Problem]) -> _Verdict:
+def _degraded(found: list[Problem]) -> Verdict:
     if not found:
-        return _Verdict(False, "Healthy", "no pod has a known problem")
+        return Verdict(False, "Healthy", "no pod has a known problem")
     others = ", ".join(sorted({problem.reason for problem in found[1:]}))
-    return _Verdict(
+    return Verdict(
         True, found[0].reason, found[0].message + (f" (and {len(found) - 1} more: {others})" if others else "")
     )
 
@@ -194,7 +188,7 @@ def _role_status(fleet: Fleet) -> RoleStatus:
 
 
 def _conditions(
-    verdicts: dict[str, _Verdict], previous: PoolStatus, generation: int | None, now: float
+    verdicts: dict[str, Verdict], previous: PoolStatus, generation: int | None, now: float
 ) -> tuple[Condition, ...]:
     conditions = []
     for type_, verdict in verdicts.items():

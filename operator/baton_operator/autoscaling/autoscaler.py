@@ -7,7 +7,6 @@ rates, it soon measures again.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple
 
 from baton_core.autoscaling import Autoscaling, AutoscalingStatus, Decision, RoleScale
 from baton_core.names import ROLES, Role
@@ -22,21 +21,10 @@ from baton_operator.autoscaling.sizing import DemandPolicy
 from baton_operator.autoscaling.snapshot import Snapshot
 from baton_operator.autoscaling.startup import StartupTimer
 from baton_operator.autoscaling.window import holds_after
+from baton_operator.reports import Event, Verdict
 
 KEPT_DECISIONS = 10
 _ASSUMED_STARTUP_SECONDS = 120
-
-
-class Condition(NamedTuple):
-    ok: bool
-    reason: str
-    message: str
-
-
-class Event(NamedTuple):
-    type: str
-    reason: str
-    message: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +32,7 @@ class Scaling:
     counts: dict[Role, int]  # the engines to run
     status: AutoscalingStatus
     events: list[Event]
-    condition: Condition
+    condition: Verdict
     asleep: bool
 
 
@@ -153,16 +141,16 @@ def _first_status(spec: PoolSpec, snapshot: Snapshot, decisions: tuple[Decision,
     return AutoscalingStatus(prefill=prefill, decode=decode, decisions=decisions)
 
 
-def _metrics_fault(snapshot: Snapshot) -> Condition | None:
+def _metrics_fault(snapshot: Snapshot) -> Verdict | None:
     if not snapshot.routers:
-        return Condition(False, "NoRouter", "No router is ready, so the size is held.")
+        return Verdict(False, "NoRouter", "No router is ready, so the size is held.")
     silent = sorted(name for name, demand in snapshot.routers.items() if demand is None)
     for role in ROLES:
         ready = snapshot.of(role, "ready")
         if ready and not any(engine.samples for engine in ready):
             silent.append(f"any {role} engine")
     if silent:
-        return Condition(False, "MetricsMissing", f"No metrics from {', '.join(silent)}, so the pool will not shrink.")
+        return Verdict(False, "MetricsMissing", f"No metrics from {', '.join(silent)}, so the pool will not shrink.")
     return None
 
 
@@ -196,18 +184,18 @@ def _announce(settings: Autoscaling, role: Role, old: int, new: int, why: str) -
     return Event("Normal", "ScaledUp" if new > old else "ScaledDown", f"Scaled {role} from {old} to {new}: {why}.")
 
 
-def _condition(settings: Autoscaling, limits: Limits, wanted: Counts, goal: Counts, targets: Counts) -> Condition:
+def _condition(settings: Autoscaling, limits: Limits, wanted: Counts, goal: Counts, targets: Counts) -> Verdict:
     size = " and ".join(f"{targets[role]} {role}" for role in ROLES if targets[role]) or "no"
     if settings.recommend_only:
-        return Condition(True, "RecommendOnly", f"Recommending {size} engines, and changing nothing.")
+        return Verdict(True, "RecommendOnly", f"Recommending {size} engines, and changing nothing.")
     for role in ROLES:
         if targets[role] < goal[role]:
             message = f"{role.capitalize()} grows to {goal[role]} once draining engines have freed their GPUs."
-            return Condition(True, "WaitingForGPUs", message)
+            return Verdict(True, "WaitingForGPUs", message)
     for role in ROLES:
         if goal[role] < wanted[role]:
             message = f"{role.capitalize()} needs more than {goal[role]} engines, but {limits.obstacle(goal, role)}."
-            return Condition(True, "Limited", message)
+            return Verdict(True, "Limited", message)
     if not any(wanted.values()):
-        return Condition(True, "ScaledToZero", "The pool is idle. The next request wakes it.")
-    return Condition(True, "Active", f"The pool is sized at {size} engines.")
+        return Verdict(True, "ScaledToZero", "The pool is idle. The next request wakes it.")
+    return Verdict(True, "Active", f"The pool is sized at {size} engines.")

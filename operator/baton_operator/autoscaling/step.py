@@ -8,8 +8,10 @@ from dataclasses import replace
 from baton_core.autoscaling import AutoscalingStatus
 from baton_core.names import ROLES
 from baton_core.pool import InferencePool, PoolSpec
-from baton_operator.autoscaling.autoscaler import Autoscaler, Event, Scaling
-from baton_operator.autoscaling.scrape import Fetch, Pod, fetch_metrics, read_routers, take_snapshot
+from baton_operator.autoscaling.autoscaler import Autoscaler, Scaling
+from baton_operator.autoscaling.scrape import Fetch, fetch_metrics, read_routers, take_snapshot
+from baton_operator.pod import Pod
+from baton_operator.reports import Event
 
 _WAKE_POLL_SECONDS = 0.5
 

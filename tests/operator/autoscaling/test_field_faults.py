@@ -28,7 +28,7 @@ def test_no_traffic_leads_to_the_minimum(policy):
     world.run(100, rate=30)
     world.run(1200, rate=0)
     assert sum(world.size) == 3
-    assert world.scaling.condition.ok
+    assert world.scaling.condition.holds
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -38,7 +38,7 @@ def test_missing_metrics_hold_the_size_and_raise_a_condition(policy, outage):
     assert world.run(3600, **{outage: False}) == [(7, 1)]
     assert world.scaling.condition[:2] == (False, "MetricsMissing")
     assert world.run(100, rate=1, **{outage: True}) == [(7, 1)]  # the window starts when they return
-    assert world.scaling.condition.ok
+    assert world.scaling.condition.holds
 
 
 def at_full_budget():

@@ -6,6 +6,7 @@ import pytest
 from baton_core.demand import FIGURES, Demand
 from baton_operator.autoscaling.scrape import fetch_metrics, take_snapshot
 from baton_operator.autoscaling.step import PoolScaler
+from baton_operator.pod import Pod
 from tests.operator.autoscaling.world import pool
 
 ENGINE_PAGE = b'vllm:num_requests_running{engine="0"} 1\nvllm:num_requests_running{engine="1"} 2\n'
@@ -23,7 +24,7 @@ def pod(name, *, ready=True, terminating=False, **labels):
     if terminating:
         metadata["deletionTimestamp"] = "2026-01-01T00:00:00Z"
     status = {"podIP": name, "conditions": [{"type": "Ready", "status": "True"}]} if ready else {"phase": "Pending"}
-    return {"metadata": metadata, "status": status}
+    return Pod({"metadata": metadata, "status": status})
 
 
 class Pages:
