@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 
 from baton_core.names import ENGINE_CONTAINER
 from baton_operator.fleet import Engine
-from baton_operator.pod import seconds
+from baton_operator.kinds import Object
+from baton_operator.pod import Pod, seconds
 
 MAX_PATIENCE_SECONDS = 600.0  # enough for a cluster autoscaler to add a node
-# Deleting pods resets the kubelet's back-off and loses their logs, so an engine that never came up is left this long.
+# Deleting pods resets the kubelet's back-off and loses their logs, so an engine's pods are kept at least this long.
 CRASH_BACKOFF_SECONDS = 120.0
 
 
@@ -53,14 +54,26 @@ def tend(engines: Sequence[Engine], resting: Container[str], startup_timeout: fl
 
 def _broken(engine: Engine, now: float) -> bool:
     leader = engine.pods[0]
-    processes = [each for pod in engine.pods for each in pod.containers if each["name"] == ENGINE_CONTAINER]
-    died = [each for each in processes if each.get("restartCount") or "terminated" in each["state"]]
+    died = [pod for pod in engine.pods if _deaths(pod)]
     if not died:
         return False
-    if not leader.ready:
-        return now > leader.created_at + CRASH_BACKOFF_SECONDS
-    # A process that came back before the leader turned ready has joined the engine.
-    return any(
-        "running" not in each["state"] or seconds(each["state"]["running"]["startedAt"]) > leader.since("Ready")
-        for each in died
-    )
+    if leader.ready:
+        # A process that came back before the leader turned ready has joined the engine.
+        started = [_process(pod)["state"].get("running", {}).get("startedAt") for pod in died]
+        return any(at is None or seconds(at) > leader.since("Ready") for at in started)
+    # Processes that die before the engine has formed may yet form it, however long the model takes to load. If they
+    # cannot, the leader exits or fails its startup probe. One exit is forgiven, since a worker's crash can cause it.
+    may_yet_form = not leader.was_ready and _deaths(leader) <= 1
+    return not may_yet_form and now > leader.created_at + CRASH_BACKOFF_SECONDS
+
+
+def _deaths(pod: Pod) -> int:
+    """The kubelet counts a death only once it has started the process again."""
+    process = _process(pod)
+    state = process.get("state", {})
+    down = "terminated" in state or ("waiting" in state and "terminated" in process.get("lastState", {}))
+    return int(process.get("restartCount", 0)) + down
+
+
+def _process(pod: Pod) -> Object:
+    return next((each for each in pod.containers if each["name"] == ENGINE_CONTAINER), {})

@@ -59,6 +59,11 @@ class Pod:
         return self.has("Ready") and not self.terminating
 
     @property
+    def was_ready(self) -> bool:
+        """It is ready or has been. The kubelet first writes Ready, as false, no later than it writes Initialized."""
+        return self.has("Ready") or self.since("Ready") > self.since("Initialized")
+
+    @property
     def drained(self) -> bool:
         return pods.is_drained(self.manifest)
 

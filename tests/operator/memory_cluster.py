@@ -41,6 +41,13 @@ def fail(pod, **container):
     pod["status"] = {"phase": "Running", "conditions": [condition("PodScheduled")], "containerStatuses": [status]}
 
 
+def load(pod, restarts=0):
+    """Its process runs, and the pod has never been ready."""
+    fail(pod, state={"running": {"startedAt": stamp(5)}}, restartCount=restarts)
+    pod["status"]["conditions"] += [condition("Ready", "False", 600), condition("Initialized", seconds_ago=600)]
+    pod["metadata"]["creationTimestamp"] = stamp(600)
+
+
 class MemoryCluster:
     """Holds one pool, `p`. `kubelet` is called once for each new engine pod, when nothing gates it."""
 

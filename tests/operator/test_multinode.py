@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from tests.operator.memory_cluster import MemoryCluster, condition, fail, find_no_node, run_well, stamp
+from tests.operator.memory_cluster import MemoryCluster, condition, fail, find_no_node, load, run_well, stamp
 
 
 async def two_engines(kubelet=run_well):
@@ -58,7 +58,27 @@ async def test_a_worker_that_restarts_after_the_engine_formed_takes_it_down(rest
     assert await replaced_by_settling(cluster) == replaced
 
 
-async def test_an_engine_that_crashes_while_starting_keeps_its_logs_for_a_while():
+@pytest.mark.parametrize(
+    ("leader_restarts", "worker_restarts", "replaced"),
+    [(0, 1, []), (0, 3, []), (1, 1, []), (2, 0, ["p-decode-0", "p-decode-1"])],
+)
+async def test_an_engine_may_go_on_loading_until_its_leader_has_died_twice(leader_restarts, worker_restarts, replaced):
+    cluster = await two_engines()
+    load(cluster.pods()["p-decode-0"], leader_restarts)
+    load(cluster.pods()["p-decode-1"], worker_restarts)
+    assert await replaced_by_settling(cluster) == replaced
+
+
+@pytest.mark.parametrize("died", ["p-decode-0", "p-decode-1"])
+async def test_an_engine_that_has_been_up_is_replaced_after_one_death(died):
+    cluster = await two_engines()
+    for name in ("p-decode-0", "p-decode-1"):
+        load(cluster.pods()[name], restarts=int(name == died))
+    cluster.pods()["p-decode-0"]["status"]["conditions"][1] = condition("Ready", "False", seconds_ago=10)
+    assert await replaced_by_settling(cluster) == ["p-decode-0", "p-decode-1"]
+
+
+async def test_an_engine_that_keeps_crashing_while_starting_keeps_its_logs_for_a_while():
     cluster = await two_engines()
     leader = cluster.pods()["p-decode-0"]
     fail(leader, restartCount=1, lastState={"terminated": {"exitCode": 1}})
