@@ -12,7 +12,7 @@ from baton_operator.observation import Observation, owns
 from baton_operator.problems import Problem
 from baton_operator.reports import Event
 
-Key = tuple[str, str]
+Key = tuple[str, str]  # kind and name
 
 
 class Children:
@@ -23,26 +23,30 @@ class Children:
 
     async def sync(
         self, pool: InferencePool, wanted: Sequence[Object], seen: Observation, events: list[Event]
-    ) -> Problem | None:
-        """Updates `seen` as it goes. Returns what stopped it, if anything did."""
+    ) -> list[Problem]:
+        """Updates `seen` as it goes. Returns the obstacles; while there is one, it deletes nothing."""
         manifests = {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in wanted}
         for kind, name in [key for key in manifests if key not in seen.children]:
             if existing := await self._cluster.get(kind, pool.metadata.namespace, name):
                 if not owns(pool, existing):
                     message = f"the {kind} {name} exists and is not this pool's: delete it, or rename the pool"
-                    return Problem("NameConflict", message)
+                    return [Problem("NameConflict", message)]
                 seen.children[kind, name] = existing
+        refused: dict[Key, Problem] = {}
         for key, manifest in manifests.items():
+            unguarded = any(kind == "NetworkPolicy" for kind, _ in refused)
+            if unguarded and key[0] == "StatefulSet" and key not in seen.children:
+                continue  # its engines would be open to the whole cluster
             try:
                 seen.children[key] = await self._apply(key, manifest, seen.children.get(key), events)
             except ApiError as error:
                 if error.status not in (400, 403, 422) and "failed to create typed patch" not in str(error):
                     raise
-                return Problem("Refused", f"the API server refused the {key[0]} {key[1]}: {error}")
-        for key in seen.children.keys() - manifests.keys():
+                refused[key] = Problem("Refused", f"the API server refused the {key[0]} {key[1]}: {error}")
+        for key in () if refused else seen.children.keys() - manifests.keys():
             await self._cluster.delete(seen.children.pop(key))
             self._applied.pop(key, None)
-        return None
+        return list(refused.values())
 
     async def _apply(self, key: Key, manifest: Object, live: Object | None, events: list[Event]) -> Object:
         wanted, before = _digest(manifest), _digest(live) if live else None

@@ -24,6 +24,7 @@ from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity
 from baton_operator.observation import Observation, observe
+from baton_operator.problems import Problem
 from baton_operator.reports import Event
 
 log = logging.getLogger(__name__)
@@ -82,16 +83,15 @@ class Reconciler:
             max_unavailable=pool.spec.rollout.max_unavailable,
             routers_ready=deployment and any(pod.ready for pod in seen.pods if pod.role == names.ROUTER),
         )
-        obstacle = None
+        obstacles: list[Problem] = []
         if not paused:
-            wanted = self._render(pool, fleets, plan, deployment)
-            obstacle = await self._children.sync(pool, wanted, seen, self._events)
-            replaced = [] if obstacle else await self._replace_engines(fleets, plan)
+            obstacles = await self._apply(pool, fleets, plan, deployment, seen)
+            replaced = [] if obstacles else await self._replace_engines(fleets, plan)
             await self._tend_multinode_engines(pool, fleets, replaced, seen)
             await self._remove_stuck_pods(seen)
         self._pause_seconds = _pause_seconds(fleets, seen)
         current = status.describe(
-            status.Situation(pool, image, seen, fleets, plan, scaling, obstacle, paused), previous
+            status.Situation(pool, image, seen, fleets, plan, scaling, obstacles, paused), previous
         )
         if current.revision != previous.revision:
             self._events += [Event("Warning", "CheckSpec", warning) for warning in rules.warnings(pool)]
@@ -116,6 +116,20 @@ class Reconciler:
         """A pool that has become aggregated keeps its prefill role until the last of those pods has drained."""
         roles = [role for role in names.ROLES if role in pool.spec.roles or any(pod.role == role for pod in seen.pods)]
         return [survey(pool, role, counts[role], image, self._installation, seen) for role in roles]
+
+    async def _apply(
+        self, pool: InferencePool, fleets: Sequence[Fleet], plan: rollout.Plan, deployment: bool, seen: Observation
+    ) -> list[Problem]:
+        """A pool can change size whatever is refused, but takes an engine down only once every object is accepted.
+
+        A new engine may depend on the one that is not, as on a router that has its key.
+        """
+        held = rollout.held(plan, [fleet.group for fleet in fleets])
+        for step in [held] if held == plan else [held, plan]:
+            wanted = self._render(pool, fleets, step, deployment)
+            if obstacles := await self._children.sync(pool, wanted, seen, self._events):
+                return obstacles
+        return []
 
     def _render(
         self, pool: InferencePool, fleets: Sequence[Fleet], plan: rollout.Plan, deployment: bool

@@ -76,6 +76,13 @@ def plan(groups: Sequence[Group], *, max_unavailable: int, routers_ready: bool) 
     return Plan(sizes, partitions, tuple(replace), halted_by)
 
 
+def held(step: Plan, groups: Sequence[Group]) -> Plan:
+    """The step's changes of size alone, with no engine taken down for an update."""
+    sizes = {group.role: len(group.engines) if group.reshaping else step.sizes[group.role] for group in groups}
+    partitions = {group.role: _partition(group, sizes[group.role], ()) for group in groups}
+    return Plan(sizes, partitions, (), step.halted_by)
+
+
 def _sizes(groups: Sequence[Group], routers_ready: bool) -> dict[Role, int]:
     """The wanted sizes, except that the last ready engine and the last ready router stay until they are relieved."""
     sizes = {group.role: 0 if group.reshaping else group.wanted for group in groups}

@@ -29,7 +29,7 @@ class Situation:
     fleets: Sequence[Fleet]
     plan: Plan
     scaling: Scaling | None
-    obstacle: Problem | None  # what keeps the operator from applying the spec
+    obstacles: Sequence[Problem]  # what keeps the operator from applying all of the spec
     paused: bool
 
 
@@ -88,7 +88,7 @@ def changes(previous: PoolStatus, status: PoolStatus) -> list[Event]:
 def _problems(situation: Situation) -> list[Problem]:
     seen = situation.seen
     found = [
-        situation.obstacle,
+        *situation.obstacles,
         *(engine.problem for fleet in situation.fleets for engine in fleet.engines),
         *(problems.of_pod(pod, seen) for pod in seen.pods if pod.role == names.ROUTER),
         problems.of_deployment(seen.children.get(("Deployment", child_name(situation.pool, names.ROUTER)))),
@@ -101,7 +101,7 @@ def _ready(situation: Situation, found: list[Problem], before: Condition | None)
     fleets, scaling = situation.fleets, situation.scaling
     engines = [engine for fleet in fleets for engine in fleet.engines]
     wanted, ready = sum(fleet.group.wanted for fleet in fleets), sum(engine.ready for engine in engines)
-    routed = any(pod.ready and pod.routes for pod in situation.seen.pods)
+    routed = _routed(situation.pool, situation.seen)
     was = before.reason if before and before.status == "True" else None
     both_roles = all(any(engine.ready for engine in fleet.engines) for fleet in fleets if fleet.group.wanted)
     came_up = both_roles and all(engine.ready or engine.problem for engine in engines)
@@ -120,6 +120,11 @@ def _ready(situation: Situation, found: list[Problem], before: Condition | None)
     return Verdict(False, "Starting", count if routed else f"{count}; no router is ready")
 
 
+def _routed(pool: InferencePool, seen: Observation) -> bool:
+    """Whether a request to the pool's address reaches a router."""
+    return ("Service", child_name(pool)) in seen.children and any(pod.ready and pod.routes for pod in seen.pods)
+
+
 def _progressing(situation: Situation, found: list[Problem]) -> Verdict:
     fleets = situation.fleets
     states = [engine for fleet in fleets for engine in fleet.group.engines]
@@ -130,7 +135,7 @@ def _progressing(situation: Situation, found: list[Problem]) -> Verdict:
 
     if situation.paused:
         return Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
-    if situation.obstacle or situation.plan.halted_by or blocked:
+    if situation.obstacles or situation.plan.halted_by or blocked:
         return Verdict(False, "RolloutHalted", f"{_halting(situation, found).message}; fix that, or revert the spec")
     proven = sum(state.current and state.ready for state in states)
     up = sum(engine.ready and engine.runs(fleet.template) for fleet in fleets for engine in fleet.engines)
@@ -149,7 +154,7 @@ def _progressing(situation: Situation, found: list[Problem]) -> Verdict:
 
 
 def _halting(situation: Situation, found: list[Problem]) -> Problem:
-    culprit = None if situation.obstacle else situation.plan.halted_by
+    culprit = None if situation.obstacles else situation.plan.halted_by
     own = (fleet.engines[culprit.index].problem for fleet in situation.fleets if culprit and fleet.role == culprit.role)
     return next(own, None) or found[0]
 

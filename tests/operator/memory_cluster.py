@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime
 
 from baton_core import names
+from baton_operator.cluster import ApiError
 from baton_operator.installation import Installation
 from baton_operator.manifests.identity import TEMPLATE_LABEL
 from baton_operator.manifests.overlay import merge
@@ -53,6 +54,7 @@ class MemoryCluster:
 
     def __init__(self, kubelet=run_well, **spec):
         self.kubelet = kubelet
+        self.refused = set()  # the kind and name of each object that cannot be applied
         self.objects, self.writes, self.events, self.log = {}, [], [], ""
         self._uids, self._fallbacks = itertools.count(), {}
         self.pool = self.add({"apiVersion": "baton.dev/v1alpha1", "kind": names.KIND, "metadata": {"name": "p"}})
@@ -99,6 +101,8 @@ class MemoryCluster:
 
     async def apply(self, manifest, subresource=""):
         key = self._write("apply", manifest)
+        if key in self.refused:
+            raise ApiError(403, "denied by a policy")
         live = self.objects.get(key) or self.add(manifest)
         live.update(copy.deepcopy({field: value for field, value in manifest.items() if field != "metadata"}))
         return copy.deepcopy(live)

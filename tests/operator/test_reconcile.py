@@ -178,6 +178,42 @@ async def test_a_paused_pool_is_only_reported_on():
     assert cluster.writes == [("apply", names.KIND, "p")]
 
 
+@pytest.mark.parametrize("change", [{"model": {"revision": "v2"}}, {"decode": {"nodes": 2, "tensorParallel": 2}}])
+@pytest.mark.parametrize("refused", [("Service", "p"), ("StatefulSet", "p-decode")])
+async def test_a_refused_object_holds_up_the_rollout_and_nothing_else(refused, change):
+    cluster = await running()
+    before, cluster.refused = cluster.uids(), {refused}
+    cluster.change(router={"replicas": 2, "service": {"type": "LoadBalancer"}}, prefill={"replicas": 2}, **change)
+    await cluster.settle(4)
+    assert cluster.objects["Deployment", "p-router"]["spec"]["replicas"] == 2
+    assert serving(cluster) == ["p-prefill-0", "p-decode-0", "p-prefill-1"]
+    assert cluster.uids().items() > before.items()
+    assert cluster.objects["StatefulSet", "p-prefill"]["spec"]["updateStrategy"]["rollingUpdate"]["partition"] >= 1
+    message = "the API server refused the {} {}: denied by a policy".format(*refused)
+    assert cluster.condition("Degraded") == ("True", "Refused", message)
+    assert (cluster.condition("Ready")[0], cluster.condition("Progressing")[1]) == ("True", "RolloutHalted")
+
+    cluster.refused = set()
+    await cluster.settle()
+    assert not cluster.uids().items() & before.items()
+
+
+@pytest.mark.parametrize(
+    ("refused", "ready", "engines"),
+    [
+        (("PodDisruptionBudget", "p-engines"), "Serving", 2),
+        (("Service", "p"), "Refused", 2),
+        (("NetworkPolicy", "p-engines"), "Refused", 0),
+    ],
+)
+async def test_a_new_pool_gets_as_far_as_it_safely_can_without_a_refused_object(refused, ready, engines):
+    cluster = MemoryCluster(networkPolicy={})
+    cluster.refused = {refused}
+    await cluster.settle(4)
+    assert (cluster.condition("Ready")[1], len(serving(cluster))) == (ready, engines)
+    assert cluster.condition("Degraded")[1] == "Refused"
+
+
 async def test_a_spec_that_cannot_be_used_is_reported_and_leaves_the_pods_running():
     cluster = await running()
     before = cluster.uids()
