@@ -130,6 +130,25 @@ def test_kubectl_scale_splits_by_the_ratio_unless_the_pool_is_paused(pool):
     assert (pool.status()["prefill"]["ready"], pool.status()["replicas"]) == ("2/2", 3)
 
 
+def test_a_pool_stays_ready_under_a_spec_that_cannot_be_used_but_kubectl_wait_does_not_pass(pool):
+    wait = ["wait", "pdpool/p", "--for=condition=Ready", "--timeout=0"]
+    pool.change(decode={"podTemplate": {"spec": {"volumes": "none"}}})
+    assert "spec.decode.podTemplate.spec.volumes: must be a list" in pool.wait("Degraded", "InvalidSpec")
+    assert pool.condition("Ready")["status"] == "True"
+    with pytest.raises(AssertionError, match="condition not met"):
+        pool.namespace.kubectl(*wait)
+    pool.settle(decode={"podTemplate": None})
+    pool.namespace.kubectl(*wait)
+
+
+def test_a_pool_changes_size_while_its_service_is_refused(pool):
+    pool.change(router={"service": {"annotations": {"not a key": ""}}}, rollout={"maxUnavailable": 2}, replicas=4)
+    assert "refused the Service p" in pool.wait("Degraded", "Refused")
+    assert pool.namespace.get("statefulset", "p-decode")["spec"]["replicas"] == 2
+    assert pool.namespace.get("pdb", "p-engines")["spec"]["maxUnavailable"] == 2
+    pool.settle(router={"service": None}, rollout=None, replicas=3)
+
+
 def test_deleted_and_edited_children_are_restored_without_a_restart(pool):
     namespace, before = pool.namespace, pool.uids()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from baton_core.names import Role
@@ -12,7 +13,7 @@ from baton_operator.kinds import Object
 from baton_operator.manifests import engines
 from baton_operator.manifests.identity import IMAGE_ANNOTATION, TEMPLATE_LABEL, child_name
 from baton_operator.observation import Observation
-from baton_operator.pod import Pod
+from baton_operator.pod import Pod, by_engine
 from baton_operator.problems import Problem
 
 # A new engine counts as a replacement only once routers have had time to find it.
@@ -81,6 +82,11 @@ def survey(
         states.append(_state(role, index, engine, template, returns_current, seen.now))
     group = rollout.Group(role, wanted, tuple(states), settled, shape != nodes, unpartitioned=partition is None)
     return Fleet(role, template, shape, tuple(found), own, group)
+
+
+def count_ready(pods: Iterable[Pod], role: Role) -> int:
+    """The role's ready engines, from its pods alone."""
+    return sum(Engine(own[0].name, own[0].nodes, tuple(own), None).ready for own in by_engine(pods, role).values())
 
 
 def _state(

@@ -9,10 +9,9 @@ import time
 from dataclasses import dataclass, field
 
 from baton_core import names
-from baton_core.pool import InferencePool
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
-from baton_operator.manifests.identity import child_name
+from baton_operator.manifests.identity import Owner, child_name
 from baton_operator.pod import Pod
 
 _SLOW_START_SECONDS = 5
@@ -28,7 +27,7 @@ class Observation:
     resting: dict[str, float] = field(default_factory=dict)  # multi-node engines that are held back, and until when
 
 
-async def observe(cluster: Cluster, pool: InferencePool, last: Observation | None = None) -> Observation:
+async def observe(cluster: Cluster, pool: Owner, last: Observation | None = None) -> Observation:
     namespace, selector = pool.metadata.namespace, f"{names.POOL_LABEL}={pool.metadata.name}"
     listings = await asyncio.gather(*(cluster.list(kind, namespace, labels=selector) for kind in CHILDREN))
     pods = map(Pod, await cluster.list("Pod", namespace, labels=selector))
@@ -50,7 +49,7 @@ async def observe(cluster: Cluster, pool: InferencePool, last: Observation | Non
     return seen
 
 
-def owns(pool: InferencePool, manifest: Object) -> bool:
+def owns(pool: Owner, manifest: Object) -> bool:
     return any(owner["uid"] == pool.metadata.uid for owner in manifest["metadata"].get("ownerReferences", []))
 
 
@@ -61,7 +60,7 @@ def crash(container: Object) -> Object | None:
     return None if container.get("started") or container.get("ready") else ended
 
 
-def _belongs(pod: Pod, pool: InferencePool) -> bool:
+def _belongs(pod: Pod, pool: Owner) -> bool:
     """A label alone does not make a pod Baton's to delete."""
     workload = child_name(pool, pod.role)
     owners = {(owner["kind"], owner["name"]) for owner in pod.manifest["metadata"].get("ownerReferences", [])}

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -12,7 +13,7 @@ from baton_core import names, rules
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.names import Role
-from baton_core.pool import InferencePool
+from baton_core.pool import InferencePool, Metadata
 from baton_core.status import PoolStatus
 from baton_operator import manifests, multinode, rollout, status
 from baton_operator.autoscaling.autoscaler import Scaling
@@ -31,6 +32,12 @@ log = logging.getLogger(__name__)
 
 # A change in the cluster wakes the reconcile. These cover what time alone changes, and a watch that has gone silent.
 WARMING_SECONDS, UNSETTLED_SECONDS, AT_REST_SECONDS = 1.0, 10.0, 60.0
+
+
+class _Unusable(NamedTuple):
+    """A pool whose spec cannot be used."""
+
+    metadata: Metadata
 
 
 class Reconciler:
@@ -60,8 +67,7 @@ class Reconciler:
         try:
             current = await self._reconcile(parse(InferencePool, manifest, manifest["metadata"]["name"]), previous)
         except InputError as error:
-            self._scaler = None
-            current = status.invalid(str(error), previous, manifest["metadata"]["generation"], time.time())
+            current = await self._leave_as_it_is(manifest, str(error), previous)
         await self._report(manifest, previous, current)
 
     async def until_due(self) -> None:
@@ -96,6 +102,13 @@ class Reconciler:
         if current.revision != previous.revision:
             self._events += [Event("Warning", "CheckSpec", warning) for warning in rules.warnings(pool)]
         return current
+
+    async def _leave_as_it_is(self, manifest: Object, fault: str, previous: PoolStatus) -> PoolStatus:
+        self._scaler, self._pause_seconds = None, AT_REST_SECONDS
+        self._events.clear()  # the autoscaler may have announced a size that is now not applied
+        pool = _Unusable(Metadata.model_validate(manifest["metadata"]))
+        seen = self._last = await observe(self._cluster, pool, self._last)
+        return status.invalid(pool, fault, seen, previous)
 
     def _engine_image(self, pool: InferencePool, previous: PoolStatus) -> str:
         engine, pinned = pool.spec.engine, previous.default_engine_image or {}

@@ -10,8 +10,8 @@ from baton_core.revision import revision
 from baton_core.status import Condition, PoolStatus, RoleStatus
 from baton_operator import problems
 from baton_operator.autoscaling.autoscaler import Scaling
-from baton_operator.fleet import Fleet
-from baton_operator.manifests.identity import child_name
+from baton_operator.fleet import Fleet, count_ready
+from baton_operator.manifests.identity import Owner, child_name
 from baton_operator.observation import Observation
 from baton_operator.problems import Problem
 from baton_operator.reports import Event, Verdict
@@ -59,15 +59,26 @@ def describe(situation: Situation, previous: PoolStatus) -> PoolStatus:
     )
 
 
-def invalid(message: str, previous: PoolStatus, generation: int, now: float) -> PoolStatus:
-    """The status of a pool whose spec the API server let through but the operator cannot use."""
+def invalid(pool: Owner, message: str, seen: Observation, previous: PoolStatus) -> PoolStatus:
+    """The status of a pool whose spec the API server let through but the operator cannot use.
+
+    While the pool still serves, Ready stays true for the generation that it last described. `kubectl wait` takes a
+    condition of an older generation as not met, so it does not pass for the spec that failed.
+    """
+    generation, before = pool.metadata.generation, previous.condition("Ready")
+    ready = {role: count_ready(seen.pods, role) for role in names.ROLES}
     verdicts = {
         "Ready": Verdict(False, "InvalidSpec", message),
         "Progressing": Verdict(False, "RolloutHalted", "whatever already runs is left as it is"),
         "Degraded": Verdict(True, "InvalidSpec", message),
     }
-    conditions = _conditions(verdicts, previous, generation, now)
-    return previous.model_copy(update={"observed_generation": generation, "conditions": conditions})
+    if _routed(pool, seen) and any(ready.values()):
+        verdicts["Ready"] = Verdict(True, "Serving", f"{sum(ready.values())} engines are ready, on an earlier spec")
+    readiness, *others = _conditions(verdicts, previous, generation, seen.now)
+    if before:
+        readiness = readiness.model_copy(update={"observed_generation": before.observed_generation})
+    roles = {role: _counted(previous.role(role).replicas, ready[role], updated=0) for role in names.ROLES}
+    return previous.model_copy(update={"observed_generation": generation, "conditions": (readiness, *others), **roles})
 
 
 def changes(previous: PoolStatus, status: PoolStatus) -> list[Event]:
@@ -120,7 +131,7 @@ def _ready(situation: Situation, found: list[Problem], before: Condition | None)
     return Verdict(False, "Starting", count if routed else f"{count}; no router is ready")
 
 
-def _routed(pool: InferencePool, seen: Observation) -> bool:
+def _routed(pool: Owner, seen: Observation) -> bool:
     """Whether a request to the pool's address reaches a router."""
     return ("Service", child_name(pool)) in seen.children and any(pod.ready and pod.routes for pod in seen.pods)
 
@@ -187,8 +198,11 @@ def _default_images(situation: Situation, previous: PoolStatus, complete: bool) 
 
 
 def _role_status(fleet: Fleet) -> RoleStatus:
-    wanted, ready = fleet.group.wanted, sum(engine.ready for engine in fleet.engines)
     updated = sum(engine.runs(fleet.template) for engine in fleet.engines)
+    return _counted(fleet.group.wanted, sum(engine.ready for engine in fleet.engines), updated)
+
+
+def _counted(wanted: int, ready: int, updated: int) -> RoleStatus:
     return RoleStatus(replicas=wanted, ready_replicas=ready, updated_replicas=updated, ready=f"{ready}/{wanted}")
 
 

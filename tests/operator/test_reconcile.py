@@ -227,6 +227,29 @@ async def test_a_spec_that_cannot_be_used_is_reported_and_leaves_the_pods_runnin
     assert cluster.uids() == before
 
 
+@pytest.mark.parametrize("change", [{"drainTimeout": "0s"}, {"decode": {"podTemplate": {"spec": {"volumes": "v"}}}}])
+async def test_under_a_spec_that_cannot_be_used_ready_follows_the_pods_and_names_the_earlier_generation(change):
+    cluster = await running()
+    cluster.change(**change)
+
+    async def state():
+        await cluster.settle(2)
+        status = cluster.pool["status"]
+        generations = {each["type"]: each["observedGeneration"] for each in status["conditions"]}
+        assert generations == {"Ready": 1, "Progressing": 2, "Degraded": 2}
+        return *cluster.condition("Ready")[:2], status["decode"]["ready"]
+
+    assert await state() == ("True", "Serving", "1/1")
+    for pod in cluster.pods().values():
+        fail(pod)
+    assert await state() == ("False", "InvalidSpec", "0/1")
+    run_well(cluster.pods()["p-decode-0"])
+    assert await state() == ("True", "Serving", "1/1")
+    cluster.writes.clear()
+    await cluster.settle(2)
+    assert cluster.writes == []
+
+
 async def test_a_pod_that_only_has_the_labels_is_left_alone():
     cluster = await running()
     labels = {names.POOL_LABEL: "p", names.ROLE_LABEL: "decode"}

@@ -1,13 +1,22 @@
 """The names, labels and owner that tie an object to its pool."""
 
+from typing import Protocol
+
 from baton_core import names
-from baton_core.pool import InferencePool
+from baton_core.pool import InferencePool, Metadata
 from baton_operator.kinds import CHILDREN, Object
 
 WORKER_LABEL = f"{names.GROUP}/worker"  # "true" on the pods of an engine other than its leader
 TEMPLATE_LABEL = f"{names.GROUP}/template"  # a hash of the pod template: a pod with another is replaced
 IMAGE_ANNOTATION = f"{names.GROUP}/baton-image"  # on an engine pod that runs Baton's own image
 GATE = f"{names.GROUP}/whole-engine"  # the scheduling gate on the pods of a multi-node engine
+
+
+class Owner(Protocol):
+    """Enough of a pool to find its objects, even when its spec cannot be read."""
+
+    @property
+    def metadata(self) -> Metadata: ...
 
 
 def child(pool: InferencePool, kind: str, suffix: str = "", **content: object) -> Object:
@@ -21,7 +30,7 @@ def child(pool: InferencePool, kind: str, suffix: str = "", **content: object) -
     return {"apiVersion": CHILDREN[kind][0], "kind": kind, "metadata": metadata, **content}
 
 
-def child_name(pool: InferencePool, suffix: str = "") -> str:
+def child_name(pool: Owner, suffix: str = "") -> str:
     return f"{pool.metadata.name}-{suffix}" if suffix else pool.metadata.name
 
 
