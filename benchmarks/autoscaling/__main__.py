@@ -2,12 +2,13 @@
 
     python -m benchmarks.autoscaling TRACES_FOLDER
 
-The folder holds the two Azure 2023 traces. Finished runs are kept in benchmarks/results/autoscaling.json, so a stopped
-benchmark carries on where it was. Delete that file to measure again.
+The folder holds the two Azure 2023 traces. The results replace benchmarks/results/autoscaling.json and the plot in
+docs/images. It exits 1 if a target is missed.
 """
 
 import gc
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -89,13 +90,23 @@ def cheapest_fixed(load: str, requests: Sequence[Request], guess: int) -> Row:
     return best
 
 
+def report_overestimate(requests: Sequence[Request]) -> None:
+    alone = trial.prefill_demand(requests, routers=1)
+    for routers in (2, 4):
+        ratio = trial.prefill_demand(requests, routers) / alone
+        click.echo(f"{routers} routers report {ratio:.2f} times the prefill demand that one does")
+
+
 @click.command(help=__doc__)
 @click.argument("traces", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def main(traces: Path) -> None:
+@click.option("--resume", is_flag=True, help="Keep the runs that are in the results file, and make only the rest.")
+def main(traces: Path, resume: bool) -> None:
     try:
         conversation, code = loads.azure_trace(traces, "conv"), loads.azure_trace(traces, "code")
     except InputError as error:
         raise click.ClickException(str(error)) from None
+    if not resume:
+        RESULTS.unlink(missing_ok=True)
     wave = loads.wave(conversation, code, SEED)
     gc.freeze()  # the collector would otherwise walk the requests again and again
 
@@ -105,6 +116,7 @@ def main(traces: Path) -> None:
     for load, requests in (("tripling", loads.tripling(conversation, SEED)), ("code trace", code)):
         autoscaled(load, requests, {})
     rivals = [autoscaled("wave", wave, settings, give_up_below=0.9) for settings in RIVALS]
+    report_overestimate(loads.steady(code, 12, 1200, SEED))
 
     ratio = ours.gpu_hours / cheapest.gpu_hours
     better = sum(rival.attainment >= ours.attainment and rival.gpu_hours <= ours.gpu_hours for rival in rivals)
@@ -118,6 +130,7 @@ def main(traces: Path) -> None:
     }
     for verdict, met in verdicts.items():
         click.echo(f"{'met' if met else 'MISSED'}: {verdict}")
+    sys.exit(not all(verdicts.values()))
 
 
 if __name__ == "__main__":

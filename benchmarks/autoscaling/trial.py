@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from baton_core.demand import Demand, add_up
+from baton_core.names import Role
 from baton_core.pool import InferencePool
 from baton_core.scheduling import Objectives
 from baton_core.timing import load_profile
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.results import Record, summarize
-from baton_lab.simulator import SimulatedRun, simulate
+from baton_lab.simulator import EngineView, SimulatedRun, simulate
 from baton_lab.workloads import Request
 
 OBJECTIVES = Objectives.model_validate({"ttft": "2s", "tpot": "80ms"})
+_PROFILE = "h100-llama-70b"
 _STARTUP_SECONDS = 120
 
 
@@ -20,7 +23,6 @@ _STARTUP_SECONDS = 120
 class Trial:
     attainment: float  # zero if the run was given up
     run: SimulatedRun
-    decisions: list[tuple[float, str]]
 
 
 def fixed(requests: Sequence[Request], prefill: int, decode: int, give_up_below: float = 0) -> Trial:
@@ -32,9 +34,32 @@ def autoscaled(requests: Sequence[Request], settings: Mapping[str, Any], give_up
     return _play(requests, {"autoscaling": {"maxReplicas": 16, **settings}}, give_up_below)
 
 
-def _play(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:
+def prefill_demand(requests: Sequence[Request], routers: int) -> float:
+    """The seconds of prompt work that this many routers report in all, in front of a fixed pool that keeps up."""
+    meter = _Meter()
+    pool = _pool({"prefill": {"replicas": 4}, "decode": {"replicas": 2}})
+    simulate(pool, requests, load_profile(_PROFILE), routers=routers, controller=meter)
+    return meter.demand.prefill_seconds
+
+
+class _Meter:
+    """A controller that only reads."""
+
+    interval_seconds = 10.0
+    demand = Demand()
+
+    def __call__(self, now: float, demands: list[Demand], engines: list[EngineView]) -> Mapping[Role, int]:
+        self.demand = add_up(demands)
+        return {}
+
+
+def _pool(spec: Mapping[str, Any]) -> InferencePool:
     spec = {"model": {"name": "llama-70b"}, "objectives": OBJECTIVES, **spec}
-    pool = InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+    return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+
+
+def _play(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:
+    pool = _pool(spec)
     controller = AutoscalingController(pool.spec) if pool.spec.autoscaling else None
     misses = 0
 
@@ -46,10 +71,10 @@ def _play(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: f
     run = simulate(
         pool,
         requests,
-        load_profile("h100-llama-70b"),
+        load_profile(_PROFILE),
         controller=controller,
         startup_seconds=_STARTUP_SECONDS,
         give_up=hopeless,
     )
     attainment = 0 if run.gave_up else summarize(run.records, OBJECTIVES).attainment
-    return Trial(attainment, run, controller.decisions if controller else [])
+    return Trial(attainment, run)

@@ -117,7 +117,8 @@ def test_argo_cd_sees_a_broken_or_paused_pool(namespace, node):
     pool = Pool.create(namespace, "broken", simulated(nowhere, nowhere))
     pool.wait("Degraded", "Unschedulable")
     assert argo_health(pool) == "Degraded"
-    namespace.kubectl("annotate", "pdpool/broken", "baton.dev/paused=true")
+    namespace.kubectl("annotate", "pdpool/broken", "baton.dev/paused=True")
+    pool.wait("Progressing", "Paused")
     assert argo_health(pool) == "Suspended"
 
 

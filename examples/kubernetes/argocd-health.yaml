@@ -3,10 +3,6 @@
 data:
   resource.customizations.health.baton.dev_InferencePool: |
     local status = obj.status or {}
-    local annotations = obj.metadata.annotations or {}
-    if annotations["baton.dev/paused"] == "true" then
-      return {status = "Suspended", message = "Paused by the annotation baton.dev/paused"}
-    end
     if status.observedGeneration ~= obj.metadata.generation then
       return {status = "Progressing", message = "Waiting for the operator"}
     end
@@ -14,6 +10,9 @@ data:
     local conditions = {Ready = {}, Progressing = {}, Degraded = {}}
     for _, condition in ipairs(status.conditions or {}) do
       conditions[condition.type] = condition
+    end
+    if conditions.Progressing.reason == "Paused" then
+      return {status = "Suspended", message = conditions.Progressing.message}
     end
     if conditions.Degraded.status == "True" then
       return {status = "Degraded", message = conditions.Degraded.message}

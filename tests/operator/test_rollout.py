@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton_core.names import ROLES
-from baton_operator.rollout import Engine, Group, plan
+from baton_operator.rollout import Engine, Group, held, plan
 
 BAD = "bad"
 
@@ -72,12 +72,18 @@ class World:
         for role in roles:
             self.sets[role].spec = template
 
+    def apply(self, step):
+        for role, each in self.sets.items():
+            each.template, each.size, each.partition = each.spec, step.sizes[role], step.partitions[role]
+
     def reconcile(self):
         before, routers_before = self.ready(), self.ready(["decode"])
         groups = [each.observe(self.sidecars) for each in self.sets.values()]
         self.plan = plan(groups, max_unavailable=self.max_unavailable, routers_ready=not self.sidecars)
-        for role, each in self.sets.items():
-            each.template, each.size, each.partition = each.spec, self.plan.sizes[role], self.plan.partitions[role]
+        self.apply(held(self.plan, groups))
+        for each in self.sets.values():
+            each.control()  # which finds no pod to roll
+        self.apply(self.plan)
         for engine in self.plan.replace:
             self.sets[engine.role].pods[engine.index].state = "terminating"
             self.replaced.append(f"{engine.role}-{engine.index}")
