@@ -11,8 +11,10 @@ _QUANTITY = r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$"
 
 
 def _quantity(value: object) -> str:
-    if isinstance(value, float) or not re.fullmatch(_QUANTITY, str(value)):
+    if not re.fullmatch(_QUANTITY, str(value)):
         raise ValueError(f'{value} is not a Kubernetes quantity, such as 4, "0.5", 500m or 16Gi')
+    if isinstance(value, float):
+        raise ValueError(f'the API server takes a fraction only in quotes: write "{value}"')
     return str(value)
 
 
