@@ -157,7 +157,9 @@ def _progressing(situation: Situation, found: list[Problem]) -> Verdict:
     ]:
         return Verdict(True, "Scaling", f"waiting for {', '.join(leaving)} to drain")
     if proven < wanted:
-        return Verdict(True, "Starting", f"{up} of {wanted} engines are up")
+        drained = ", ".join(pod.name for fleet in fleets for pod in fleet.pods if pod.drained)
+        why = f"; {names.DRAIN_ANNOTATION} is set on {drained}" if drained else ""
+        return Verdict(True, "Starting", f"{up} of {wanted} engines are up{why}")
     if not _routers_updated(situation):
         replacing = any(pod.ready for pod in situation.seen.pods if pod.role == names.ROUTER)
         return Verdict(True, "RollingOut" if replacing else "Starting", "waiting for the routers")

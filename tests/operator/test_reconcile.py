@@ -92,6 +92,8 @@ async def test_a_pool_keeps_its_default_image_until_a_rollout_to_another_has_end
 async def test_a_rollout_does_not_count_on_an_engine_that_is_drained(value):
     cluster = await running()
     cluster.pods()["p-prefill-0"]["metadata"]["annotations"] = {names.DRAIN_ANNOTATION: value}
+    await cluster.settle(1)
+    assert cluster.condition("Progressing")[2] == "1 of 2 engines are up; baton.dev/drain is set on p-prefill-0"
     before = cluster.uids()
     cluster.change(decode={"maxSequences": 8})
     await cluster.settle(3)
