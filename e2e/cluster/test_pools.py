@@ -180,6 +180,18 @@ def test_a_fix_reaches_a_broken_engine_that_is_not_the_next_in_turn(module_names
     module_namespace.kubectl("delete", "pdpool/turn")
 
 
+def test_an_engine_that_is_deleted_before_it_handles_signals_still_goes(module_namespace):
+    imports_until_the_hook_runs = (
+        "until grep -qs 'hooks[.]py' /proc/[0-9]*/cmdline; do sleep 0.1; done; sleep 1; "
+        'exec baton simulated-engine "$@"'
+    )
+    overlay = {"spec": {"containers": [{"name": "vllm", "command": ["sh", "-c", imports_until_the_hook_runs, "sh"]}]}}
+    pool = Pool.create(module_namespace, "young", single({"podTemplate": overlay}))
+    wait_for(lambda: any(pod["status"]["phase"] == "Running" for pod in pool.pods().values()), "the engine to run")
+    module_namespace.kubectl("delete", "pdpool/young")
+    wait_for(lambda: not pool.pods(), "the engine to go")
+
+
 def test_a_pod_on_a_lost_node_is_replaced(broken):
     pool = broken["lost"]
     assert wait_for(lambda: pool.events("NodeLost"), "the pod to be removed") == [

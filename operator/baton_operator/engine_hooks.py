@@ -10,14 +10,17 @@ import http.client
 import json
 import os
 import re
+import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from urllib.parse import urlsplit
 
 POLL_SECONDS = 0.25
 QUIET_SECONDS = 3.0  # in which routers learn that the pod is terminating
+IMPORT_SECONDS = 300.0  # a process with no SIGTERM handler by this age is taken to need none
 # Blocks that are leased to a decode engine show only as KV usage.
 WORK = re.compile(rb"^vllm:(?:num_requests_running|num_requests_waiting|kv_cache_usage_perc)(?:{.*})? (\S+)", re.M)
 UNANSWERED = (OSError, http.client.HTTPException)
@@ -61,6 +64,20 @@ def is_awaited(routers: str, pod_ip: str) -> bool:
             if any(engine["in_flight"] for engine in engines if urlsplit(engine["url"]).hostname == pod_ip):
                 return True
     return False
+
+
+def would_miss_sigterm(pid: int) -> bool:
+    """A container's first process gets only the signals that it handles, and vLLM handles none until it has imported.
+
+    The kubelet sends SIGTERM once, so an engine that missed it would hold its GPUs for the whole grace period.
+    """
+    try:
+        caught = Path(f"/proc/{pid}/status").read_text().partition("SigCgt:")[2].split()[0]
+        started_ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    except (OSError, IndexError):
+        return False
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(started_ticks) / os.sysconf("SC_CLK_TCK")
+    return age < IMPORT_SECONDS and not int(caught, 16) & 1 << (signal.SIGTERM - 1)
 
 
 def wait_while(condition: Callable[[], bool], timeout_seconds: float) -> None:
@@ -109,6 +126,7 @@ def main() -> int:
         outlast(f"{stateful_set}-{int(ordinal) - rank}.{options.service}", options.port, options.timeout)
     else:
         drain(options.port, options.routers, os.environ["POD_IP"], options.timeout)
+    wait_while(lambda: would_miss_sigterm(1), options.timeout)
     return 0
 
 

@@ -1,6 +1,7 @@
 """The hooks that run in an engine's container, against a simulated engine."""
 
 import asyncio
+import subprocess
 import sys
 
 import httpx
@@ -84,6 +85,20 @@ async def test_a_worker_outlasts_its_leader():
         assert await still_waits(hook)
         await leader.kill()
         await asyncio.wait_for(hook, 50)
+
+
+def test_a_young_process_would_miss_sigterm_until_it_handles_it(monkeypatch):
+    script = "import signal; input(); signal.signal(signal.SIGTERM, print); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-S", "-c", script], **pipes) as process:
+        assert engine_hooks.would_miss_sigterm(process.pid)
+        with monkeypatch.context() as patch:
+            patch.setattr(engine_hooks, "IMPORT_SECONDS", -1)
+            assert not engine_hooks.would_miss_sigterm(process.pid)
+        process.stdin.write(b"\n")
+        process.stdout.readline()
+        assert not engine_hooks.would_miss_sigterm(process.pid)
+        process.stdin.write(b"\n")
 
 
 async def test_only_a_leader_is_probed_and_the_script_needs_no_package():
