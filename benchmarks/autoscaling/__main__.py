@@ -91,10 +91,10 @@ def cheapest_fixed(load: str, requests: Sequence[Request], guess: int) -> Row:
 
 
 def report_overestimate(requests: Sequence[Request]) -> None:
-    alone = trial.prefill_demand(requests, routers=1)
-    for routers in (2, 4):
-        ratio = trial.prefill_demand(requests, routers) / alone
-        click.echo(f"{routers} routers report {ratio:.2f} times the prefill demand that one does")
+    for prefill in (3, 4):
+        alone, two, four = (trial.prefill_demand(requests, prefill, routers) for routers in (1, 2, 4))
+        ratios = f"2 routers report {two / alone:.2f} and 4 report {four / alone:.2f}"
+        click.echo(f"with {prefill} prefill engines, {ratios} times the prefill demand that one does")
 
 
 @click.command(help=__doc__)

@@ -34,10 +34,10 @@ def autoscaled(requests: Sequence[Request], settings: Mapping[str, Any], give_up
     return _play(requests, {"autoscaling": {"maxReplicas": 16, **settings}}, give_up_below)
 
 
-def prefill_demand(requests: Sequence[Request], routers: int) -> float:
-    """The seconds of prompt work that this many routers report in all, in front of a fixed pool that keeps up."""
+def prefill_demand(requests: Sequence[Request], prefill: int, routers: int) -> float:
+    """The seconds of prompt work that this many routers report in all, in front of a fixed pool."""
     meter = _Meter()
-    pool = _pool({"prefill": {"replicas": 4}, "decode": {"replicas": 2}})
+    pool = _pool({"prefill": {"replicas": prefill}, "decode": {"replicas": 2}})
     simulate(pool, requests, load_profile(_PROFILE), routers=routers, controller=meter)
     return meter.demand.prefill_seconds
 
