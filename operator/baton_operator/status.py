@@ -77,7 +77,9 @@ def invalid(pool: Owner, message: str, seen: Observation, previous: PoolStatus) 
     readiness, *others = _conditions(verdicts, previous, generation, seen.now)
     if before:
         readiness = readiness.model_copy(update={"observed_generation": before.observed_generation})
-    roles = {role: _counted(previous.role(role).replicas, ready[role], updated=0) for role in names.ROLES}
+    roles: dict[str, RoleStatus] = {
+        role: _counted(previous.role(role).replicas, ready[role], updated=0) for role in names.ROLES
+    }
     return previous.model_copy(update={"observed_generation": generation, "conditions": (readiness, *others), **roles})
 
 
