@@ -2,8 +2,13 @@
 
 import uuid
 
+import httpx
 import openai
 import pytest
+
+from baton_core.request import CHAT, COMPLETIONS
+from tests.router.harness import body_for
+from tests.router.test_mould import Counting, Parsing, relay_all
 
 QUESTION = [
     {"role": "user", "content": "Explain, in a few plain sentences, how the runners in a relay race work together."}
@@ -52,3 +57,13 @@ def test_an_adapter_is_served_by_its_name(pool):
     with openai.OpenAI(base_url=f"{pool.url}/v1", api_key="unused") as client:
         assert {model.id for model in client.models.list()} == {pool.model, pool.adapter}
     assert stream(pool.url, pool.adapter)[0] != stream(pool.url, pool.model)[0]
+
+
+@pytest.mark.parametrize(("path", "ids"), [(CHAT, True), (CHAT, False), (COMPLETIONS, True)])
+def test_an_engines_chunks_fit_the_mould_of_its_first(pool, path, ids):
+    body = body_for(path, model=pool.model, max_tokens=12, temperature=0, ignore_eos=True, stream=True)
+    url = pool.engines["decode-0"].url + path
+    stream = httpx.post(url, json=body | {"return_token_ids": ids}, timeout=90, trust_env=False).content
+    relay, relayed = relay_all(Counting, path, [stream])
+    assert relayed == relay_all(Parsing, path, [stream])[1]
+    assert relay.parsed <= 4 < stream.count(b"data: ")  # the opening, the mould, the last token and [DONE]

@@ -12,11 +12,11 @@ class Framer:
     """Cuts a stream of bytes into whole events, so that a reply is never cut off inside one."""
 
     def __init__(self) -> None:
-        self._rest = bytearray()
+        self.rest = bytearray()  # of an event that has not ended
 
     def feed(self, piece: bytes) -> list[bytes]:
         """The events that this piece completes, each with the blank line that ends it."""
-        rest = self._rest
+        rest = self.rest
         if not rest and piece.partition(b"\n")[2] == b"\n":
             return [piece]  # one line, as nearly always
         searched = max(len(rest) - 2, 0)

@@ -1,13 +1,12 @@
 """The relay for chat and completions. It remembers enough to carry a reply on from another engine.
 
-`feed` runs once per token, and is most of what a stream costs. An ordinary chunk is checked against a narrow schema
-and passed on as it came, less its token ids. Anything else fails that schema and takes the general path, `_take`.
+`feed` runs once per token, and is most of what a stream costs. A chunk that fits the mould of the one before it is
+passed on without being parsed. Any other takes the general path, `_take`, which leaves a new mould if it can.
 """
 
 import re
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal
 
 import msgspec
 
@@ -15,6 +14,7 @@ from baton_core.handoff import FAILED_ENDINGS, Continuation, Usage, count_ids
 from baton_core.request import CHAT, TRANSFER_FIELDS, Request
 from baton_router.sink import Sink
 from baton_router.sse import DONE, data_of, event_of
+from baton_router.streams.mould import Mould
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.splice import Splice
 from baton_router.streams.stops import StopScanner
@@ -32,31 +32,6 @@ class StopFound(Exception):
     """The router has ended the reply at a stop string, and the engine should be stopped."""
 
 
-class _Delta(msgspec.Struct, forbid_unknown_fields=True, gc=False):
-    content: str = ""
-    reasoning: str = ""
-
-
-class _Choice(msgspec.Struct, gc=False):
-    index: Literal[0] = 0
-    delta: _Delta | None = None
-    text: str = ""
-    token_ids: tuple[int, ...] | None = None
-    finish_reason: None = None
-    logprobs: None = None
-    prompt_token_ids: None = None
-
-
-class _OrdinaryChunk(msgspec.Struct, gc=False):
-    choices: tuple[_Choice]
-    prompt_token_ids: None = None
-    kv_transfer_params: None = None
-    error: None = None
-
-
-_decode_ordinary = msgspec.json.Decoder(_OrdinaryChunk).decode
-
-
 class ChunkRelay(Relay):
     def __init__(self, sink: Sink, request: Request, *, resumable: bool) -> None:
         super().__init__(sink)
@@ -69,7 +44,6 @@ class ChunkRelay(Relay):
     def _clear(self) -> None:
         self._transcript = Transcript()
         self._text = self._transcript.strands[(0, "delta", "content") if self._request.path == CHAT else (0, "text")]
-        self._reasoning = self._transcript.strands[0, "delta", "reasoning"]
         self._head: Json = {}  # the fields that every chunk repeats
         self._text_offset = 0
         self._finished = False
@@ -78,7 +52,7 @@ class ChunkRelay(Relay):
 
     def _begin(self, *, splice: Splice | None, replay: Replay | None) -> None:
         self._splice, self._replay = splice, replay
-        self._ordinary = False  # whether the short path may be taken
+        self._mould: Mould | None = None
         if not splice:
             self.tokens = 0
             self._prompt_ids, self._output_ids = b"", array("I")
@@ -138,32 +112,25 @@ class ChunkRelay(Relay):
         self._between_characters = True
 
     def feed(self, piece: bytes) -> None:
-        for event in self._framer.feed(piece):
-            try:
-                choice = _decode_ordinary(event[5:]).choices[0] if self._ordinary else None
-            except ValueError:
-                choice = None
-            if choice is None:
-                self._take(event)
-                continue
-            delta, ids = choice.delta, choice.token_ids
-            if ids is not None:
-                before, found, after = event.rpartition(b',"token_ids":')
-                if not found:  # its JSON has spaces
+        if self._framer.rest or not self._pass(piece):  # nearly always, a piece is one whole event
+            for event in self._framer.feed(piece):
+                if not self._pass(event):
                     self._take(event)
-                    continue
-                event = before + after.partition(b"]")[2]
-            self._text.write(text := choice.text if delta is None else delta.content)
-            if delta is not None and delta.reasoning:
-                self._reasoning.write(text := delta.reasoning)
-                self.wants_ids = False
-            if ids:
-                self._output_ids.extend(ids)
-                self.tokens += len(ids)
-                self._between_characters = len(ids) == 1 and text != ""
-            elif text:
-                self.tokens += 1
-            self._sink.write(event, self.source)
+
+    def _pass(self, event: bytes) -> bool:
+        mould = self._mould
+        if mould is None or not (fitted := mould.fit(event)):
+            return False
+        event, text, ids = fitted
+        mould.strand.write(text)
+        if ids:
+            self._output_ids.extend(ids)
+            self.tokens += len(ids)
+            self._between_characters = len(ids) == 1 and text != ""
+        elif text:
+            self.tokens += 1
+        self._sink.write(event, self.source)
+        return True
 
     def finish(self, *, cleanly: bool) -> bool:
         complete = self._usage_sent or (self._finished and (self.resumable or not self._request.wants_usage))
@@ -172,6 +139,7 @@ class ChunkRelay(Relay):
         return self.over
 
     def _take(self, event: bytes) -> None:
+        self._mould = None
         if self.over:
             return
         chunk = self._read_chunk(event)
@@ -192,13 +160,22 @@ class ChunkRelay(Relay):
             self._take_usage(chunk)
         if not (self._splice or self._replay) or not choices or any(map(has_news, choices)):
             opening = not (self.started or self.tokens or self._finished)
-            self._send(event_of(chunk), opening=opening)
+            self._send(sent := event_of(chunk), opening=opening)
+            self._mould = self._take_mould(event, sent, choices)
         elif self.tokens > (len(self._splice.resume.output_ids) if self._splice else 0):
             self._send(b"")  # nothing new for the client, but the engine has begun
         if stopped:
             self._end()
             raise StopFound
-        self._ordinary = self._answered and not (self._splice or self._replay or self._shows_tokens or self._finished)
+
+    def _take_mould(self, event: bytes, sent: bytes, choices: list[Json]) -> Mould | None:
+        """None while what becomes of a chunk depends on its text or its ids."""
+        searching = self._splice and self._splice.scanner
+        comparing = self._replay and not self._replay.caught_up
+        if searching or comparing or self._shows_tokens or not self._answered or len(choices) != 1:
+            return None
+        news = self._transcript.only_text(choices[0])
+        return Mould.of(event, sent, *news) if news else None
 
     def _read_chunk(self, event: bytes) -> Json:
         """A first chunk lists up to a million prompt ids. They stay JSON, and `true` stands in for them meanwhile."""
@@ -275,4 +252,4 @@ class ChunkRelay(Relay):
             if self._request.wants_usage and not self._usage_sent:
                 self._send(event_of(self._head | {"choices": [], "usage": usage}))
         self._send(DONE)
-        self.over, self._ordinary = True, False
+        self.over, self._mould = True, None

@@ -15,6 +15,7 @@ from baton_core.errors import BatonError
 Json = dict[str, Any]
 Strand = tuple[int | str, ...]  # a choice's index, then the path to a field
 
+_TEXTS = frozenset({"text", "content", "reasoning", "arguments"})
 _SENT_ONCE = frozenset({"role", "id", "type"})  # a tool call's id is random, so these are not compared
 
 
@@ -29,6 +30,13 @@ class Transcript:
     def record(self, choice: Json) -> None:
         for strand, holder, name in _fields(choice):
             self.strands[strand].write(_as_text(name, holder[name]))
+
+    def only_text(self, choice: Json) -> tuple[str, str, io.StringIO] | None:
+        """If a choice adds to one text and says nothing else: the field's name, its value and its strand."""
+        match list(_fields(choice)):
+            case [(strand, holder, name)] if name in _TEXTS:
+                return name, holder[name], self.strands[strand]
+        return None
 
 
 class Replay:
