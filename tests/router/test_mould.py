@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton_core.request import CHAT, COMPLETIONS, read_request
@@ -53,26 +53,31 @@ deltas = st.one_of(
     texts.map(lambda text: {"content": "a", "reasoning": text}),
     texts.map(lambda text: {"tool_calls": [{"index": len(text) % 2, "function": {"arguments": text}}]}),
 )
-oddities = st.sampled_from(
-    [{}] * 8
-    + [{"index": 1}, {"finish_reason": "stop"}, {"finish_reason": "abort"}, {"stop_reason": 2}]
-    + [{"outer": {"kv_transfer_params": {"remote_port": 1}}}, {"outer": {"error": {"code": 500}}}, {"id": "other"}]
-)
+ODDITIES = [
+    {"index": 1},
+    {"finish_reason": "stop"},
+    {"finish_reason": "abort"},
+    {"stop_reason": 2},
+    {"id": "other"},
+    {"outer": {"kv_transfer_params": {"remote_port": 1}}},
+    {"outer": {"error": {"code": 500}}},
+]
 
 
-@seeded
+@pytest.mark.parametrize("oddity", ODDITIES, ids=json.dumps)
+@settings(seeded, max_examples=40)
 @given(
-    st.lists(st.tuples(deltas, st.none() | st.lists(st.integers(0, 999), max_size=2), oddities, st.integers(1, 3))),
-    st.booleans(),
-    st.lists(st.integers(0), max_size=4),
+    runs=st.lists(st.tuples(deltas, st.none() | st.lists(st.integers(0, 999), max_size=2), st.booleans()), max_size=8),
+    ascii_only=st.booleans(),
+    cuts=st.lists(st.integers(0), max_size=4),
 )
-def test_any_stream_reads_the_same_with_moulds_as_without(runs, ascii_only, cuts):
+def test_any_stream_reads_the_same_with_moulds_as_without(oddity, runs, ascii_only, cuts):
     events = []
-    for delta, ids, oddity, repeats in runs:
-        odd = dict(oddity)
+    for delta, ids, is_odd in [({"content": "a"}, [1], False), *runs, ({"content": "z"}, [2], True)]:
+        odd = dict(oddity if is_odd else {})
         chunk, outer = {"id": odd.pop("id", "one")}, odd.pop("outer", {})
         choice = {"index": 0, "delta": delta, "finish_reason": None} | odd | {"token_ids": ids}
-        for _ in range(repeats):
+        for _ in range(3):
             chunk |= {"choices": [choice], "usage": {"completion_tokens": len(events) * 7}} | outer
             events.append(b"data: %b\n\n" % json.dumps(chunk, separators=(",", ":"), ensure_ascii=ascii_only).encode())
     expected = relay_all(Parsing, CHAT, events)[1]
