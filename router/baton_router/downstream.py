@@ -35,6 +35,8 @@ _UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
 class Client:
     """One request, and the `Sink` for its reply."""
 
+    __slots__ = ("_chunked", "_connection", "_outlet", "reply_headers", "request")
+
     def __init__(self, request: Incoming, connection: "_Connection") -> None:
         self.request = request
         self.reply_headers: Headers = []  # added to whatever reply it gets
@@ -67,8 +69,8 @@ class Client:
     def write(self, events: bytes, source: Source | None = None) -> None:
         if events:
             self._outlet.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
-        if self._connection.behind_since and source:
-            self._connection.hold_back(source)
+        if self._outlet.behind_since and source:
+            self._outlet.hold_back(source)
 
     def end(self) -> None:
         if self._chunked:
@@ -90,14 +92,12 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self, listener: "Listener") -> None:
         self.listener = listener
-        self.behind_since: float | None = None  # while the client has too much unread
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(listener.held)
         self._busy = False  # a request is with the handler
         self._deadline = time.monotonic() + KEEP_ALIVE_SECONDS  # for whatever the client is to send next
         self._expired = False
         self._woken: asyncio.Future[None] | None = None
-        self._paused: Source | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -119,21 +119,11 @@ class _Connection(asyncio.Protocol):
         self._wake()
 
     def pause_writing(self) -> None:
-        self.behind_since = time.monotonic()
+        self.outlet.fall_behind()
 
     def resume_writing(self) -> None:
-        self.behind_since = None
-        self.hold_back(None)
+        self.outlet.catch_up()
         self._wake()
-
-    def hold_back(self, source: Source | None) -> None:
-        """Pause this source, and no other, until the client has caught up."""
-        if source is not self._paused:
-            if self._paused:
-                self._paused.resume()
-            if source:
-                source.pause()
-            self._paused = source
 
     async def until(self, condition: Callable[[], object]) -> bool:
         """Wait for something that the client does. False if the deadline comes first."""
@@ -146,8 +136,8 @@ class _Connection(asyncio.Protocol):
 
     def watch(self, now: float) -> None:
         """Called once a round."""
-        requests = self._intake.requests
-        if self._paused and self.behind_since and now > self.behind_since + SLOW_CLIENT_SECONDS:
+        requests, outlet = self._intake.requests, self.outlet
+        if outlet.paused and outlet.behind_since and now > outlet.behind_since + SLOW_CLIENT_SECONDS:
             self._transport.abort()
         elif now > self._deadline:
             if requests and not requests[0].complete:
@@ -171,7 +161,7 @@ class _Connection(asyncio.Protocol):
         """False if the connection is to be closed."""
         requests = self._intake.requests
         self._deadline, self._expired = time.monotonic() + KEEP_ALIVE_SECONDS, False
-        if not await self.until(lambda: requests and not self.behind_since):
+        if not await self.until(lambda: requests and not self.outlet.behind_since):
             return False
         self._deadline, self._expired = time.monotonic() + REQUEST_SECONDS, False
         if not (requests[0].method or await self.until(lambda: requests[0].method or requests[0].problem)):
@@ -195,7 +185,7 @@ class _Connection(asyncio.Protocol):
             await self.listener.handle(Client(request, self))
         self._busy = False
         request.release()
-        self.hold_back(None)
+        self.outlet.hold_back(None)
 
     async def _linger(self, request: Incoming) -> None:
         """Closing on unread input resets the connection, and the client might never see its refusal."""

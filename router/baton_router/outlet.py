@@ -6,7 +6,10 @@ timer: an idle router's turn has one event in it. A router that falls behind doe
 """
 
 import asyncio
+import time
 from weakref import WeakKeyDictionary
+
+from baton_router.sink import Source
 
 _LARGE_BYTES = 16 * 1024  # this much goes at once, so that it is not copied and the transport can ask for a pause
 _due: WeakKeyDictionary[asyncio.AbstractEventLoop, list["Outlet"]] = WeakKeyDictionary()
@@ -15,7 +18,11 @@ _due: WeakKeyDictionary[asyncio.AbstractEventLoop, list["Outlet"]] = WeakKeyDict
 class Outlet:
     """The writing side of a transport. What is written after the transport has closed is dropped."""
 
+    __slots__ = ("_due", "_loop", "_transport", "_unsent", "behind_since", "paused")
+
     def __init__(self, transport: asyncio.WriteTransport) -> None:
+        self.behind_since: float | None = None  # while the reader has too much unread
+        self.paused: Source | None = None
         self._transport = transport
         self._loop = asyncio.get_running_loop()
         self._due = _due.setdefault(self._loop, [])
@@ -37,6 +44,22 @@ class Outlet:
         data, self._unsent = self._unsent, b""
         if data and not self._transport.is_closing():
             self._transport.write(data)
+
+    def fall_behind(self) -> None:
+        self.behind_since = time.monotonic()
+
+    def catch_up(self) -> None:
+        self.behind_since = None
+        self.hold_back(None)
+
+    def hold_back(self, source: Source | None) -> None:
+        """Pause this source, and no other, until the reader has caught up."""
+        if source is not self.paused:
+            if self.paused:
+                self.paused.resume()
+            if source:
+                source.pause()
+            self.paused = source
 
 
 def _flush_all(due: list[Outlet]) -> None:

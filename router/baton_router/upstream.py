@@ -97,6 +97,8 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
     outlet: Outlet
 
+    __slots__ = ("_deliver", "_origin", "_parser", "exchange", "idle_since", "loop", "outlet", "transport")
+
     def __init__(self, origin: "Origin") -> None:
         self.loop = asyncio.get_running_loop()
         self.exchange: Exchange | None = None

@@ -39,7 +39,7 @@ def relay_all(kind, path, pieces):
     except ReportedError:
         failed = True
     chunks = [event if event == b"data: [DONE]" else json.loads(event[5:]) for event in sent]
-    texts = {name: text.getvalue() for name, text in relay._transcript.strands.items()}
+    texts = relay._transcript.strands
     return relay, (chunks, failed, texts, list(relay._output_ids), relay.tokens, relay.resumable, relay.finished)
 
 

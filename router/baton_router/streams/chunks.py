@@ -2,6 +2,9 @@
 
 `feed` runs once per token, and is most of what a stream costs. A chunk that fits the mould of the one before it is
 passed on without being parsed. Any other takes the general path, `_take`, which leaves a new mould if it can.
+
+By a stream's next token, its objects have left the processor's cache, and fetching them costs more than running the
+code. So that path touches few objects, and their classes have slots.
 """
 
 import re
@@ -33,6 +36,12 @@ class StopFound(Exception):
 
 
 class ChunkRelay(Relay):
+    __slots__ = (
+        "_between_characters", "_finished", "_head", "_mould", "_output_ids", "_prompt_ids", "_replay", "_request",
+        "_shows_tokens", "_splice", "_text", "_text_offset", "_transcript", "_usage_sent", "cached_tokens",
+        "wants_ids",
+    )  # fmt: skip
+
     def __init__(self, sink: Sink, request: Request, *, resumable: bool) -> None:
         super().__init__(sink)
         self.wants_ids = resumable  # whether engines are asked for token ids
@@ -92,7 +101,7 @@ class ChunkRelay(Relay):
             if text is None or text.endswith(_UNFINISHED):
                 return None
             if request.stops:
-                before, sent = await detokenize(context), self._text.getvalue()
+                before, sent = await detokenize(context), self._text.decode()
                 if before is None or not text.startswith(before + sent):
                     return None
                 keep_stop, held = bool(request.options.include_stop_str_in_output), text[len(before + sent) :]
@@ -112,17 +121,20 @@ class ChunkRelay(Relay):
         self._between_characters = True
 
     def feed(self, piece: bytes) -> None:
-        if self._framer.rest or not self._pass(piece):  # nearly always, a piece is one whole event
-            for event in self._framer.feed(piece):
-                if not self._pass(event):
-                    self._take(event)
+        if self._pass(piece):  # nearly always, a piece is one whole event
+            return
+        for event in self._framer.feed(piece):
+            if not self._pass(event):
+                self._take(event)
+        if self._framer.rest:  # so the next piece is no event, whatever it looks like
+            self._mould = None
 
     def _pass(self, event: bytes) -> bool:
         mould = self._mould
         if mould is None or not (fitted := mould.fit(event)):
             return False
         event, text, ids = fitted
-        mould.strand.write(text)
+        mould.strand += text.encode()
         if ids:
             self._output_ids.extend(ids)
             self.tokens += len(ids)

@@ -8,7 +8,7 @@ From one token to the next, a chunk differs only in one string, its token ids, a
 So a chunk that fits the mould of an earlier one has no more to say than that one had, and is rewritten as it was.
 """
 
-import io
+import functools
 from dataclasses import dataclass
 
 import msgspec
@@ -21,17 +21,23 @@ _decode_text = msgspec.json.Decoder(str).decode
 _decode_ids = msgspec.json.Decoder(tuple[int, ...] | None).decode
 
 
+@functools.lru_cache(maxsize=64)
+def _shared(part: bytes) -> bytes:
+    """One copy for all streams stays in the processor's cache."""
+    return part
+
+
 @dataclass(slots=True)
 class Mould:
+    strand: bytearray  # of the transcript, to which the string belongs
     opening: bytes
     middle: bytes
     tail: bytes  # without its first brace and its digits
     sent_opening: bytes
     sent_middle: bytes  # which stands for the ids and that brace too
-    strand: io.StringIO  # of the transcript, to which the string belongs
 
     @classmethod
-    def of(cls, event: bytes, sent: bytes, name: str, text: str, strand: io.StringIO) -> "Mould | None":
+    def of(cls, event: bytes, sent: bytes, name: str, text: str, strand: bytearray) -> "Mould | None":
         """`event` became `sent`, and its only news was `text` in the field `name`. None if it is not as drawn above."""
         key = b'"%b":' % name.encode()
         field = key + msgspec.json.encode(text)
@@ -42,8 +48,8 @@ class Mould:
         tail = rest.partition(b"}")[2]
         if not (has_ids and sent_after.endswith(tail)):
             return None
-        sent_middle = sent_after.removesuffix(tail)
-        return cls(before + key, between + _IDS, tail.translate(None, _DIGITS), sent_before + key, sent_middle, strand)
+        parts = (before + key, between + _IDS, tail.translate(None, _DIGITS))
+        return cls(strand, *map(_shared, (*parts, sent_before + key, sent_after.removesuffix(tail))))
 
     def fit(self, event: bytes) -> tuple[bytes, str, tuple[int, ...] | None] | None:
         """The event for the client, with its text and ids. None unless this is exactly one event of this shape."""

@@ -30,6 +30,8 @@ class ReportedError(BatonError):
 class Relay:
     """The relay for Responses and Messages, whose streams cannot be carried on once they have begun."""
 
+    __slots__ = ("_answered", "_framer", "_held", "_sink", "on_start", "over", "source", "started", "tokens", "usage")
+
     def __init__(self, sink: Sink) -> None:
         # Called at each engine's first token, with whether it is also the client's.
         self.on_start: Callable[[bool], None] | None = None

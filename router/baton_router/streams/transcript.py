@@ -4,7 +4,6 @@ Two runs may cut the same reply into different chunks. So each field that grows 
 call's arguments, a list of logprobs) is followed as a strand of its own, wherever the chunks happen to end.
 """
 
-import io
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,13 +24,13 @@ class DivergedError(BatonError):
 
 class Transcript:
     def __init__(self) -> None:
-        self.strands: defaultdict[Strand, io.StringIO] = defaultdict(io.StringIO)
+        self.strands: defaultdict[Strand, bytearray] = defaultdict(bytearray)  # in UTF-8
 
     def record(self, choice: Json) -> None:
         for strand, holder, name in _fields(choice):
-            self.strands[strand].write(_as_text(name, holder[name]))
+            self.strands[strand] += _as_text(name, holder[name]).encode(errors="surrogatepass")
 
-    def only_text(self, choice: Json) -> tuple[str, str, io.StringIO] | None:
+    def only_text(self, choice: Json) -> tuple[str, str, bytearray] | None:
         """If a choice adds to one text and says nothing else: the field's name, its value and its strand."""
         match list(_fields(choice)):
             case [(strand, holder, name)] if name in _TEXTS:
@@ -43,7 +42,7 @@ class Replay:
     """Removes from a second run whatever the transcript already holds."""
 
     def __init__(self, transcript: Transcript) -> None:
-        sent = {strand: text.getvalue() for strand, text in transcript.strands.items()}
+        sent = {strand: text.decode(errors="surrogatepass") for strand, text in transcript.strands.items()}
         self._once = {strand for strand in sent if strand[-1] in _SENT_ONCE}
         self._ahead = {strand: text for strand, text in sent.items() if text and strand not in self._once}
         self._matched: defaultdict[Strand, int] = defaultdict(int)
