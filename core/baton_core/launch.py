@@ -23,7 +23,7 @@ CPU_KV_CACHE_BYTES = 2 * 1024**3  # by itself, each CPU engine would claim most 
 
 
 @dataclass(frozen=True)
-class Site:
+class Location:
     """Where one engine runs."""
 
     bind: str
@@ -34,9 +34,9 @@ class Site:
     cache: str | None = None  # the directory of `spec.model.cache`
 
 
-def pod_site(spec: PoolSpec, role: Role) -> Site:
+def pod_location(spec: PoolSpec, role: Role) -> Location:
     """The container must define POD_IP ahead of the engine's variables, and mount the volumes at these paths."""
-    return Site(
+    return Location(
         bind="0.0.0.0",
         address="$(POD_IP)",
         port=ENGINE_PORTS[role],
@@ -65,14 +65,14 @@ exec "$@" --master-addr "${{POD_NAME%-*}}-$((ordinal - rank)).{service}" --headl
     return ["sh", "-c", script, "sh", *program]
 
 
-def engine_args(spec: PoolSpec, role: Role, site: Site) -> list[str]:
+def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
     """What follows `vllm serve` or `baton simulated-engine`."""
     model, own = spec.model, spec.role(role)
     options: dict[str, object] = {
         "--served-model-name": model.served_as,
-        "--host": site.bind,
-        "--port": site.port,
-        "--revision": None if site.weights else model.revision,
+        "--host": location.bind,
+        "--port": location.port,
+        "--revision": None if location.weights else model.revision,
         "--dtype": model.dtype,
         "--quantization": model.quantization,
         "--kv-cache-dtype": model.kv_cache_dtype,
@@ -90,7 +90,7 @@ def engine_args(spec: PoolSpec, role: Role, site: Site) -> list[str]:
         "--shutdown-timeout": math.ceil(spec.drain_timeout),
         **_cpu_options(spec, role),
     }
-    args = [site.weights or model.name]
+    args = [location.weights or model.name]
     for flag, value in options.items():
         if value:
             args += [flag] if value is True else [flag, str(value)]
@@ -99,17 +99,17 @@ def engine_args(spec: PoolSpec, role: Role, site: Site) -> list[str]:
     return [*args, *spec.engine.args, *own.args]
 
 
-def engine_env(spec: PoolSpec, role: Role, site: Site) -> list[EnvVar]:
+def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
     """Baton's variables, then the user's, each name once. Secrets are references, so none is in a command line."""
     values = {
-        "VLLM_HOST_IP": site.address,
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": site.address,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(site.side_channel_port),
+        "VLLM_HOST_IP": location.address,
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": location.address,
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(location.side_channel_port),
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
         "VLLM_NO_USAGE_STATS": "1",
     }
-    if site.cache:
-        values |= {"HF_HOME": site.cache, "VLLM_CACHE_ROOT": f"{site.cache}/vllm"}
+    if location.cache:
+        values |= {"HF_HOME": location.cache, "VLLM_CACHE_ROOT": f"{location.cache}/vllm"}
     if spec.engine.rdma and spec.engine.rdma.devices:
         values["UCX_NET_DEVICES"] = ",".join(spec.engine.rdma.devices)
     if spec.engine.device == "CPU":
@@ -126,15 +126,15 @@ def engine_env(spec: PoolSpec, role: Role, site: Site) -> list[EnvVar]:
     return list({variable.name: variable for variable in variables}.values())
 
 
-def router_settings(spec: PoolSpec, **site: Any) -> RouterSettings:
-    """The settings of a pool's router. `site` holds those that depend on where it runs: ports, engines and files."""
+def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
+    """The settings of a pool's router. `location` holds those that depend on where it runs: ports, engines and files."""
     settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"}) | spec.objectives.model_dump()
     settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
     if spec.autoscaling and spec.autoscaling.sleeps:
         settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
     if not spec.disaggregated:
         settings["disaggregate"] = "never"
-    return RouterSettings.model_validate(settings | {to_camel(name): value for name, value in site.items()})
+    return RouterSettings.model_validate(settings | {to_camel(name): value for name, value in location.items()})
 
 
 def _kv_transfer_config(spec: PoolSpec, role: Role) -> str:

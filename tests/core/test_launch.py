@@ -16,7 +16,7 @@ def spec_of(**spec):
 def pod_arguments(spec, role, ordinal=0):
     """What `vllm serve` gets in one pod, after the container's command has run."""
     *wrapper, _vllm, _serve = launch.pod_command(spec, role, "x-engines")
-    command = [*wrapper, "printf", r"%s\0", *launch.engine_args(spec, role, launch.pod_site(spec, role))]
+    command = [*wrapper, "printf", r"%s\0", *launch.engine_args(spec, role, launch.pod_location(spec, role))]
     env = {"POD_NAME": f"x-{role}-{ordinal}", "VLLM_HOST_IP": "127.0.0.9"}
     return subprocess.check_output(command, env=env, text=True).split("\0")[:-1]
 
@@ -26,7 +26,7 @@ def option(args, flag):
 
 
 def pod_env(spec, role="decode"):
-    return {v.name: v.value or v.value_from for v in launch.engine_env(spec, role, launch.pod_site(spec, role))}
+    return {v.name: v.value or v.value_from for v in launch.engine_env(spec, role, launch.pod_location(spec, role))}
 
 
 @pytest.mark.parametrize(("role", "kv_role"), [("prefill", "kv_producer"), ("decode", "kv_consumer")])

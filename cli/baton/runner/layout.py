@@ -32,13 +32,13 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
     gpus = iter(find_gpus(sum(spec.role(role).gpus for role, _ in wanted), first_gpu) if on_gpus else ())
 
     for role, index in wanted:
-        site = _site(spec, role, ports)
+        location = _location(spec, role, ports)
         env = inherited | _loopback_env(spec)
         if on_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus) for _ in range(spec.role(role).gpus))
-        env |= {item.name: item.value or "" for item in launch.engine_env(spec, role, site) if not item.value_from}
-        name, url = f"{role}-{index}", f"http://{LOOPBACK}:{site.port}"
-        command = [*program, *launch.engine_args(spec, role, site)]
+        env |= {item.name: item.value or "" for item in launch.engine_env(spec, role, location) if not item.value_from}
+        name, url = f"{role}-{index}", f"http://{LOOPBACK}:{location.port}"
+        command = [*program, *launch.engine_args(spec, role, location)]
         yield Process(name, role, url, log_dir / f"{name}.log", command, env, partial(is_healthy, url))
 
 
@@ -74,8 +74,8 @@ def ignored(spec: PoolSpec) -> list[str]:
     return [name for name, value in fields.items() if value]
 
 
-def _site(spec: PoolSpec, role: Role, ports: Ports) -> launch.Site:
-    return launch.Site(
+def _location(spec: PoolSpec, role: Role, ports: Ports) -> launch.Location:
+    return launch.Location(
         bind=LOOPBACK,
         address=LOOPBACK,
         port=ports.take(),

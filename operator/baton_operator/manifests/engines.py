@@ -93,7 +93,7 @@ def _unmarked(pool: InferencePool, role: Role, image: str, installation: Install
 
 def _container(pool: InferencePool, role: Role) -> Object:
     spec = pool.spec
-    site = launch.pod_site(spec, role)
+    location = launch.pod_location(spec, role)
     drain = _hook(
         pool,
         role,
@@ -105,7 +105,7 @@ def _container(pool: InferencePool, role: Role) -> Object:
     check = (
         _hook(pool, role, "health")
         if spec.role(role).nodes > 1
-        else {"httpGet": {"path": "/health", "port": site.port}}
+        else {"httpGet": {"path": "/health", "port": location.port}}
     )
     # An engine that failed its probe has nothing to drain.
     fatal = {"terminationGracePeriodSeconds": pods.EXIT_SECONDS}
@@ -113,13 +113,13 @@ def _container(pool: InferencePool, role: Role) -> Object:
     return pods.present(
         name=names.ENGINE_CONTAINER,
         command=launch.pod_command(spec, role, identity.child_name(pool, _SHARED)),
-        args=launch.engine_args(spec, role, site),
+        args=launch.engine_args(spec, role, location),
         env=[
             pods.from_field("POD_IP", "status.podIP"),
             pods.from_field("POD_NAME", "metadata.name"),
-            *map(pods.dump, launch.engine_env(spec, role, site)),
+            *map(pods.dump, launch.engine_env(spec, role, location)),
         ],
-        ports=[{"name": "engine", "containerPort": site.port}],
+        ports=[{"name": "engine", "containerPort": location.port}],
         resources=_resources(spec, role),
         startupProbe=_probe(check, period_seconds=_STARTUP_PERIOD_SECONDS, failures=startup_failures) | fatal,
         readinessProbe=_probe(check, period_seconds=5, failures=3),

@@ -17,9 +17,9 @@ from tests.lab.engine.test_handoff import BODY
 
 def launched(role, **spec):
     spec = PoolSpec.model_validate({"model": {"name": "sim"}} | spec)
-    site = launch.Site("127.0.0.1", "127.0.0.1", port=0, side_channel_port=0)
-    args = [*launch.engine_args(spec, role, site), "--port", "0"]
-    return args, {variable.name: variable.value for variable in launch.engine_env(spec, role, site)}
+    location = launch.Location("127.0.0.1", "127.0.0.1", port=0, side_channel_port=0)
+    args = [*launch.engine_args(spec, role, location), "--port", "0"]
+    return args, {variable.name: variable.value for variable in launch.engine_env(spec, role, location)}
 
 
 def settings_of(role, **spec):
