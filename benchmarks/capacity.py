@@ -3,7 +3,7 @@
     python -m benchmarks.capacity TRACES_FOLDER
 
 Finished rows are kept in benchmarks/results/capacity.json, so a stopped run carries on where it was. Delete that file,
-or pass --redo, to measure again. The tables and the plot in docs/scheduling.md are rewritten at the end.
+or pass --redo, to measure again. The table and the plot in docs/results.md are rewritten at the end.
 """
 
 import gc

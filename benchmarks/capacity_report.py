@@ -1,6 +1,5 @@
-"""Turns the kept capacity results into the tables and the plot of docs/scheduling.md."""
+"""Turns the kept capacity results into the table and the plot of docs/results.md, and prints them in full."""
 
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -26,12 +25,10 @@ _ORDER = (
 
 def write_report(results: Mapping[str, Rows]) -> None:
     measured = [(each, results[each.name]) for each in SCENARIOS if "latency" in results.get(each.name, {})]
-    page = _DOCS / "scheduling.md"
-    text = page.read_text()
-    for name, lines in (("summary", _summary(measured)), ("details", _details(measured))):
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", text, maxsplit=1)
-        text = before + "".join(f"{line}\n" for line in lines) + after
-    page.write_text(text)
+    page = _DOCS / "results.md"
+    before, start, rest = page.read_text().partition("<!-- summary -->\n")
+    page.write_text(before + start + "\n".join([*_summary(measured), rest[rest.index("<!-- end -->") :]]))
+    print(*_details(measured), sep="\n")
     _plot([(scenario, rows) for scenario, rows in measured if scenario.in_full])
 
 

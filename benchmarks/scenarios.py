@@ -44,7 +44,7 @@ class Scenario(NamedTuple):
         if self.trace is None:
             return _AGENTS.changed(seed=half).build()
         if not (path := next(traces.glob(self.trace), None)):
-            raise click.ClickException(f"{traces} has no file like {self.trace}; docs/scheduling.md says where it is")
+            raise click.ClickException(f"{traces} has no file like {self.trace}; docs/results.md says where it is")
         requests = load_trace(path)
         middle = requests[-1].at / 2
         return between(requests, middle, 2 * middle + 1) if half else between(requests, 0, middle)

@@ -33,18 +33,24 @@ def _reference(spec: crd.Node, status: crd.Node) -> Iterator[str]:
         tables[f"`spec.{name}`" + (" and `spec.decode`" if name == "prefill" else "")] = part["properties"]
     tables["`status`"] = status["properties"]
     required = {f"`spec.{name}`": part.get("required", []) for name, part in parts.items()}
+    shown: dict[str, str] = {}
     for title, fields in tables.items():
-        rows = _rows({"properties": fields, "required": required.get(title, [])}, "")
+        rows = _rows({"properties": fields, "required": required.get(title, [])}, "", title.split("`")[1], shown)
         yield "\n".join([f"## {title}", "", "| Field | Type | Default | Meaning |", "|---|---|---|---|", *rows, ""])
 
 
-def _rows(parent: crd.Node, prefix: str) -> Iterator[str]:
+def _rows(parent: crd.Node, prefix: str, table: str, shown: dict[str, str]) -> Iterator[str]:
+    """`shown` has the path at which each kind of object was first described, so that none is described twice."""
     for name, node in parent.get("properties", {}).items():
         default = "required" if name in parent.get("required", []) else ""
         if "default" in node and "properties" not in node:
             default = "`" + json.dumps(node["default"]).strip('"') + "`"
-        yield f"| `{prefix}{name}` | {_type(node)} | {default} | {' '.join(node['description'].split())} |"
-        yield from _rows(node.get("items", node), f"{prefix}{name}{'[]' if 'items' in node else ''}.")
+        inner, path = node.get("items", node), f"{table}.{prefix}{name}"
+        first = shown.setdefault(json.dumps(inner["properties"]), path) if "properties" in inner else path
+        meaning = " ".join(node["description"].split()) + ("" if first == path else f" It has the fields of `{first}`.")
+        yield f"| `{prefix}{name}` | {_type(node)} | {default} | {meaning} |"
+        if first == path:
+            yield from _rows(inner, f"{prefix}{name}{'[]' if 'items' in node else ''}.", table, shown)
 
 
 def _type(node: crd.Node) -> str:

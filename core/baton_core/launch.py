@@ -127,7 +127,7 @@ def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
 
 
 def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
-    """The settings of a pool's router. `location` holds those that depend on where it runs: ports, engines and files."""
+    """The settings of a pool's router. `location` has those that depend on where it runs: ports, engines and files."""
     settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"}) | spec.objectives.model_dump()
     settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
     if spec.autoscaling and spec.autoscaling.sleeps:
