@@ -11,8 +11,9 @@ from baton_core.scheduling import Objectives
 from baton_core.timing import load_profile
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.results import Record, summarize
-from baton_lab.simulator import EngineView, SimulatedRun, simulate
+from baton_lab.simulator import SimulatedRun, simulate
 from baton_lab.workloads import Request
+from baton_operator.autoscaling.snapshot import EngineView
 
 OBJECTIVES = Objectives.model_validate({"ttft": "2s", "tpot": "80ms"})
 _PROFILE = "h100-llama-70b"
