@@ -29,11 +29,10 @@ def namespace(module_namespace):
 
 
 def test_a_healthy_pool_passes_with_no_route_to_its_pods(namespace, node):
-    with (
-        SteadyLoad(namespace.url("well"), MODEL, streams=1),
-        node.firewall(f"OUTPUT ! --out-interface lo --match owner --gid-owner {WORKSTATION_GROUP} --jump REJECT"),
-    ):
-        checks = doctor(namespace, "well", group=WORKSTATION_GROUP)
+    with node.firewall(f"OUTPUT ! --out-interface lo --match owner --gid-owner {WORKSTATION_GROUP} --jump REJECT"):
+        with SteadyLoad(namespace.url("well"), MODEL, streams=1):
+            checks = doctor(namespace, "well", group=WORKSTATION_GROUP)
+        # At rest its means cover all time. Under load, so short an interval might hold no transfer.
         status = baton("status", namespace, "pdpool/well", "--interval=100ms", group=WORKSTATION_GROUP)
     assert list(unpassed(checks)) == ["transfer speed"], checks
     assert {"CRD", "operator", "RBAC", "pods", "side channel", "transfer", "/dev/shm"} < checks.keys()
