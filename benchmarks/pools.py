@@ -25,6 +25,7 @@ from baton_operator.reconcile import AT_REST_SECONDS
 CRD = next((Path(__file__).parents[1] / "crds").glob("*.yaml"))
 NOWHERE = {"nodeSelector": {"baton.test/node": "none"}}
 SPEC = {"model": {"name": "m"}, "engine": NOWHERE, "router": NOWHERE}
+QUIET_SECONDS = 10
 REQUESTS = re.compile(r'^apiserver_request_total{.*resource="(\w+)".*subresource="(\w*)",verb="(\w+)".*} (\S+)', re.M)
 
 
@@ -45,7 +46,7 @@ async def requests(cluster: Cluster) -> Counter[str]:
     counts: Counter[str] = Counter()
     for resource, subresource, verb, count in REQUESTS.findall((await cluster.request("GET", "/metrics")).decode()):
         if verb != "WATCH" and (resource == names.PLURAL or (resource in plurals and not subresource)):
-            counts["reads" if verb in ("GET", "LIST") else "writes"] += int(float(count))
+            counts["reads" if verb in ("GET", "LIST") else f"{verb} {resource}"] += int(float(count))
     return counts
 
 
@@ -65,6 +66,18 @@ async def add_pools(cluster: Cluster, namespace: str, numbers: range) -> None:
             await asyncio.sleep(max(0.25, len(numbers) / 100))
 
 
+async def last_write(cluster: Cluster) -> float:
+    """The time after which nothing was written for a while. Writes that never end give a TimeoutError."""
+    written_at, seen = time.monotonic(), await requests(cluster)
+    async with asyncio.timeout(AT_REST_SECONDS):
+        while time.monotonic() < written_at + QUIET_SECONDS:
+            await asyncio.sleep(1)
+            before, seen = seen, await requests(cluster)
+            if (seen - before).keys() - {"reads"}:
+                written_at = time.monotonic()
+    return written_at
+
+
 async def measure(cluster: Cluster, pools: int) -> str:
     namespace = f"pools-{pools}"
     await cluster.request("POST", "/api/v1/namespaces", body={"metadata": {"name": namespace}})
@@ -73,11 +86,13 @@ async def measure(cluster: Cluster, pools: int) -> str:
     try:
         await add_pools(cluster, namespace, range(-1, 0))  # so that the operator's own start is not counted
         await cluster.delete({"kind": names.KIND, "metadata": {"namespace": namespace, "name": "pool-1"}})
+        # Kubernetes takes up to half a minute to start collecting a new kind's children, which would count as writes.
+        while await cluster.list("StatefulSet", namespace):
+            await asyncio.sleep(1)
         started, began = usage(operator.pid), time.monotonic()
         await add_pools(cluster, namespace, range(pools))
-        seconds, busy = time.monotonic() - began, usage(operator.pid)
+        seconds, busy = await last_write(cluster) - began, usage(operator.pid)
 
-        await asyncio.sleep(5)
         before, idle = await requests(cluster), usage(operator.pid)
         rest_seconds = AT_REST_SECONDS + 5  # every pool is reconciled once
         await asyncio.sleep(rest_seconds)
@@ -86,10 +101,11 @@ async def measure(cluster: Cluster, pools: int) -> str:
         operator.terminate()
         await operator.wait()
         await cluster.request("DELETE", f"/api/v1/namespaces/{namespace}")
+    reads = at_rest.pop("reads", 0)
+    writes = ", ".join(f"{count} {what}" for what, count in at_rest.items()) or "0"
     return (
         f"| {pools} | {seconds:.1f} s | {busy.cpu_seconds - started.cpu_seconds:.1f} s | {rested.peak_mib:.0f} MiB "
-        f"| {(rested.cpu_seconds - idle.cpu_seconds) / rest_seconds:.3f} | {at_rest['reads'] / rest_seconds:.1f} "
-        f"| {at_rest['writes']} |"
+        f"| {(rested.cpu_seconds - idle.cpu_seconds) / rest_seconds:.3f} | {reads / rest_seconds:.1f} | {writes} |"
     )
 
 
