@@ -39,9 +39,8 @@ MEMORY = "Peak memory at 512 streams (MB)"
 async def measure(router: rig.Running, case: Case) -> float:
     """Microseconds of the router's CPU per request, or per chunk with the request's own cost included."""
     with contextlib.closing(Load(router.url, prompt_bytes=case.prompt_bytes, stream=bool(case.chunks))) as load:
-        replies = await load.run(
-            max(case.concurrency, 100), case.concurrency, 4, case.opening_seconds
-        )  # fills the connection pools
+        # The first run fills the connection pools.
+        replies = await load.run(max(case.concurrency, 100), case.concurrency, 4, case.opening_seconds)
         before = router.cpu_seconds
         replies += await load.run(case.requests, case.concurrency, case.chunks or 16, case.opening_seconds)
         used = router.cpu_seconds - before

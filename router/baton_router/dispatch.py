@@ -131,7 +131,7 @@ class Dispatcher:
         if wait.engines and waited > settings.queue_timeout:
             message = f"No engine had room within {settings.queue_timeout:g} s (queueTimeout)."
             return Refusal(503, "queue_timeout", message, retry_seconds=5)
-        if not wait.engines and job.revision is not None and self.fleet.can_serve():
+        if job.revision is not None and not self.fleet.can_resume_on(job.revision):
             return RevisionGoneError()
         if not wait.engines and waited > (settings.wake_timeout or NO_ENGINE_SECONDS):
             return self.no_engine()

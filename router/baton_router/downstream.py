@@ -164,7 +164,7 @@ class _Connection(asyncio.Protocol):
         if not await self.until(lambda: requests and not self.outlet.behind_since):
             return False
         self._deadline, self._expired = time.monotonic() + REQUEST_SECONDS, False
-        if not (requests[0].method or await self.until(lambda: requests[0].method or requests[0].problem)):
+        if not await self.until(lambda: requests[0].method or requests[0].problem):
             return False
         await self._answer(request := requests[0])
         if not request.complete:

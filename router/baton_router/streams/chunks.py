@@ -69,8 +69,12 @@ class ChunkRelay(Relay):
 
     @property
     def resumable(self) -> bool:
-        behind = self._replay is not None and not self._replay.caught_up
-        return self.wants_ids and bool(self._prompt_ids) and self.tokens == len(self._output_ids) and not behind
+        return self.wants_ids and bool(self._prompt_ids) and self.tokens == len(self._output_ids) and not self._behind
+
+    @property
+    def _behind(self) -> bool:
+        """A replay has yet to reach what the client already has."""
+        return self._replay is not None and not self._replay.caught_up
 
     @property
     def finished(self) -> bool:
@@ -183,8 +187,7 @@ class ChunkRelay(Relay):
     def _take_mould(self, event: bytes, sent: bytes, choices: list[Json]) -> Mould | None:
         """None while what becomes of a chunk depends on its text or its ids."""
         searching = self._splice and self._splice.scanner
-        comparing = self._replay and not self._replay.caught_up
-        if searching or comparing or self._shows_tokens or not self._answered or len(choices) != 1:
+        if searching or self._behind or self._shows_tokens or not self._answered or len(choices) != 1:
             return None
         news = self._transcript.only_text(choices[0])
         return Mould.of(event, sent, *news) if news else None
@@ -202,7 +205,7 @@ class ChunkRelay(Relay):
     def _take_marker(self, event: bytes) -> None:
         if data_of(event) != b"[DONE]":
             self._send(event, opening=True)
-        elif self._replay and not self._replay.caught_up:
+        elif self._behind:
             raise DivergedError
         else:
             self._end()
