@@ -14,8 +14,8 @@ from typing import Any
 
 import click
 
-from baton_core.timing import load_profile
 from baton_lab.simulator import Capacity, capacity
+from baton_lab.timing import load_profile
 from benchmarks.capacity_report import write_report
 from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
 

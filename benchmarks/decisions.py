@@ -14,9 +14,9 @@ from collections.abc import Callable
 
 import click
 
-from baton_core.metrics import Sample
-from baton_core.names import ROLES
-from baton_core.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.pool.names import ROLES
+from baton_core.pool.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.vllm.metrics import Sample
 from baton_lab.results import Percentiles, percentiles
 from baton_router.scheduling import Engine, Job, Placement, Scheduler
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 import click
 
-from baton_core import names
 from baton_core.documents import read_document
+from baton_core.pool import names
 from baton_operator.cluster import ApiError, Cluster, connect
 from baton_operator.kinds import CHILDREN, Object
 from baton_operator.reconcile import AT_REST_SECONDS

@@ -14,11 +14,11 @@ import click
 import uvloop
 
 from baton.runner import Runner
-from baton_core.pool import InferencePool, load_pool
-from baton_core.timing import load_profile
+from baton_core.pool.spec import InferencePool, load_pool
 from baton_lab.load import Target, run_load
 from baton_lab.results import format_seconds, summarize
 from baton_lab.simulator import simulate
+from baton_lab.timing import load_profile
 from baton_lab.workloads import Workload
 
 _WORKLOADS = {

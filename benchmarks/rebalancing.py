@@ -11,10 +11,10 @@ import statistics
 
 import click
 
-from baton_core.pool import InferencePool
-from baton_core.timing import load_profile
+from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
 from baton_lab.simulator import simulate
+from baton_lab.timing import load_profile
 from baton_lab.workloads import Request
 from baton_lab.workloads.arrivals import arrival_times
 

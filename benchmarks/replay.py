@@ -15,11 +15,11 @@ import click
 import uvloop
 
 from baton.runner import Runner
-from baton_core.pool import InferencePool
-from baton_core.timing import Profile, load_profile
+from baton_core.pool.spec import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.results import Run, format_seconds, summarize
 from baton_lab.simulator import capacity, simulate
+from baton_lab.timing import Profile, load_profile
 from baton_lab.workloads import Request, at_rate
 from benchmarks.scenarios import SCENARIOS
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import click
 
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_lab.workloads import Request, Workload, between, load_trace
 
 ENGINES = 8

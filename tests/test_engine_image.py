@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from baton_core import launch, logs
+from baton_core.vllm import launch, logs
 
 IMAGE = Path(__file__).parents[1] / "images/engine"
 NIXL = ["--kv-transfer-config", '{"kv_connector":"NixlConnector"}']

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import click
 
 from baton_core.errors import InputError
-from baton_core.names import ROLES
+from baton_core.pool.names import ROLES
 from baton_lab.timeline import plot_timeline
 from baton_lab.workloads import Request
 from benchmarks.autoscaling import loads, trial

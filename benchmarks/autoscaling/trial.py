@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton_core.demand import Demand, add_up
-from baton_core.names import Role
-from baton_core.pool import InferencePool
-from baton_core.scheduling import Objectives
-from baton_core.timing import load_profile
+from baton_core.pool.names import Role
+from baton_core.pool.scheduling import Objectives
+from baton_core.pool.spec import InferencePool
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.results import Record, summarize
 from baton_lab.simulator import SimulatedRun, simulate
+from baton_lab.timing import load_profile
 from baton_lab.workloads import Request
 from baton_operator.autoscaling.snapshot import EngineView
 

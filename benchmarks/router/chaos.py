@@ -23,15 +23,15 @@ import click
 import msgspec
 import uvloop
 
-from baton_core.handoff import LEASE_SECONDS
-from baton_core.metrics import total
-from baton_core.names import ROLES
-from baton_core.request import CHAT, COMPLETIONS
-from baton_core.timing import steady_profile
+from baton_core.pool.names import ROLES
+from baton_core.prometheus import total
+from baton_core.vllm.handoff import LEASE_SECONDS
+from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
 from baton_lab.engine.server import SimulatedServer
-from baton_router.sse import Framer, data_of
-from baton_router.upstream import Origin, UpstreamError
+from baton_lab.timing import steady_profile
+from baton_router.http.client import ConnectionPool, UpstreamError
+from baton_router.http.sse import Framer, data_of
 from benchmarks.router import rig
 
 ENGINES_PER_ROLE = 3
@@ -65,7 +65,7 @@ class Outcome:
 class Chaos:
     def __init__(self, engines: dict[str, SimulatedServer], router: rig.Running, requests: int, faults: int) -> None:
         self._engines, self._router, self._requests, self._faults = engines, router, requests, faults
-        self._client, self._admin = Origin(router.url), Origin(router.admin_url)
+        self._client, self._admin = ConnectionPool(router.url), ConnectionPool(router.admin_url)
         self._rng = random.Random(0)
         self._outcome = Outcome()
         self._memory: list[float] = []

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from baton_router.upstream import Origin
+from baton_router.http.client import ConnectionPool
 
 _WORDS = [
     "def",
@@ -58,7 +58,7 @@ class Load:
     """Each request has the same history, as an agent's do, and a last turn of its own."""
 
     def __init__(self, url: str, *, prompt_bytes: int = 0, stream: bool = False) -> None:
-        self._origin, self._stream = Origin(url), stream
+        self._origin, self._stream = ConnectionPool(url), stream
         words = random.Random(0)
         turns = [" ".join(words.choices(_WORDS, k=335)) for _ in range(prompt_bytes // _MESSAGE_BYTES)]
         messages = ({"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns))

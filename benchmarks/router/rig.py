@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 
 from baton.runner.machine import Ports
-from baton_core.names import Role
 from baton_core.open_files import allow_open_files
+from baton_core.pool.names import Role
 
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.runner import Runner
-from baton_core.pool import InferencePool
+from baton_core.keys import read_keys
+from baton_core.pool.spec import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.progress import Progress
 from baton_lab.results import Run
 from baton_lab.workloads import Request
-from baton_router.access import read_keys
 
 
 @dataclass(frozen=True)

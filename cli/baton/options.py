@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from baton_core.scheduling import Objectives
+    from baton_core.pool.scheduling import Objectives
     from baton_lab.workloads import Workload
 
 _Callback = Callable[..., None]
@@ -105,7 +105,7 @@ def objective_options(callback: _Callback) -> _Callback:
 
 def objectives_from(ttft: str | None, tpot: str | None, base: "Objectives | None" = None) -> "Objectives":
     from baton_core.documents import parse
-    from baton_core.scheduling import Objectives
+    from baton_core.pool.scheduling import Objectives
 
     given = {name: value for name, value in {"ttft": ttft, "tpot": tpot}.items() if value is not None}
     return parse(Objectives, (base.model_dump() if base else {}) | given, "the objectives")

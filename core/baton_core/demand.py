@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from baton_core.metrics import total
+from baton_core.prometheus import total
 
 
 @dataclass(frozen=True, slots=True)

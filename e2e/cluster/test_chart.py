@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
-from baton_router.intake import MAX_BODY_BYTES
+from baton_router.http.parser import MAX_BODY_BYTES
 from e2e.cluster.kube import CHART, OPERATOR_NAMESPACE, ROOT, install_chart, kubectl, run
 from e2e.cluster.pools import MODEL, Pool, simulated
 from e2e.cluster.traffic import SteadyLoad

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from baton_core.documents import read_documents
-from baton_core.pool import InferencePool, load_pool
+from baton_core.pool.spec import InferencePool, load_pool
 from tests.cli.test_validate import EXAMPLES
 from tests.core.pools import BAD, GOOD, manifest
 

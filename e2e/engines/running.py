@@ -12,8 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from baton_core import metrics
 from baton_core.documents import to_yaml
+from baton_core.vllm import metrics
 
 
 @dataclass

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import httpx
 
-from baton_core.handoff import release_step
-from baton_core.metrics import total
-from baton_core.request import COMPLETIONS, read_request
+from baton_core.prometheus import total
+from baton_core.vllm.handoff import release_step
+from baton_core.vllm.request import COMPLETIONS, read_request
 from tests.router.harness import free_ports
 
 MONITORING = Path(__file__).parents[2] / "charts/baton/monitoring"

@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
-from baton_core import flags, launch
-from baton_core.pool import InferencePool, load_pool
-from baton_core.rules.arguments import REFUSED_FLAGS
+from baton_core.pool.rules.arguments import REFUSED_FLAGS
+from baton_core.pool.spec import InferencePool, load_pool
+from baton_core.vllm import flags, launch
 from tests.cli.test_validate import EXAMPLES
 from tests.core.pools import manifest
-from tests.core.test_launch import pod_arguments
+from tests.core.vllm.test_launch import pod_arguments
 
 PARSE = """
 import json, sys

@@ -6,9 +6,9 @@ import httpx
 import openai
 import pytest
 
-from baton_core.request import CHAT, COMPLETIONS
+from baton_core.vllm.request import CHAT, COMPLETIONS
 from tests.router.harness import body_for
-from tests.router.test_mould import Counting, Parsing, relay_all
+from tests.router.streams.test_template import Counting, Parsing, relay_all
 
 QUESTION = [
     {"role": "user", "content": "Explain, in a few plain sentences, how the runners in a relay race work together."}

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from baton_core.autoscaling import AutoscalingStatus
 from baton_core.demand import Demand
 from baton_core.errors import InputError
-from baton_core.names import Role
-from baton_core.pool import PoolSpec
+from baton_core.pool.autoscaling import AutoscalingStatus
+from baton_core.pool.names import Role
+from baton_core.pool.spec import PoolSpec
 from baton_operator.autoscaling.autoscaler import Autoscaler
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from baton_core.errors import InputError
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_lab.load import Target, run_load, served_model
 from baton_lab.measurement import Point, Results
 from baton_lab.progress import Progress

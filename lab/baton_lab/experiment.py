@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from baton_core.errors import BatonError
-from baton_core.pool import InferencePool
-from baton_core.timing import Profile
+from baton_core.pool.spec import InferencePool
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.progress import Progress
 from baton_lab.results import Summary, summarize
 from baton_lab.simulator import SimulatedRun, capacity, simulate
+from baton_lab.timing import Profile
 from baton_lab.workloads import Request
 
 

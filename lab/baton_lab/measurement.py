@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, JsonValue
 
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_core.schema import Schema
 from baton_lab.results import Gaps, Record, Run, Summary, summarize
 from baton_lab.workloads.workload import DEFAULT_RATE, Workload

@@ -8,12 +8,12 @@ from typing import Literal
 
 from baton_core.documents import parse
 from baton_core.errors import BatonError, InputError
-from baton_core.pool import InferencePool
-from baton_core.scheduling import Objectives
-from baton_core.timing import Profile
+from baton_core.pool.scheduling import Objectives
+from baton_core.pool.spec import InferencePool
 from baton_lab.progress import Progress
 from baton_lab.results import Run, Summary
 from baton_lab.simulator import capacity
+from baton_lab.timing import Profile
 from baton_lab.workloads import Request, Workload, arrival_rate
 
 Topology = Literal["Aggregated", "Disaggregated"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from pydantic import Field
 
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_core.schema import Schema
 
 CAPACITY_ATTAINMENT = 0.9

@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from baton_core.errors import InputError
-from baton_core.names import ROLES
-from baton_core.scheduling import Objectives
+from baton_core.pool.names import ROLES
+from baton_core.pool.scheduling import Objectives
 from baton_lab.simulator import SimulatedRun
 
 _SUFFIXES = (".svg", ".png", ".pdf")

@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import kopf
 
-from baton_core import names
+from baton_core.pool import names
 from baton_operator.cluster import ApiError, Cluster, connect
 from baton_operator.installation import Installation
 from baton_operator.kinds import CHILDREN, RESOURCES

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_operator.cluster import FIELD_MANAGER, ApiError, Cluster
 from baton_operator.kinds import Object
 from baton_operator.manifests.overlay import merge

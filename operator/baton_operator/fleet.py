@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from baton_core.names import Role
-from baton_core.pool import InferencePool
+from baton_core.pool.names import Role
+from baton_core.pool.spec import InferencePool
 from baton_operator import problems, rollout
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object

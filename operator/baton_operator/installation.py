@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton_core.launch import DEFAULT_IMAGES
+from baton_core.vllm.launch import DEFAULT_IMAGES
 
 
 @dataclass(frozen=True)

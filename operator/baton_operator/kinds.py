@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from baton_core import names
+from baton_core.pool import names
 
 Object = dict[str, Any]
 

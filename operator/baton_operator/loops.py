@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from baton_core.names import KIND
+from baton_core.pool.names import KIND
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.installation import Installation
 from baton_operator.reconcile import Reconciler

@@ -8,7 +8,7 @@ end up with half of the free GPUs each.
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
-from baton_core.names import ENGINE_CONTAINER
+from baton_core.pool.names import ENGINE_CONTAINER
 from baton_operator.fleet import Engine
 from baton_operator.kinds import Object
 from baton_operator.pod import Pod, seconds

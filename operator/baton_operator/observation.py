@@ -8,7 +8,7 @@ import contextlib
 import time
 from dataclasses import dataclass, field
 
-from baton_core import names
+from baton_core.pool import names
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
 from baton_operator.manifests.identity import Owner, child_name

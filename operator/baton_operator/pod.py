@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from baton_core import names, pods
+from baton_core.pool import names, pods
 from baton_operator.kinds import Object
 from baton_operator.manifests.identity import GATE, TEMPLATE_LABEL
 

@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton_core import logs, names
+from baton_core.pool import names
+from baton_core.vllm import logs
 from baton_operator.kinds import Object
 from baton_operator.manifests.engines import GPU
 from baton_operator.observation import Observation, crash

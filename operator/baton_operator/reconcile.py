@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from baton_core import names, rules
 from baton_core.documents import parse
 from baton_core.errors import InputError
-from baton_core.names import Role
-from baton_core.pool import InferencePool, Metadata
-from baton_core.status import PoolStatus
+from baton_core.pool import names, rules
+from baton_core.pool.names import Role
+from baton_core.pool.spec import InferencePool, Metadata
+from baton_core.pool.status import PoolStatus
 from baton_operator import manifests, multinode, rollout, status
 from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.autoscaling.step import PoolScaler

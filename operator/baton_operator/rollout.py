@@ -9,7 +9,7 @@ partition altogether (None, the `OnDelete` strategy) until its pods have been ma
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton_core.names import Role
+from baton_core.pool.names import Role
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from baton_core import names
-from baton_core.pool import InferencePool
-from baton_core.revision import revision
-from baton_core.status import Condition, PoolStatus, RoleStatus
+from baton_core.pool import names
+from baton_core.pool.revision import revision
+from baton_core.pool.spec import InferencePool
+from baton_core.pool.status import Condition, PoolStatus, RoleStatus
 from baton_operator import problems
 from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.fleet import Fleet, count_ready

@@ -9,12 +9,13 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
+from baton_core.addresses import is_http_url
 from baton_core.documents import parse, read_document
 from baton_core.errors import InputError
-from baton_core.names import ROLES
-from baton_core.routing import RouterSettings
-from baton_router.access import read_keys
-from baton_router.servers import Server
+from baton_core.keys import read_keys
+from baton_core.pool.names import ROLES
+from baton_core.pool.routing import RouterSettings
+from baton_router.endpoints.info import EndpointInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,10 +25,10 @@ class Config:
     engine_key: bytes | None = field(default=None, repr=False)
 
     @property
-    def servers(self) -> list[Server]:
+    def servers(self) -> list[EndpointInfo]:
         """The engines that were given, as opposed to discovered."""
         urls = {"prefill": self.settings.prefill, "decode": self.settings.decode}
-        return [Server(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]
+        return [EndpointInfo(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]
 
 
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
@@ -66,13 +67,9 @@ def _check(settings: RouterSettings) -> None:
 
 def _url_problem(url: str) -> str | None:
     """The URL itself stays out of the message, since it may hold a password."""
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isascii()
-    except ValueError:
-        valid = False
-    if not valid or parts.query or " " in url or not url.isprintable():
+    if not is_http_url(url) or not url.isascii() or urlsplit(url).query:
         return "must be a URL such as http://127.0.0.1:8100"
+    parts = urlsplit(url)
     if parts.username or parts.password:
         return "must not hold a password: put the engines' key in engineKeyFile"
     return "must be the server's own URL, without /v1" if parts.path.rstrip("/").endswith("/v1") else None

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from baton.main import main
 from baton_core.documents import to_yaml
-from baton_core.timing import load_profile
+from baton_lab.timing import load_profile
 
 POOL = """
 apiVersion: baton.dev/v1alpha1

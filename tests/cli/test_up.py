@@ -17,7 +17,7 @@ import pytest
 from baton.runner import Runner
 from baton.runner.machine import Ports
 from baton_core.errors import BatonError
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from e2e.engines.running import baton_up
 from tests.core.pools import manifest
 

@@ -3,10 +3,10 @@
 import pytest
 
 from baton_core.errors import InputError
-from baton_core.timing import load_profile
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.simulator import simulate
 from baton_lab.timeline import check_plot_path, plot_timeline
+from baton_lab.timing import load_profile
 from baton_lab.workloads import Request
 from tests.operator.autoscaling.world import pool
 

@@ -5,8 +5,8 @@ from click.testing import CliRunner
 
 from baton.main import main
 from baton_core.documents import to_yaml
-from baton_core.pool import load_pool
-from baton_core.timing import load_profile
+from baton_core.pool.spec import load_pool
+from baton_lab.timing import load_profile
 
 LONG_PROMPTS = "--input-tokens 16000 --output-tokens 10 --ttft 2s --requests 80"
 LONG_ANSWERS = "--input-tokens 200 --output-tokens 2000 --ttft 1s --tpot 6ms --requests 150"

@@ -1,7 +1,7 @@
 import csv
 import re
 
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_lab.measurement import Point, Results
 from baton_lab.report.files import write_requests, write_results
 from baton_lab.report.page import best_within_objectives, frontier, render

@@ -1,6 +1,6 @@
 import pytest
 
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_lab.measurement import Point
 from baton_lab.results import Gaps, Record, Run, summarize
 from baton_lab.workloads import Workload

@@ -5,7 +5,7 @@ import itertools
 import time
 from datetime import UTC, datetime
 
-from baton_core import names
+from baton_core.pool import names
 from baton_operator.cluster import ApiError
 from baton_operator.installation import Installation
 from baton_operator.manifests.identity import TEMPLATE_LABEL

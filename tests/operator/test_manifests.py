@@ -7,8 +7,8 @@ from ruamel.yaml import YAML
 from baton.main import main
 from baton_core.documents import parse
 from baton_core.errors import InputError
-from baton_core.pool import InferencePool
-from baton_core.routing import RouterSettings
+from baton_core.pool.routing import RouterSettings
+from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.manifests import render
 

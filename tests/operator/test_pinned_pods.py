@@ -6,7 +6,7 @@ If that is really meant, say so in the release notes, and run `python -m tests.o
 from pathlib import Path
 
 from baton_core.documents import read_document, to_yaml
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.manifests.engines import pod_template
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from baton_core import names
+from baton_core.pool import names
 from baton_operator import loops
 from baton_operator.app import watch_settings
 from baton_operator.cluster import ApiError

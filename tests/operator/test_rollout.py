@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from baton_core.names import ROLES
+from baton_core.pool.names import ROLES
 from baton_operator.rollout import Engine, Group, held, plan
 
 BAD = "bad"

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 import httpx
 
 from baton.runner.machine import Ports
-from baton_core.metrics import total
-from baton_core.request import CHAT, COMPLETIONS
-from baton_core.routing import RouterSettings
-from baton_core.timing import steady_profile
+from baton_core.pool.routing import RouterSettings
+from baton_core.prometheus import total
+from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.server import SimulatedServer
+from baton_lab.timing import steady_profile
+from baton_router.app import Router
 from baton_router.config import Config
-from baton_router.process import Router
 
 
 def body_for(path, text="Tell me a story.", **fields):

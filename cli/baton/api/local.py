@@ -11,7 +11,7 @@ from pydantic.alias_generators import to_camel
 from baton.runner import Runner
 from baton_core.documents import parse
 from baton_core.errors import InputError
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 
 _MODEL = ("revision", "dtype", "quantization", "kv_cache_dtype", "max_length", "load_format", "trust_remote_code")
 _ROLE = ("tensor_parallel", "data_parallel", "max_sequences", "gpu_memory_fraction")

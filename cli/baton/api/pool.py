@@ -49,7 +49,7 @@ class Constructors(ABC):
     def from_manifest(cls, path: str | Path, **settings: Unpack[LocalSettings]) -> Self:
         """The pool in an InferencePool manifest, on this machine. Nothing runs until it is started."""
         from baton.api.local import runners_for
-        from baton_core.pool import load_pool
+        from baton_core.pool.spec import load_pool
 
         check_names(settings, LocalSettings.__optional_keys__, "setting")
         return cls(runners_for(load_pool(path), settings), **_pool_settings(settings))

@@ -63,8 +63,8 @@ def command(
     from baton.outputs import check_writable, write_text
     from baton.terminal.plan import manifest_text, print_plan
     from baton.terminal.progress import TerminalProgress
-    from baton_core.timing import DEFAULT_PROFILE, load_profile
     from baton_lab.planner import TOPOLOGIES, Candidate, plan
+    from baton_lab.timing import DEFAULT_PROFILE, load_profile
 
     if rate is not None and not 0 < rate < math.inf:
         raise click.BadParameter("must be above zero", param_hint="--rate")

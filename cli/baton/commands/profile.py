@@ -48,11 +48,11 @@ def command(
     from baton.terminal.printing import print_json, print_warnings
     from baton.terminal.progress import TerminalProgress
     from baton_core.documents import to_yaml
-    from baton_core.timing import Profile
     from baton_lab.load import Target
     from baton_lab.profiling.fit import fit
     from baton_lab.profiling.live import Measurements, measure
     from baton_lab.profiling.timings import read_timings, to_csv
+    from baton_lab.timing import Profile
 
     taken = {Path(source).resolve()}
     for path in filter(None, (timings_file, output)):

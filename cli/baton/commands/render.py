@@ -11,7 +11,7 @@ import click
 def command(file: Path, image: str) -> None:
     """Print the Kubernetes objects that the operator makes for each pool in FILE."""
     from baton_core.documents import to_yaml
-    from baton_core.pool import load_pools
+    from baton_core.pool.spec import load_pools
     from baton_operator.installation import Installation
     from baton_operator.manifests import render
 

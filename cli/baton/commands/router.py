@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 import click
 
-from baton_core.scheduling import PolicyName
+from baton_core.pool.scheduling import PolicyName
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -37,8 +37,8 @@ def command(config: Path | None, **options: Any) -> None:
     """
     import uvloop
 
+    from baton_router.app import run
     from baton_router.config import load_config
-    from baton_router.process import run
 
     flags = {name: value for name, value in options.items() if value not in (None, ())}
     uvloop.run(run(lambda: load_config(config, flags)))

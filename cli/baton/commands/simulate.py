@@ -55,10 +55,10 @@ def command(
     from baton.terminal.progress import TerminalProgress
     from baton.terminal.simulation import print_outcome
     from baton_core.documents import parse
-    from baton_core.pool import load_pool
-    from baton_core.scheduling import Scheduling
-    from baton_core.timing import DEFAULT_PROFILE, load_profile
+    from baton_core.pool.scheduling import Scheduling
+    from baton_core.pool.spec import load_pool
     from baton_lab.experiment import Experiment
+    from baton_lab.timing import DEFAULT_PROFILE, load_profile
 
     if plot:
         from baton_lab import timeline  # matplotlib takes a second to load

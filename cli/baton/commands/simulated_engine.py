@@ -60,8 +60,8 @@ def command(
 
     import uvloop
 
-    from baton_core.timing import DEFAULT_PROFILE, load_profile, steady_profile
     from baton_lab.engine.process import build_server, read_args, serve
+    from baton_lab.timing import DEFAULT_PROFILE, load_profile, steady_profile
 
     if model.startswith("-"):
         raise click.UsageError("MODEL comes first, as it does for `vllm serve`.")

@@ -122,8 +122,8 @@ async def _deployer(
     place: str, folder: Path, context: str | None, namespace: str | None, vllm: str | None, profiles: tuple[str, ...]
 ) -> AsyncIterator["Deployer"]:
     if place == "simulator":
-        from baton_core.timing import DEFAULT_PROFILE, load_profile
         from baton_lab.sweep.simulated import SimulatorDeployer
+        from baton_lab.timing import DEFAULT_PROFILE, load_profile
 
         yield SimulatorDeployer([load_profile(name) for name in profiles or [DEFAULT_PROFILE]])
     elif place == "local":

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from baton_core.names import ROUTER_PORT
+from baton_core.pool.names import ROUTER_PORT
 
 if TYPE_CHECKING:
     from rich.table import Table
 
     from baton.runner import Runner
-    from baton_core.pool import PoolSpec
+    from baton_core.pool.spec import PoolSpec
 
 
 @click.command()
@@ -30,7 +30,7 @@ def command(file: Path, port: int, vllm: str | None, simulate: bool, log_dir: Pa
     from rich.live import Live
 
     from baton.runner import Runner
-    from baton_core.pool import load_pool
+    from baton_core.pool.spec import load_pool
 
     pool = load_pool(file)
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -67,7 +67,7 @@ def _progress(runner: "Runner") -> "Table":
 
 
 def _curl(spec: "PoolSpec", url: str) -> str:
-    from baton_core import flags
+    from baton_core.vllm import flags
 
     if flags.given(spec.engine.args, "--runner --convert") and not spec.disaggregated:
         route, body = "embeddings", json.dumps({"model": spec.model.served_as, "input": "Hello"})

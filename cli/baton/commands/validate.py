@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from baton_core.pool import PoolSpec
+    from baton_core.pool.spec import PoolSpec
 
 
 @click.command(short_help="Check pool manifests, with no cluster.")
@@ -18,8 +18,8 @@ def command(files: tuple[Path, ...]) -> None:
     """
     from baton.terminal.printing import print_warnings
     from baton_core.errors import InputError
-    from baton_core.pool import load_pools
-    from baton_core.rules import warnings
+    from baton_core.pool.rules import warnings
+    from baton_core.pool.spec import load_pools
 
     refused = False
     for file in files:

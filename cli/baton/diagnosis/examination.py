@@ -10,7 +10,7 @@ from baton.api.errors import RequestError
 from baton.diagnosis.fleet import Caller, Engine, Fleet, each
 from baton.diagnosis.hosts import Host
 from baton_core.errors import BatonError
-from baton_core.names import Role
+from baton_core.pool.names import Role
 
 
 class Model(msgspec.Struct):

@@ -13,8 +13,8 @@ from baton.api.connection import refusal
 from baton.api.errors import RequestError
 from baton.diagnosis.sites import Site
 from baton_core.errors import BatonError
-from baton_core.metrics import total
-from baton_core.names import Role
+from baton_core.pool.names import Role
+from baton_core.prometheus import total
 
 _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")

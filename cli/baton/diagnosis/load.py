@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from baton.diagnosis.fleet import Engine, Fleet
 from baton_core.demand import add_up, read_demand
-from baton_core.metrics import total
-from baton_core.names import Role
+from baton_core.pool.names import Role
+from baton_core.prometheus import total
 
 
 @dataclass(frozen=True)

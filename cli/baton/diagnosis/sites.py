@@ -12,9 +12,9 @@ import httpx
 
 from baton.addresses import http_url, is_loopback
 from baton.diagnosis import probe, tunnel
-from baton_core import names
 from baton_core.errors import BatonError, InputError
-from baton_core.pods import nodes, ordinal
+from baton_core.pool import names
+from baton_core.pool.pods import nodes, ordinal
 from baton_operator.cluster import Cluster, connect
 from baton_operator.kinds import Object
 

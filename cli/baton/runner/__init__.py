@@ -12,11 +12,11 @@ from baton.runner import layout
 from baton.runner.health import unused_engines
 from baton.runner.machine import Ports, is_free
 from baton.runner.process import Process
-from baton_core import logs
 from baton_core.errors import BatonError, InputError
-from baton_core.names import ADMIN_PORT, ROUTER_PORT
-from baton_core.pool import InferencePool
+from baton_core.pool.names import ADMIN_PORT, ROUTER_PORT
+from baton_core.pool.spec import InferencePool
 from baton_core.schema import format_duration
+from baton_core.vllm import logs
 
 _ADMIN_OFFSET = ADMIN_PORT - ROUTER_PORT
 _POLL_SECONDS = 0.1

@@ -9,10 +9,10 @@ from pathlib import Path
 from baton.runner.health import is_healthy
 from baton.runner.machine import LOOPBACK, Ports, find_gpus, find_vllm
 from baton.runner.process import Process
-from baton_core import launch
-from baton_core.kubernetes import Volume
-from baton_core.names import ROLES, ROUTER, Role
-from baton_core.pool import PoolSpec
+from baton_core.pool.kubernetes import Volume
+from baton_core.pool.names import ROLES, ROUTER, Role
+from baton_core.pool.spec import PoolSpec
+from baton_core.vllm import launch
 
 _BATON = [sys.executable, "-P", "-m", "baton"]
 

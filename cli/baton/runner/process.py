@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from baton_core import logs
+from baton_core.vllm import logs
 
 _TETHER = """
 exec 3<&0 </dev/null

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from baton.terminal.printing import print_json, print_warnings
 from baton_core.documents import to_yaml
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_lab.planner import Candidate, Plan
 from baton_lab.results import Percentiles, format_seconds
 

@@ -12,12 +12,12 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from baton_core.handoff import LEASE_SECONDS
-from baton_core.metrics import Sample
-from baton_core.timing import Profile
+from baton_core.vllm.handoff import LEASE_SECONDS
+from baton_core.vllm.metrics import Sample
 from baton_lab.engine.cache import KVCache
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.engine.stretch import Stretch
+from baton_lab.timing import Profile
 
 
 @dataclass(slots=True)

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from baton_core.errors import BatonError, InputError
-from baton_core.handoff import LEASE_SECONDS
-from baton_core.names import SIDE_CHANNEL_PORT, Role
-from baton_core.timing import Profile
+from baton_core.pool.names import SIDE_CHANNEL_PORT, Role
+from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_lab.engine.server import SimulatedServer
+from baton_lab.timing import Profile
 
 logger = logging.getLogger(__name__)
 

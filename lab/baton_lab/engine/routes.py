@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from baton_core.launch import VLLM_VERSION
+from baton_core.vllm.launch import VLLM_VERSION
 from baton_lab.engine import metrics, tokens
 from baton_lab.engine.generation import Generation
 from baton_lab.engine.http import Connection, Request

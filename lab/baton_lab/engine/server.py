@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from typing import Any, Self
 
-from baton_core.names import Role
+from baton_core.pool.names import Role
 from baton_lab.engine.http import Connection, Request, stop_listening
 from baton_lab.engine.routes import Routes
 from baton_lab.engine.settings import Faults, Settings

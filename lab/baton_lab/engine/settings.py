@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from baton_core.handoff import LEASE_SECONDS
-from baton_core.names import Role
-from baton_core.timing import Profile, steady_profile
+from baton_core.pool.names import Role
+from baton_core.vllm.handoff import LEASE_SECONDS
+from baton_lab.timing import Profile, steady_profile
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton_core.errors import InputError
-from baton_core.timing import StepTime
 from baton_lab.profiling.timings import Timing
+from baton_lab.timing import StepTime
 
 _FOLDS = 5
 _FEWEST_POINTS = 4

@@ -16,7 +16,8 @@ import aiohttp
 import msgspec
 
 from baton_core.errors import BatonError
-from baton_core.metrics import read_samples, total
+from baton_core.prometheus import total
+from baton_core.vllm.metrics import read_samples
 from baton_lab.load import Target, served_model
 from baton_lab.load.reply import error_message
 from baton_lab.profiling.timings import Timing

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from baton_core.errors import BatonError
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_lab.measurement import Point, Results, as_text
 from baton_lab.report.page import render
 from baton_lab.results import Percentiles, Run

@@ -2,8 +2,8 @@
 
 import random
 
-from baton_core.pool import PoolSpec
-from baton_core.scheduling import Scheduling
+from baton_core.pool.scheduling import Scheduling
+from baton_core.pool.spec import PoolSpec
 from baton_lab.simulator.clock import Alarm, Clock
 from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.servers import Rank, Server

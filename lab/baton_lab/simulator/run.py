@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from baton_core.names import Role
+from baton_core.pool.names import Role
 from baton_core.schema import Schema
 from baton_lab.results import Run
 

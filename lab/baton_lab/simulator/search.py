@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from baton_core.pool import InferencePool
-from baton_core.scheduling import Objectives
-from baton_core.timing import Profile
+from baton_core.pool.scheduling import Objectives
+from baton_core.pool.spec import InferencePool
 from baton_lab.results import CAPACITY_ATTAINMENT, CAPACITY_TAIL_FACTOR, Record, Summary, summarize
 from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.simulation import simulate
+from baton_lab.timing import Profile
 from baton_lab.workloads import Request, at_rate
 
 _WIDEST_RATIO = 200  # how far from its first guess the search goes

@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from baton_core.metrics import Sample
-from baton_core.names import ROLES, Role
-from baton_core.pool import PoolSpec
-from baton_core.timing import Profile
+from baton_core.pool.names import ROLES, Role
+from baton_core.pool.spec import PoolSpec
+from baton_core.vllm.metrics import Sample
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.simulator.clock import Alarm, Clock
 from baton_lab.simulator.run import EngineUse
+from baton_lab.timing import Profile
 from baton_operator.autoscaling.snapshot import EngineView, State
 
 

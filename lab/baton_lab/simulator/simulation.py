@@ -7,15 +7,15 @@ from typing import Protocol
 
 from baton_core.demand import Demand
 from baton_core.errors import InputError
-from baton_core.names import Role
-from baton_core.pool import InferencePool
-from baton_core.timing import Profile
+from baton_core.pool.names import Role
+from baton_core.pool.spec import InferencePool
 from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
 from baton_lab.simulator.journey import Journey, deliver
 from baton_lab.simulator.router import Router
 from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.servers import Server, Servers
+from baton_lab.timing import Profile
 from baton_lab.workloads import BLOCK_TOKENS, Arrivals, Request
 from baton_operator.autoscaling.snapshot import EngineView
 from baton_router.scheduling import Job

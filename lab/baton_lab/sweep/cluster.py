@@ -12,12 +12,12 @@ from pathlib import Path
 
 import msgspec
 
-from baton_core import names
 from baton_core.documents import to_yaml
 from baton_core.errors import BatonError
-from baton_core.pool import InferencePool
-from baton_core.rules import MAX_NAME_LENGTH
-from baton_core.status import PoolStatus
+from baton_core.pool import names
+from baton_core.pool.rules import MAX_NAME_LENGTH
+from baton_core.pool.spec import InferencePool
+from baton_core.pool.status import PoolStatus
 from baton_lab.load import agent
 from baton_lab.progress import Progress
 from baton_lab.report.files import write

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from baton_core.errors import BatonError
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_lab.progress import Progress
 from baton_lab.results import Run
 from baton_lab.workloads import Request

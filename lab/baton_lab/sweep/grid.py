@@ -12,8 +12,8 @@ from pydantic import BeforeValidator, Field, JsonValue
 
 from baton_core.documents import parse, read_document
 from baton_core.errors import InputError
-from baton_core.names import ROLES
-from baton_core.pool import InferencePool, PoolSpec, load_pool
+from baton_core.pool.names import ROLES
+from baton_core.pool.spec import InferencePool, PoolSpec, load_pool
 from baton_core.schema import Schema
 from baton_lab.measurement import Point, Settings, describe
 from baton_lab.workloads import Workload

@@ -1,7 +1,7 @@
 """The pod from which a sweep loads its pool."""
 
-from baton_core import names
-from baton_core.pool import InferencePool
+from baton_core.pool import names
+from baton_core.pool.spec import InferencePool
 from baton_lab.load import agent
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity, pods

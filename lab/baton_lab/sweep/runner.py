@@ -9,7 +9,7 @@ from pathlib import Path
 
 from baton_core.documents import to_yaml
 from baton_core.errors import BatonError, InputError
-from baton_core.pool import InferencePool
+from baton_core.pool.spec import InferencePool
 from baton_lab.bench import warmup_requests
 from baton_lab.measurement import Point, Results
 from baton_lab.progress import Progress

@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton_core.names import Role
-from baton_core.pool import InferencePool
-from baton_core.timing import Profile
+from baton_core.pool.names import Role
+from baton_core.pool.spec import InferencePool
 from baton_lab.progress import Progress
 from baton_lab.results import Run
 from baton_lab.simulator import simulate
+from baton_lab.timing import Profile
 from baton_lab.workloads import Request
 
 

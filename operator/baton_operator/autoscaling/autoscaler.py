@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from baton_core.autoscaling import Autoscaling, AutoscalingStatus, Decision, RoleScale
-from baton_core.names import ROLES, Role
-from baton_core.pool import PoolSpec
+from baton_core.pool.autoscaling import Autoscaling, AutoscalingStatus, Decision, RoleScale
+from baton_core.pool.names import ROLES, Role
+from baton_core.pool.spec import PoolSpec
 from baton_core.schema import format_duration
 from baton_operator.autoscaling.forecast import RECENT_PERIODS
 from baton_operator.autoscaling.history import History, Period, demand_of

@@ -4,8 +4,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from baton_core.demand import Demand, add_up
-from baton_core.metrics import Sample
-from baton_core.names import ROLES, Role
+from baton_core.pool.names import ROLES, Role
+from baton_core.vllm.metrics import Sample
 from baton_operator.autoscaling.snapshot import Snapshot
 
 KEPT_PERIODS = 400

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 
-from baton_core.autoscaling import Autoscaling
-from baton_core.names import ROLES, Role
-from baton_core.pool import PoolSpec
+from baton_core.pool.autoscaling import Autoscaling
+from baton_core.pool.names import ROLES, Role
+from baton_core.pool.spec import PoolSpec
 from baton_operator.autoscaling.snapshot import Snapshot
 
 Counts = Mapping[Role, int]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from baton_core.autoscaling import Autoscaling
-from baton_core.names import Role
-from baton_core.pool import PoolSpec
+from baton_core.pool.autoscaling import Autoscaling
+from baton_core.pool.names import Role
+from baton_core.pool.spec import PoolSpec
 from baton_operator.autoscaling.history import Period
 from baton_operator.autoscaling.snapshot import Snapshot
 

@@ -2,8 +2,8 @@
 
 from statistics import fmean
 
-from baton_core.metrics import Sample
-from baton_core.names import Role
+from baton_core.pool.names import Role
+from baton_core.vllm.metrics import Sample
 from baton_operator.autoscaling.history import demand_of
 from baton_operator.autoscaling.policy import Need, Situation
 

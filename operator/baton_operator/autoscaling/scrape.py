@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 import httpx
 
 from baton_core.demand import Demand, read_demand
-from baton_core.metrics import Sample, read_samples
-from baton_core.names import ADMIN_PORT, ENGINE_PORTS, ROLES, Role
-from baton_core.pods import is_leader
+from baton_core.pool.names import ADMIN_PORT, ENGINE_PORTS, ROLES, Role
+from baton_core.pool.pods import is_leader
+from baton_core.vllm.metrics import Sample, read_samples
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot, State
 from baton_operator.pod import Pod, by_engine
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from baton_core.names import Role
+from baton_core.pool.names import Role
 from baton_operator.autoscaling.decoding import fit_step_cost
 from baton_operator.autoscaling.forecast import (
     RECENT_PERIODS,

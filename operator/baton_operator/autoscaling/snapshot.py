@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from baton_core.demand import Demand
-from baton_core.metrics import Sample
-from baton_core.names import Role
+from baton_core.pool.names import Role
+from baton_core.vllm.metrics import Sample
 
 # An engine that the pool means to keep is starting whenever it is not ready: pending, loading, or being replaced.
 # One that the pool has given up is draining for as long as it exists, since it holds its GPUs that long.

@@ -1,6 +1,6 @@
 """Measures how long engines take to start, from the first sight of one to its being ready."""
 
-from baton_core.names import Role
+from baton_core.pool.names import Role
 from baton_operator.autoscaling.snapshot import Snapshot
 
 # An engine may wait hours for a GPU, and no trend can be followed that far.

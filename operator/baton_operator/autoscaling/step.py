@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from baton_core.autoscaling import AutoscalingStatus
-from baton_core.names import ROLES
-from baton_core.pool import InferencePool, PoolSpec
+from baton_core.pool.autoscaling import AutoscalingStatus
+from baton_core.pool.names import ROLES
+from baton_core.pool.spec import InferencePool, PoolSpec
 from baton_operator.autoscaling.autoscaler import Autoscaler, Scaling
 from baton_operator.autoscaling.scrape import Fetch, fetch_metrics, read_routers, take_snapshot
 from baton_operator.pod import Pod

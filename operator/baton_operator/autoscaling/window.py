@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from baton_core.autoscaling import Hold, RoleScale
+from baton_core.pool.autoscaling import Hold, RoleScale
 
 
 def holds_after(scale: RoleScale, wanted: int, now: datetime, window_seconds: float) -> tuple[Hold, ...]:

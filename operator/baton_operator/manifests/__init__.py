@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from baton_core.names import Role
-from baton_core.pool import InferencePool
+from baton_core.pool.names import Role
+from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.kinds import CHILDREN, Object
 from baton_operator.manifests import engines, policies, router

@@ -10,12 +10,13 @@ import inspect
 import json
 import math
 
-from baton_core import launch, names
-from baton_core.kubernetes import Volume
-from baton_core.names import Role
-from baton_core.pods import NODES_LABEL
-from baton_core.pool import InferencePool, PoolSpec
-from baton_core.revision import revision
+from baton_core.pool import names
+from baton_core.pool.kubernetes import Volume
+from baton_core.pool.names import Role
+from baton_core.pool.pods import NODES_LABEL
+from baton_core.pool.revision import revision
+from baton_core.pool.spec import InferencePool, PoolSpec
+from baton_core.vllm import launch
 from baton_operator import engine_hooks
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from baton_core import names
-from baton_core.pool import InferencePool, Metadata
+from baton_core.pool import names
+from baton_core.pool.spec import InferencePool, Metadata
 from baton_operator.kinds import CHILDREN, Object
 
 WORKER_LABEL = f"{names.GROUP}/worker"  # "true" on the pods of an engine other than its leader

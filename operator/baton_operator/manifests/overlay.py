@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton_core.errors import InputError
-from baton_core.names import GROUP
+from baton_core.pool.names import GROUP
 from baton_operator.kinds import Object
 
 # Items of these lists are matched by a key. Any other list is extended if it is named below, or else replaced.

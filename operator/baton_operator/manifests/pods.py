@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from baton_core.kubernetes import PodSettings
-from baton_core.pool import PoolSpec
+from baton_core.pool.kubernetes import PodSettings
+from baton_core.pool.spec import PoolSpec
 from baton_operator.kinds import Object
 
 EXIT_SECONDS = 30  # for a process to exit once it has nothing left to finish

@@ -1,7 +1,7 @@
 """Disruption budgets and the network policy."""
 
-from baton_core import names
-from baton_core.pool import InferencePool
+from baton_core.pool import names
+from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 
-from baton_core import launch, names
 from baton_core.documents import to_yaml
-from baton_core.pool import InferencePool
+from baton_core.pool import names
+from baton_core.pool.spec import InferencePool
+from baton_core.vllm import launch
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity, pods

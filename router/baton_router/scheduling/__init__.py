@@ -4,7 +4,7 @@ Nothing here does I/O or reads a clock of its own, so the router and the simulat
 """
 
 from baton_router.scheduling.ledger import Engine, Job, Placement
+from baton_router.scheduling.queue import QueueFull
 from baton_router.scheduling.scheduler import Scheduler
-from baton_router.scheduling.waiting import QueueFull
 
 __all__ = ["Engine", "Job", "Placement", "QueueFull", "Scheduler"]

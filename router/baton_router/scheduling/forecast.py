@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from baton_core.scheduling import Objectives
+from baton_core.pool.scheduling import Objectives
 from baton_router.scheduling.ledger import Engine, Job
 from baton_router.scheduling.speeds import Speeds
 

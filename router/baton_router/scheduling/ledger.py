@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from baton_core.metrics import Sample
-from baton_core.names import Role
+from baton_core.pool.names import Role
+from baton_core.vllm.metrics import Sample
 
 ASSUMED_KV_TOKENS = 500_000  # sizes the prefix index, and compares loads, until an engine states its capacity
 

@@ -5,19 +5,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from baton_core.scheduling import Objectives, Scheduling
+from baton_core.pool.scheduling import Objectives, Scheduling
+from baton_router.scheduling.candidates import Candidates
 from baton_router.scheduling.ledger import Job, Placement
 from baton_router.scheduling.prefixes import PrefixIndex
-from baton_router.scheduling.roster import Roster
+from baton_router.scheduling.queue import Queue
 from baton_router.scheduling.speeds import Speeds
-from baton_router.scheduling.waiting import Queue
 
 
 @dataclass
 class Policy(ABC):
     settings: Scheduling
     objectives: Objectives
-    roster: Roster
+    roster: Candidates
     prefixes: PrefixIndex
     speeds: Speeds
     rng: random.Random

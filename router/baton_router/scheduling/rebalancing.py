@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from baton_core.scheduling import Rebalance
+from baton_core.pool.scheduling import Rebalance
+from baton_router.scheduling.candidates import Candidates
 from baton_router.scheduling.ledger import Engine, Job
-from baton_router.scheduling.roster import Roster
 
 _MOVE_SECONDS = 10  # a move that the caller gave up stops counting against the limit after this long
 
@@ -17,7 +17,7 @@ _ORDERS: dict[str, Callable[[Job], float]] = {
 
 
 class Rebalancer:
-    def __init__(self, roster: Roster) -> None:
+    def __init__(self, roster: Candidates) -> None:
         self._roster = roster
         self._chosen_at: dict[Job, float] = {}
 

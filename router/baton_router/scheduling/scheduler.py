@@ -5,19 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from baton_core.demand import Demand
-from baton_core.handoff import LEASE_SECONDS
-from baton_core.metrics import Sample
-from baton_core.scheduling import Objectives, PolicyName, Scheduling
-from baton_router.scheduling import baselines
+from baton_core.pool.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.vllm.handoff import LEASE_SECONDS
+from baton_core.vllm.metrics import Sample
+from baton_router.scheduling.candidates import Candidates
 from baton_router.scheduling.demand import DemandMeter
-from baton_router.scheduling.latency import Latency
 from baton_router.scheduling.ledger import Engine, Job, Placement, is_silent
+from baton_router.scheduling.policies import baselines
+from baton_router.scheduling.policies.latency import Latency
 from baton_router.scheduling.policy import Policy
 from baton_router.scheduling.prefixes import PrefixIndex
+from baton_router.scheduling.queue import Queue, QueueFull
 from baton_router.scheduling.rebalancing import Rebalancer
-from baton_router.scheduling.roster import Roster
 from baton_router.scheduling.speeds import Speeds
-from baton_router.scheduling.waiting import Queue, QueueFull
 
 _POLICIES: dict[PolicyName, type[Policy]] = {
     "latency": Latency,
@@ -40,7 +40,7 @@ class Scheduler:
     ) -> None:
         self.speeds = Speeds()
         self._clock, self._rng = clock, rng
-        self._roster = Roster()
+        self._roster = Candidates()
         self._prefixes = PrefixIndex()
         self._queue = Queue()
         self._rebalancer = Rebalancer(self._roster)

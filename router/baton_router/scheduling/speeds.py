@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton_core.metrics import Sample
+from baton_core.vllm.metrics import Sample
 from baton_router.scheduling.ledger import Engine, Job
 
 _MEMORY = 0.99  # the weight that a measurement keeps each time another arrives

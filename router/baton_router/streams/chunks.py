@@ -13,14 +13,14 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
-from baton_core.handoff import FAILED_ENDINGS, Continuation, Usage, count_ids
-from baton_core.request import CHAT, TRANSFER_FIELDS, Request
-from baton_router.sink import Sink
-from baton_router.sse import DONE, data_of, event_of
-from baton_router.streams.mould import Mould
+from baton_core.vllm.handoff import FAILED_ENDINGS, Continuation, Usage, count_ids
+from baton_core.vllm.request import CHAT, TRANSFER_FIELDS, Request
+from baton_router.http.sink import Sink
+from baton_router.http.sse import DONE, data_of, event_of
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.splice import Splice
 from baton_router.streams.stops import StopScanner
+from baton_router.streams.template import ChunkTemplate
 from baton_router.streams.transcript import DivergedError, Json, Replay, Transcript, has_news
 
 _CONTEXT_TOKENS = 8  # how a token reads can depend on those just before it
@@ -61,7 +61,7 @@ class ChunkRelay(Relay):
 
     def _begin(self, *, splice: Splice | None, replay: Replay | None) -> None:
         self._splice, self._replay = splice, replay
-        self._mould: Mould | None = None
+        self._mould: ChunkTemplate | None = None
         if not splice:
             self.tokens = 0
             self._prompt_ids, self._output_ids = b"", array("I")
@@ -184,13 +184,13 @@ class ChunkRelay(Relay):
             self._end()
             raise StopFound
 
-    def _take_mould(self, event: bytes, sent: bytes, choices: list[Json]) -> Mould | None:
+    def _take_mould(self, event: bytes, sent: bytes, choices: list[Json]) -> ChunkTemplate | None:
         """None while what becomes of a chunk depends on its text or its ids."""
         searching = self._splice and self._splice.scanner
         if searching or self._behind or self._shows_tokens or not self._answered or len(choices) != 1:
             return None
         news = self._transcript.only_text(choices[0])
-        return Mould.of(event, sent, *news) if news else None
+        return ChunkTemplate.of(event, sent, *news) if news else None
 
     def _read_chunk(self, event: bytes) -> Json:
         """A first chunk lists up to a million prompt ids. They stay JSON, and `true` stands in for them meanwhile."""

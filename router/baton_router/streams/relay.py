@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from baton_core.errors import BatonError
-from baton_core.handoff import FAILED_STATUSES, Usage
-from baton_core.request import TRANSFER_FIELDS
-from baton_router.sink import Sink, Source
-from baton_router.sse import Framer, data_of, event_of
+from baton_core.vllm.handoff import FAILED_STATUSES, Usage
+from baton_core.vllm.request import TRANSFER_FIELDS
+from baton_router.http.sink import Sink, Source
+from baton_router.http.sse import Framer, data_of, event_of
 
 # These come before the engine has produced anything. While they are held back, the request can still start again.
 _OPENINGS = frozenset({"response.created", "response.in_progress", "message_start", "ping"})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from baton_core.errors import BatonError
-from baton_core.handoff import Continuation
+from baton_core.vllm.handoff import Continuation
 from baton_router.streams.stops import StopScanner
 from baton_router.streams.transcript import DivergedError, Json
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from baton.diagnosis import probe
 from baton.main import main
 from baton.runner.machine import Ports
-from baton_core.routing import RouterSettings
+from baton_core.pool.routing import RouterSettings
 from baton_lab.engine.server import SimulatedServer
 from baton_router.config import Config
 from tests.router.harness import Pool, until

@@ -12,10 +12,10 @@ from click.testing import CliRunner
 
 from baton.diagnosis import probe
 from baton.main import main
-from baton_core.handoff import prefill_step
-from baton_core.metrics import total
-from baton_core.request import COMPLETIONS, read_request
-from baton_core.timing import load_profile
+from baton_core.prometheus import total
+from baton_core.vllm.handoff import prefill_step
+from baton_core.vllm.request import COMPLETIONS, read_request
+from baton_lab.timing import load_profile
 from tests.router.harness import body_for, free_ports, until
 
 GOOD_DRIVER = 'EnableStreamMemOPs: 1\nRegistryDwords: "PeerMappingOverride=1;"\n'

@@ -6,7 +6,7 @@ import pytest
 
 from baton.diagnosis.checks.installation import check_operator
 from baton.diagnosis.sites import ClusterSite
-from baton_core.names import PAUSE_ANNOTATION
+from baton_core.pool.names import PAUSE_ANNOTATION
 
 OPERATOR = {
     "metadata": {"namespace": "baton-system", "name": "baton"},

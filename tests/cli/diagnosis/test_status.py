@@ -9,7 +9,7 @@ import pytest
 
 from baton.diagnosis.bottleneck import find_bottleneck
 from baton.diagnosis.load import EngineLoad, PoolLoad
-from baton_core.request import COMPLETIONS
+from baton_core.vllm.request import COMPLETIONS
 from tests.router.harness import body_for, paced, until
 
 

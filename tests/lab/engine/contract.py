@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import httpx
 import pytest
 
-from baton_core.metrics import read_samples, total
+from baton_core.prometheus import total
+from baton_core.vllm.metrics import read_samples
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages"
 PREFILL_STEP = {"do_remote_decode": True, "do_remote_prefill": False}

@@ -1,6 +1,6 @@
 import pytest
 
-from baton_core.timing import steady_profile
+from baton_lab.timing import steady_profile
 from tests.lab.engine.contract import Contract, Engines
 
 

@@ -3,7 +3,7 @@ import asyncio
 import httpx
 import pytest
 
-from baton_core.timing import steady_profile
+from baton_lab.timing import steady_profile
 from tests.lab.engine.contract import CHAT, COMPLETIONS, MESSAGES, PREFILL_STEP, RESPONSES, asking, text_of
 
 BODY = {"prompt": "The tower lies near the river.", "max_tokens": 4}

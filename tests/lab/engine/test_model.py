@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_core.timing import load_profile
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
+from baton_lab.timing import load_profile
 
 H200 = load_profile()
 

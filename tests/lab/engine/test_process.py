@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from baton.main import main
-from baton_core import launch
-from baton_core.pool import PoolSpec
-from baton_core.timing import load_profile
+from baton_core.pool.spec import PoolSpec
+from baton_core.vllm import launch
 from baton_lab.engine.process import build_server, read_args
+from baton_lab.timing import load_profile
 from tests.lab.engine.contract import COMPLETIONS, Client, choices
 from tests.lab.engine.test_handoff import BODY
 

@@ -7,8 +7,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_core.timing import steady_profile
 from baton_lab.engine.language import expected_reply
+from baton_lab.timing import steady_profile
 from tests.lab.engine.contract import CHAT, COMPLETIONS, asking, choices, streamed_text, text_of
 from tests.lab.engine.test_handoff import BODY, until
 

@@ -5,13 +5,13 @@ from click.testing import CliRunner
 
 from baton.main import main
 from baton_core.errors import BatonError, InputError
-from baton_core.timing import StepTime, built_in_profiles, load_profile, steady_profile
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.load import Target
 from baton_lab.profiling.fit import fit
 from baton_lab.profiling.live import measure
 from baton_lab.profiling.timings import Timing, read_timings, to_csv
 from baton_lab.progress import Progress
+from baton_lab.timing import StepTime, built_in_profiles, load_profile, steady_profile
 
 H200 = load_profile()
 HEADER = "input_tokens,output_tokens,concurrency,ttft_ms,tpot_ms\n"

@@ -1,10 +1,10 @@
 import pytest
 
 from baton_core.errors import InputError
-from baton_core.pool import InferencePool
-from baton_core.timing import load_profile
+from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
 from baton_lab.simulator import capacity, simulate
+from baton_lab.timing import load_profile
 from baton_lab.workloads import Request, Workload, at_rate
 from baton_router.scheduling import Scheduler
 

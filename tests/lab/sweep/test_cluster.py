@@ -6,8 +6,9 @@ import time
 import msgspec
 import pytest
 
-from baton_core import names
 from baton_core.errors import BatonError
+from baton_core.keys import read_keys
+from baton_core.pool import names
 from baton_lab.load import agent
 from baton_lab.progress import Progress
 from baton_lab.results import Record, Run
@@ -15,7 +16,6 @@ from baton_lab.sweep import cluster as cluster_module
 from baton_lab.sweep.cluster import ClusterDeployer
 from baton_lab.sweep.deployer import TeardownError
 from baton_operator.cluster import ApiError
-from baton_router.access import read_keys
 from tests.operator.memory_cluster import condition, run_well
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from baton_core.demand import Demand
-from baton_core.metrics import Sample
+from baton_core.vllm.metrics import Sample
 from baton_operator.autoscaling.autoscaler import Autoscaler
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot
 from tests.operator.autoscaling.world import pool

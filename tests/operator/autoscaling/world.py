@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from baton_core.autoscaling import AutoscalingStatus
 from baton_core.demand import Demand
-from baton_core.metrics import Sample
-from baton_core.names import ROLES
-from baton_core.pool import InferencePool
+from baton_core.pool.autoscaling import AutoscalingStatus
+from baton_core.pool.names import ROLES
+from baton_core.pool.spec import InferencePool
+from baton_core.vllm.metrics import Sample
 from baton_operator.autoscaling.autoscaler import Autoscaler
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot
 

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from typing import get_args
 
-from baton_core.metrics import Sample
-from baton_core.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.pool.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.vllm.metrics import Sample
 from baton_router.scheduling import Engine, Job, Scheduler
 
 POLICIES = get_args(PolicyName)

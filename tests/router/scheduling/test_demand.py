@@ -4,8 +4,8 @@ from typing import get_args
 import pytest
 
 from baton_core.demand import Demand
-from baton_core.metrics import Sample
-from baton_core.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.pool.scheduling import Objectives, PolicyName, Scheduling
+from baton_core.vllm.metrics import Sample
 from baton_router.scheduling import Engine, Job, QueueFull, Scheduler
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton_core.scheduling import Objectives, Scheduling
+from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_router.scheduling import Job, Placement, QueueFull
 from tests.router.scheduling.rig import POLICIES, Rig
 

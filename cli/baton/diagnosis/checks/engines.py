@@ -7,8 +7,8 @@ from typing import Any
 from baton.diagnosis.examination import Examination
 from baton.diagnosis.findings import Check, Finding, listed
 from baton.diagnosis.fleet import Engine, Fleet
-from baton_core.metrics import series
-from baton_core.names import ROLES
+from baton_core.pool.names import ROLES
+from baton_core.prometheus import series
 
 _KV_HEADS = (
     "num_key_value_heads",

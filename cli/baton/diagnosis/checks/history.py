@@ -4,7 +4,7 @@ from collections import Counter
 
 from baton.diagnosis.findings import Check, Finding
 from baton.diagnosis.fleet import Fleet
-from baton_core.metrics import series, total
+from baton_core.prometheus import series, total
 
 _FREQUENT = 0.05
 _FREQUENT_EXPIRY = 0.01

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from baton.diagnosis.findings import Check, Finding, not_checked
 from baton.diagnosis.fleet import each
 from baton.diagnosis.sites import ClusterSite
-from baton_core import names
 from baton_core.documents import parse
 from baton_core.errors import InputError
-from baton_core.pool import InferencePool
+from baton_core.pool import names
+from baton_core.pool.spec import InferencePool
 from baton_operator import problems
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object

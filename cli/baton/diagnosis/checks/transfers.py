@@ -15,9 +15,9 @@ from baton.diagnosis.checks.side_channels import UNREACHABLE_FIX, unreachable
 from baton.diagnosis.examination import Examination
 from baton.diagnosis.findings import Check, Finding
 from baton.diagnosis.fleet import Engine, engine_figure
-from baton_core import handoff
 from baton_core.errors import BatonError
-from baton_core.request import COMPLETIONS, Request, read_request
+from baton_core.vllm import handoff
+from baton_core.vllm.request import COMPLETIONS, Request, read_request
 
 _SHORT_TOKENS = 64
 _LONG_TOKENS = 4096

@@ -1,0 +1,1 @@
+"""The InferencePool: its spec, status, rules, CRD, names and labels."""

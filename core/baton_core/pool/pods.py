@@ -1,0 +1,35 @@
+"""Where a pod stands in its engine.
+
+A role's pods come from one StatefulSet, and so from one template. With N pods to an engine, ordinals 0 to N-1 are the
+first engine, the next N are the second, and the first pod of each is its leader: the only one that serves HTTP.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from baton_core.pool.names import DRAIN_ANNOTATION, GROUP
+
+NODES_LABEL = f"{GROUP}/nodes"  # the pods in each engine of this pod's role
+
+
+def ordinal(pod: Mapping[str, Any]) -> int:
+    """The number at the end of a StatefulSet pod's name."""
+    return _number(pod["metadata"]["name"].rpartition("-")[2], otherwise=0)
+
+
+def nodes(pod: Mapping[str, Any]) -> int:
+    """How many pods the engine of this pod spans."""
+    return max(1, _number(pod["metadata"].get("labels", {}).get(NODES_LABEL, ""), otherwise=1))
+
+
+def is_leader(pod: Mapping[str, Any]) -> bool:
+    return ordinal(pod) % nodes(pod) == 0
+
+
+def is_drained(pod: Mapping[str, Any]) -> bool:
+    """Routers and the operator must agree on this, or a rollout could count on an engine that gets no request."""
+    return str(pod["metadata"].get("annotations", {}).get(DRAIN_ANNOTATION)).lower() == "true"
+
+
+def _number(text: str, *, otherwise: int) -> int:
+    return int(text) if text.isdecimal() else otherwise

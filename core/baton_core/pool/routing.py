@@ -1,0 +1,56 @@
+"""The router's settings: what a pool's `spec.router` says, and the file that a router process reads."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, StrictBool
+
+from baton_core.pool.names import ROUTER_PORT
+from baton_core.pool.scheduling import Objectives, Scheduling
+from baton_core.schema import Duration
+
+
+class Routing(Scheduling):
+    """The settings that a running router reloads."""
+
+    stall_timeout: Duration = 60.0
+    """How long an engine that has work may make no progress before its requests move elsewhere."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe message that the router logs."""
+    request_log: StrictBool = True
+    """Log one JSON line per request. It never holds the prompt or the reply."""
+    generate_delimiter: Literal["newline", "nul"] = "newline"
+    """What ends each object in a `/generate` stream."""
+
+
+class RouterSettings(Routing, Objectives):
+    """What `baton router --config` reads. The operator and the local runner write it from a pool."""
+
+    host: str | None = None
+    """The address that both ports bind: every address in a pod, and loopback elsewhere."""
+    port: int = Field(ROUTER_PORT, ge=1, le=65535)
+    """The port that serves clients."""
+    admin_port: int | None = Field(None, ge=1, le=65535)
+    """The port for metrics and admin routes. By default, 1000 above `port`."""
+    prefill: tuple[str, ...] = ()
+    """URLs of prefill engines. They are named prefill-0, prefill-1 and so on."""
+    decode: tuple[str, ...] = ()
+    """URLs of decode engines. They are named decode-0, decode-1 and so on."""
+    pool: str | None = None
+    """Find the engines by watching this pool's pods, in the namespace of the router's own pod."""
+    pod: str | None = None
+    """The decode pod in which this router is a sidecar."""
+    parsers: bool = False
+    """The engines run a reasoning or tool-call parser, so a chat stream cannot be resumed in the middle."""
+    wake_timeout: Duration | None = None
+    """The pool scales from zero: with no engine, a request waits this long for one instead of getting 503."""
+    api_keys_file: Path | None = None
+    """A file of the keys that clients may use, one per line."""
+    engine_key_file: Path | None = None
+    """A file holding the key that the router presents to engines."""
+    tls_cert_file: Path | None = None
+    """A PEM certificate chain. With `tlsKeyFile`, the client port serves HTTPS."""
+    tls_key_file: Path | None = None
+    """The PEM key of the certificate."""
+    otlp_endpoint: str | None = None
+    """The OTLP/HTTP collector that receives spans, such as http://collector:4318."""

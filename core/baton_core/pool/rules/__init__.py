@@ -1,0 +1,54 @@
+"""The rules that span a pool's fields, each in CEL for the API server and in Python for everything else.
+
+The two forms stand side by side, and one table of pools is tested against both. In CEL, a field with no default needs
+`has()`, and lists and maps have no default.
+"""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from pydantic.alias_generators import to_snake
+
+from baton_core.pool.rules import arguments, bounds, shape
+from baton_core.pool.rules.shape import MAX_NAME_LENGTH
+
+if TYPE_CHECKING:
+    from baton_core.pool.spec import InferencePool
+
+__all__ = ["MAX_NAME_LENGTH", "RULES", "violations", "warnings"]
+
+RULES = (*shape.RULES, *arguments.RULES, *bounds.RULES)
+
+
+def violations(pool: "InferencePool") -> list[str]:
+    """A line for each rule that the pool breaks."""
+    return [
+        f"{'.'.join(filter(None, [path, rule.field]))}: {rule.message}"
+        for rule in RULES
+        for path, value in _values(pool, rule.at)
+        if rule.holds and not rule.holds(value)
+    ]
+
+
+def warnings(pool: "InferencePool") -> list[str]:
+    """A line for each thing that is allowed but probably not meant."""
+    spec, found = pool.spec, []
+    downloads = not (spec.engine.simulate or spec.model.weights or spec.model.name.startswith(("/", ".")))
+    if downloads and "://" not in spec.model.name and not re.fullmatch("[0-9a-f]{7,40}", spec.model.revision or ""):
+        found.append("spec.model.revision: is not a commit, so engines that start later may load other weights")
+    if spec.engine.image and not re.search(r"@|:[^/]*[0-9][^/]*$", spec.engine.image):
+        found.append("spec.engine.image: has no version or digest, so engines that start later may run another vLLM")
+    if spec.disaggregated and spec.replicas == 1:
+        found.append("spec.replicas: a running pool has an engine of each role, so 1 gives 2 engines")
+    return found
+
+
+def _values(pool: "InferencePool", at: str) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = [("", pool)]
+    for step in filter(None, at.split(".")):
+        if step == "*":
+            found = [(f"{path}[{index}]", item) for path, items in found for index, item in enumerate(items)]
+        else:
+            children = [(f"{path}.{step}".lstrip("."), getattr(value, to_snake(step))) for path, value in found]
+            found = [(path, child) for path, child in children if child is not None]
+    return found

@@ -1,0 +1,114 @@
+"""Rules for the arguments and environment variables that a pool adds to Baton's own."""
+
+import re
+from collections.abc import Iterator
+
+from pydantic.alias_generators import to_camel
+
+from baton_core.pool.names import ROLES
+from baton_core.pool.rules.rule import Rule
+from baton_core.vllm import flags
+
+REFUSED_FLAGS = {
+    "Baton sets this from spec.model": "--model --served-model-name --revision --lora-modules",
+    "Baton sets this from each role's tensorParallel, dataParallel and nodes": """
+        --tensor-parallel-size -tp --nnodes -n --node-rank -r --master-addr --headless --device-ids
+        --data-parallel-size-local -dpl --data-parallel-rank -dpn --data-parallel-start-rank -dpr
+        --data-parallel-address -dpa --data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe
+        --data-parallel-multi-port-external-lb -dpm --data-parallel-size -dp""",
+    "NIXL cannot move the KV cache of this layout: use tensorParallel and nodes": """
+        --pipeline-parallel-size -pp --prefill-context-parallel-size -pcp""",
+    "Baton sets how an engine listens, reports, transfers and stops, and this flag would change that": """
+        --host --port --uds --grpc --root-path --ssl-keyfile --ssl-certfile --config --kv-transfer-config
+        --shutdown-timeout --disable-log-stats""",
+    "this would put a secret on a command line: use spec.router.engineKeySecret or spec.model.tokenSecret": """
+        --api-key --hf-token""",
+}
+_MODEL_FLAGS = {
+    "dtype": "--dtype",
+    "quantization": "--quantization -q",
+    "kv_cache_dtype": "--kv-cache-dtype",
+    "max_length": "--max-model-len",
+    "load_format": "--load-format",
+}
+_ROLE_FLAGS = {
+    "max_sequences": "--max-num-seqs",
+    "max_batched_tokens": "--max-num-batched-tokens",
+    "gpu_memory_fraction": "--gpu-memory-utilization --device-memory-utilization",
+}
+_OWN_VARIABLES = ["VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT", "VLLM_PORT", "VLLM_API_KEY"]
+
+
+def _arguments() -> Iterator[Rule]:
+    for part in ("engine", *ROLES):
+        yield Rule(
+            f"spec.{part}.args.*",
+            "",
+            "a flag and its value must be two items of the list, or be joined by =",
+            r"!self.matches(r'^-[-\w.]+ ')",
+            lambda arg: not re.match(r"-[-\w.]+ ", arg, re.ASCII),
+        )
+        for message, refused in REFUSED_FLAGS.items():
+            yield _refuse(part, refused, message)
+    for field, spellings in _MODEL_FLAGS.items():
+        yield _set_once("model", field, "engine", spellings)
+    for role in ROLES:
+        yield _refuse(role, flags.SHARED, "both roles must agree on this flag: move it to spec.engine.args")
+        for field, spellings in _ROLE_FLAGS.items():
+            yield from (_set_once(role, field, part, spellings) for part in ("engine", role))
+
+
+def _refuse(part: str, refused: str, message: str) -> Rule:
+    cel = f"!{flags.names_in_cel('self', refused)}"
+    return Rule(f"spec.{part}.args.*", "", message, cel, lambda arg: not flags.names(arg, refused))
+
+
+def _set_once(owner: str, field: str, part: str, spellings: str) -> Rule:
+    path = f"{owner}.{to_camel(field)}"
+    return Rule(
+        "spec",
+        f"{part}.args",
+        f"{spellings.split()[0]} clashes with spec.{path}: keep one of them",
+        f"!has(self.{path}) || !has(self.{part}.args)"
+        f" || !self.{part}.args.exists(a, {flags.names_in_cel('a', spellings)})",
+        lambda s: getattr(getattr(s, owner), field) is None or not flags.given(getattr(s, part).args, spellings),
+    )
+
+
+def _environment() -> Iterator[Rule]:
+    for part in ("engine", *ROLES):
+        yield Rule(
+            f"spec.{part}.env.*",
+            "name",
+            "Baton sets each engine's address and ports, and takes its key from spec.router.engineKeySecret",
+            f"!(self.name in {_OWN_VARIABLES})",
+            lambda variable: variable.name not in _OWN_VARIABLES,
+        )
+        yield Rule(
+            f"spec.{part}.env.*",
+            "valueFrom",
+            "cannot be given together with value",
+            "!(has(self.value) && has(self.valueFrom))",
+            lambda variable: variable.value is None or variable.value_from is None,
+        )
+        yield _fixed_memory(part)
+
+
+def _fixed_memory(part: str) -> Rule:
+    name, value, allocator = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", "--enable-cumem-allocator"
+    return Rule(
+        "spec",
+        f"{part}.env",
+        f"{value} moves memory that NIXL has registered: remove it, or add {allocator} to spec.engine.args",
+        f"self.topology == 'Aggregated' || has(self.engine.args) && '{allocator}' in self.engine.args"
+        f" || !has(self.{part}.env)"
+        f" || !self.{part}.env.exists(v, v.name == '{name}' && has(v.value) && v.value.contains('{value}'))",
+        lambda s: (
+            not s.disaggregated
+            or allocator in s.engine.args
+            or not any(v.name == name and value in (v.value or "") for v in getattr(s, part).env)
+        ),
+    )
+
+
+RULES = (*_arguments(), *_environment())

@@ -1,0 +1,338 @@
+"""The InferencePool: one model behind the CRD, the local runner, the simulator and the reference page."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    WithJsonSchema,
+    model_validator,
+)
+
+from baton_core.documents import parse, read_documents
+from baton_core.errors import InputError
+from baton_core.pool.autoscaling import Autoscaling
+from baton_core.pool.kubernetes import (
+    EnvVar,
+    FreeForm,
+    Image,
+    ObjectName,
+    PodSettings,
+    Quantity,
+    Resources,
+    SecretKey,
+    Volume,
+)
+from baton_core.pool.names import GROUP, KIND, NAMED_RATIOS, ROLES, VERSION, Role
+from baton_core.pool.routing import Routing
+from baton_core.pool.rules import violations
+from baton_core.pool.scheduling import Objectives
+from baton_core.pool.status import PoolStatus
+from baton_core.schema import Duration, Schema
+
+_RATIO = rf"^([1-9][0-9]?:[1-9][0-9]?|{'|'.join(NAMED_RATIOS)})$"
+
+
+def _ratio(value: object) -> object:
+    if isinstance(value, int) and value > 60:
+        raise ValueError(f'a YAML 1.1 tool seems to have read {value // 60}:{value % 60} as {value}: quote it, "3:1"')
+    if not re.fullmatch(_RATIO, str(value)):
+        raise ValueError(f'must be prefill:decode, such as "3:1", or one of {", ".join(NAMED_RATIOS)}')
+    return value
+
+
+Ratio = Annotated[str, BeforeValidator(_ratio), WithJsonSchema({"type": "string", "pattern": _RATIO, "maxLength": 8})]
+Count = Annotated[StrictInt, Field(ge=0, le=10_000)]
+Degree = Annotated[StrictInt, Field(ge=1, le=1024)]
+Positive = Annotated[StrictInt, Field(ge=1)]
+Word = Annotated[str, Field(pattern=r"^[^-\s]\S*$", max_length=256)]  # vLLM must not mistake it for a flag
+# The API server refuses a CRD whose rules could run long, so what they read is bounded.
+Args = Annotated[tuple[Annotated[str, Field(max_length=4096)], ...], Field(max_length=64)]
+Env = Annotated[tuple[EnvVar, ...], Field(max_length=64)]
+
+
+class Adapter(Schema):
+    name: str = Field(pattern=r"^[^-=,\s][^=,\s]*$", max_length=128)
+    """What clients put in `model` to use this adapter."""
+    path: str = Field(pattern=r"^[^,]+$", max_length=1024)
+    """A Hugging Face repository, or a directory that the engines can read."""
+
+
+class Model(Schema):
+    name: str = Field(pattern=r"^[^-\s]", max_length=1024)
+    """A Hugging Face repository, or a directory that the engines can read."""
+    revision: Word | None = None
+    """The commit to load. Pin it, so that every engine has the same weights."""
+    served_name: Word | None = None
+    """What clients put in `model`. By default, `name`."""
+    token_secret: SecretKey | None = None
+    """The Hugging Face token for a gated or private model. `baton up` uses your own login or `HF_TOKEN`."""
+    weights: Volume | None = None
+    """A volume that already holds the model's files, so that nothing is downloaded."""
+    cache: Volume | None = None
+    """A volume that keeps downloads and compiled kernels from one pod to the next."""
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] | None = None
+    """The type of weights and activations."""
+    quantization: Word | None = None
+    """The quantization method, such as `fp8`. By default, the model's own."""
+    kv_cache_dtype: Word | None = None
+    """The type of the KV cache, such as `fp8`."""
+    max_length: Positive | None = None
+    """The most tokens in a prompt and its reply. By default, the model's own limit."""
+    load_format: Word | None = None
+    """How weights are read, such as `runai_streamer`, or `dummy` for random ones."""
+    trust_remote_code: StrictBool = False
+    """Run Python code from the model's repository."""
+    adapters: tuple[Adapter, ...] = Field((), max_length=64)
+    """LoRA adapters. Every engine loads them all."""
+
+    @property
+    def served_as(self) -> str:
+        return self.served_name or self.name
+
+
+class Rdma(Schema):
+    resource: Word | None = None
+    """The resource that the RDMA device plugin advertises, such as `rdma/ib`."""
+    count: Degree = 1
+    """How many of that resource each pod requests."""
+    networks: tuple[Word, ...] = ()
+    """Multus network attachments for each pod."""
+    devices: tuple[Word, ...] = ()
+    """The devices that UCX may use, such as `mlx5_0:1`. By default, all."""
+
+
+class EngineSpec(PodSettings):
+    image: Image | None = None
+    """An image with vLLM and NIXL, by tag or digest. By default, vLLM's own, at the version that Baton tests."""
+    args: Args = ()
+    """More `vllm serve` arguments for both roles. Template, tokenizer and parser flags belong here."""
+    env: Env = ()
+    """More environment variables for both roles."""
+    device: Literal["GPU", "CPU"] = "GPU"
+    """What the engines run on. CPU engines need a CPU build of vLLM."""
+    simulate: StrictBool = False
+    """Run simulated engines, which need no GPU and no download. `args: [--profile, NAME]` sets their speed."""
+    startup_timeout: Duration = 1800.0
+    """How long an engine may take to download and load the model."""
+    rdma: Rdma | None = None
+    """Move the KV cache over InfiniBand or RoCE. Pods also get the `IPC_LOCK` capability."""
+
+
+class RoleSpec(Schema):
+    replicas: Count | None = None
+    """Engines of this role. One, unless `spec.replicas` or `spec.ratio` sets the size."""
+    nodes: Degree = 1
+    """Pods that one engine spans. Its GPUs are split evenly among them."""
+    tensor_parallel: Degree = 1
+    """GPUs that share each layer."""
+    data_parallel: Degree = 1
+    """Ranks in one engine, each with its own KV cache. An engine has `tensorParallel` times this many GPUs."""
+    expert_parallel: StrictBool = False
+    """Spread a mixture-of-experts model's experts over all of an engine's GPUs."""
+    max_sequences: Positive | None = None
+    """The most requests in a batch."""
+    max_batched_tokens: Positive | None = None
+    """The most tokens in one step."""
+    gpu_memory_fraction: StrictFloat | None = Field(None, gt=0, le=1)
+    """The share of each GPU's memory that vLLM takes."""
+    cpu: Quantity | None = None
+    """CPU for each pod. NIXL keeps one core busy per GPU."""
+    memory: Quantity | None = None
+    """Memory for each pod."""
+    shared_memory: Quantity = "16Gi"
+    """The size of `/dev/shm`. What is used of it counts as the pod's memory."""
+    args: Args = ()
+    """More `vllm serve` arguments for this role, after those of `spec.engine`."""
+    env: Env = ()
+    """More environment variables for this role, over those of `spec.engine`."""
+    pod_template: FreeForm | None = None
+    """An overlay on this role's pod template, applied after that of `spec.engine`."""
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of one engine, over all of its pods."""
+        return self.tensor_parallel * self.data_parallel
+
+
+class Service(Schema):
+    type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
+    """How the Service is exposed."""
+    annotations: dict[str, str] = Field(default_factory=dict)
+    """Annotations on the Service, such as a cloud load balancer's."""
+
+
+class Router(PodSettings, Routing):
+    mode: Literal["Deployment", "Sidecar"] = "Deployment"
+    """Run routers in pods of their own, or one in each decode pod."""
+    replicas: Degree = 1
+    """Router pods, in Deployment mode."""
+    image: Image | None = None
+    """The Baton image, by tag or digest. By default, the operator's."""
+    resources: Resources | None = None
+    """The router container's resources."""
+    service: Service = Service()
+    """The Service that clients call."""
+    api_keys_secret: SecretKey | None = None
+    """The keys that clients may use, one per line. Without it, no key is needed."""
+    engine_key_secret: SecretKey | None = None
+    """A key that engines demand and the router presents."""
+    tls_secret: ObjectName | None = None
+    """The name of a `kubernetes.io/tls` Secret. With it, the Service speaks HTTPS."""
+    otlp_endpoint: str | None = Field(None, pattern=r"^https?://\S+$")
+    """The OTLP/HTTP collector that receives spans, such as `http://collector:4318`."""
+
+
+class Rollout(Schema):
+    max_unavailable: Degree = 1
+    """The most engines that a rollout takes out of service at a time."""
+
+
+class NetworkPolicy(Schema):
+    scrapers: tuple[FreeForm, ...] = ()
+    """Who else may reach the engines' HTTP ports, such as Prometheus. Each is a NetworkPolicy `from` entry."""
+
+
+class PoolSpec(Schema):
+    model: Model
+    """The model to serve."""
+    topology: Literal["Disaggregated", "Aggregated"] = "Disaggregated"
+    """An aggregated pool has decode engines only, and each serves requests whole. Embedding models need it."""
+    replicas: Count | None = None
+    """Engines in all, split by `ratio`, with at least one of each role. Zero stops them. `kubectl scale` sets it."""
+    ratio: Ratio | None = None
+    """Prefill to decode engines: `"3:1"`, `agentic` (3:1) or `chat` (1:2). Without `replicas`, it is the size too."""
+    engine: EngineSpec = EngineSpec()
+    """What the engines of both roles share."""
+    prefill: RoleSpec = RoleSpec()
+    """The engines that read prompts."""
+    decode: RoleSpec = RoleSpec()
+    """The engines that write replies."""
+    objectives: Objectives = Objectives()
+    """The latency that the router and the autoscaler aim for."""
+    router: Router = Router()
+    """The router. Changing how it routes restarts nothing."""
+    autoscaling: Autoscaling | None = None
+    """Size each role from demand. Without it, the pool keeps the size that you give."""
+    drain_timeout: Duration = 2100.0
+    """How long an engine that is going away may take to finish the requests that cannot move."""
+    rollout: Rollout = Rollout()
+    """How engines are replaced."""
+    network_policy: NetworkPolicy | None = None
+    """Keep engine ports private to the pool and the operator. `{}` turns it on."""
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.topology == "Disaggregated"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """The roles that this topology has."""
+        return ROLES if self.disaggregated else ("decode",)
+
+    def role(self, role: Role) -> RoleSpec:
+        return self.prefill if role == "prefill" else self.decode
+
+    def counts(self) -> dict[Role, int]:
+        """The engines of each role that the spec asks for, before any autoscaling."""
+        if self.replicas is None and self.ratio is None:
+            asked = {role: self.role(role).replicas if role in self.roles else 0 for role in ROLES}
+            return {role: 1 if count is None else count for role, count in asked.items()}
+        if self.replicas == 0 or not self.disaggregated:
+            return {"prefill": 0, "decode": self.replicas or 0}
+        ratio = self.ratio or "1:1"
+        prefill, decode = map(int, NAMED_RATIOS.get(ratio, ratio).split(":"))
+        parts = prefill + decode
+        total = max(self.replicas or parts, 2)
+        nearest = (2 * total * prefill + parts) // (2 * parts)
+        count = min(max(nearest, 1), total - 1)
+        return {"prefill": count, "decode": total - count}
+
+    @property
+    def gpus(self) -> int:
+        """The GPUs of all the engines that the spec asks for."""
+        return sum(count * self.role(role).gpus for role, count in self.counts().items())
+
+
+class Metadata(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    namespace: str | None = None
+    uid: str | None = None
+    generation: int | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+
+
+class InferencePool(Schema):
+    """A model served on prefill and decode vLLM engines, behind one OpenAI-compatible address."""
+
+    api_version: Literal["baton.dev/v1alpha1"] = "baton.dev/v1alpha1"
+    kind: Literal["InferencePool"] = "InferencePool"
+    metadata: Metadata
+    spec: PoolSpec
+    """What to run."""
+    status: PoolStatus | None = None
+    """What the operator last saw."""
+
+    @model_validator(mode="after")
+    def _keeps_the_rules(self) -> Self:
+        if broken := violations(self):
+            raise ValueError("\n".join(broken))
+        return self
+
+    def manifest(self) -> dict[str, Any]:
+        """The pool as a user would write it, with no defaults."""
+        written = self.model_dump(mode="json", exclude_defaults=True, exclude={"status"})
+        return {"apiVersion": self.api_version, "kind": self.kind, **written}
+
+
+def load_pool(path: Path | str) -> InferencePool:
+    """The one pool in a file, which may also hold other objects, such as its Secret."""
+    pools = load_pools(path)
+    if len(pools) > 1:
+        raise InputError(f"{path}: holds {len(pools)} pools, but this needs a file with one")
+    return pools[0]
+
+
+def load_pools(path: Path | str) -> list[InferencePool]:
+    documents = [document for document in _objects(read_documents(path)) if _means_a_pool(document)]
+    if not documents:
+        raise InputError(f"{path}: holds no {KIND}, which has `apiVersion: {GROUP}/{VERSION}` and `kind: {KIND}`")
+    return [parse(InferencePool, _without_nulls(document), path) for document in documents]
+
+
+def _objects(documents: list[Any]) -> Iterator[dict[str, Any]]:
+    """`kubectl get -o yaml` wraps its objects in a List."""
+    for document in documents:
+        match document:
+            case {"kind": "List", "items": [*items]}:
+                yield from _objects(items)
+            case dict():
+                yield document
+
+
+def _means_a_pool(document: dict[str, Any]) -> bool:
+    """Our group has one kind, so any other is misspelt, and must be refused instead of passed over."""
+    kind = document.get("kind")
+    return kind == KIND or (kind is not None and str(document.get("apiVersion")).startswith(f"{GROUP}/"))
+
+
+def _without_nulls(value: object) -> object:
+    """The API server takes a field with no value as absent."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or _is_slip(key)}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_slip(key: object) -> bool:
+    """YAML finds a key with no value in `{replicas:2}` and in `{maxLength: 32,768}`. Dropping it would hide that."""
+    return not isinstance(key, str) or bool(re.search(r"[:=\s]", key))

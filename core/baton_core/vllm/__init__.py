@@ -1,0 +1,1 @@
+"""What Baton knows of vLLM: its command line, flags, requests, KV handoff, metrics and logs. See docs/vllm.md."""

@@ -1,0 +1,167 @@
+"""The bodies that pass a request's KV cache from one vLLM engine to another (docs/vllm.md, sections 2, 3 and 5)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from baton_core.vllm.request import CHAT, COMPLETIONS, RESPONSES, Fields, Request
+
+LEASE_SECONDS = 30.0
+# Once a decode engine has the request, each of its heartbeats keeps the lease alive for this long.
+HEARTBEAT_SECONDS = LEASE_SECONDS * 2 / 3
+
+FAILED_ENDINGS = ("error", "abort")  # an engine that shuts down aborts its requests
+FAILED_STATUSES = ("failed", "cancelled")  # the same, on Responses
+
+_PREFILL_ONLY = {"do_remote_decode": True, "do_remote_prefill": False}
+_NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options", "return_token_ids")
+_NEEDED_TO_PULL = ("do_remote_prefill", "remote_engine_id", "remote_request_id", "remote_host", "remote_port")
+_UNSET = (b"null", b"false", b'""')
+_REJECTED_TOKENS = 10**9
+
+encode = msgspec.json.encode
+Handoff = dict[str, msgspec.Raw]
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    """Token counts, under the names of any of the four APIs."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+    @property
+    def prompt(self) -> int | None:
+        if self.input_tokens is None:
+            return self.prompt_tokens
+        return self.input_tokens + (self.cache_read_input_tokens or 0) + (self.cache_creation_input_tokens or 0)
+
+    @property
+    def output(self) -> int | None:
+        return self.completion_tokens if self.output_tokens is None else self.output_tokens
+
+    @property
+    def cached(self) -> int | None:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return details.cached_tokens if details else self.cache_read_input_tokens
+
+
+class _Ending(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class Reply(msgspec.Struct):
+    """What the router needs from a reply that was not streamed."""
+
+    kv_transfer_params: Handoff | None = None
+    usage: Usage | None = None
+    choices: list[_Ending] = []
+    error: Any = None
+    status: Any = None  # of Responses
+    type: Any = None  # of Messages, as is the next
+    stop_reason: Any = None
+
+    @property
+    def failed(self) -> bool:
+        """An engine can report a failure with status 200, and each API has its own way."""
+        if self.choices:
+            return any(choice.finish_reason in FAILED_ENDINGS for choice in self.choices)
+        return bool(self.error) or self.status in FAILED_STATUSES or (self.type == "message" and not self.stop_reason)
+
+    @property
+    def handoff(self) -> Handoff | None:
+        """Incomplete params would kill the decode engine (rule 5), so they count as none."""
+        params = self.kv_transfer_params
+        return (
+            params
+            if params and all(bytes(params.get(name, b"null")) not in _UNSET for name in _NEEDED_TO_PULL)
+            else None
+        )
+
+
+read_reply = msgspec.json.Decoder(Reply).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Continuation:
+    """The point from which another engine carries a reply on."""
+
+    prompt_ids: bytes  # a JSON list without spaces, since decoding a long prompt's would hold up every other stream
+    output_ids: Sequence[int]
+
+    @property
+    def ids(self) -> bytes:
+        """Both lists as one, in the same form."""
+        return self.prompt_ids[:-1] + b"".join([b",%d" % token for token in self.output_ids]) + b"]"
+
+    @property
+    def tokens(self) -> int:
+        return count_ids(self.prompt_ids) + len(self.output_ids)
+
+
+def count_ids(ids: bytes) -> int:
+    """The length of a JSON list of numbers that is not empty."""
+    return ids.count(b",") + 1
+
+
+def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, bytes]:
+    """The path and body that make an engine compute the prompt and lease its blocks."""
+    if resume:
+        fields = _model_fields(request) | {"prompt": msgspec.Raw(resume.ids)}
+        path = COMPLETIONS
+    else:
+        fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
+        path = request.path
+        # A thinking budget must be below the length limit. The budget has no part in the prompt.
+        if request.options.thinking and request.options.thinking.type == "enabled":
+            fields["thinking"] = {"type": "adaptive"}
+    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
+    return path, encode(fields | {limit: 1, "stream": False, "kv_transfer_params": _PREFILL_ONLY})
+
+
+def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> bytes:
+    """The body that makes an engine write the reply. Without a handoff it computes the prompt itself."""
+    fields = dict(request.fields)
+    params: Fields = dict(handoff or {})
+    if token_ids:
+        fields["return_token_ids"] = True
+    if resume:
+        _shorten(fields, request, len(resume.output_ids))
+        if request.path == CHAT:
+            params["prompt_token_ids"] = msgspec.Raw(resume.ids)
+        else:
+            fields["prompt"] = msgspec.Raw(resume.ids)
+    if params:
+        fields["kv_transfer_params"] = params
+    return encode(fields)
+
+
+def release_step(request: Request, handoff: Handoff) -> bytes:
+    """A completions body that any decode engine rejects, and so tells the prefill engine to free its blocks."""
+    fields = {"prompt": [0], "max_tokens": _REJECTED_TOKENS, "kv_transfer_params": handoff}
+    return encode(_model_fields(request) | fields)
+
+
+def _model_fields(request: Request) -> Fields:
+    return {name: request.fields[name] for name in ("model", "cache_salt") if name in request.fields}
+
+
+def _shorten(fields: Fields, request: Request, generated: int) -> None:
+    # A stop string may straddle the cut, where the new engine cannot see it, so the router takes over the search.
+    for name in ("max_tokens", "max_completion_tokens", "min_tokens", "truncate_prompt_tokens", "stop"):
+        fields.pop(name, None)
+    if request.max_tokens is not None:
+        fields["max_tokens"] = request.max_tokens - generated
+    if (minimum := request.options.min_tokens or 0) > generated:
+        fields["min_tokens"] = minimum - generated

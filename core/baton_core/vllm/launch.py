@@ -1,0 +1,160 @@
+"""What a pool's processes are started with, in pods and on one machine alike (docs/vllm.md, section 7)."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from baton_core.pool.kubernetes import EnvVar
+from baton_core.pool.names import ENGINE_PORTS, SIDE_CHANNEL_PORT, Role
+from baton_core.pool.routing import RouterSettings, Routing
+from baton_core.pool.spec import PoolSpec
+from baton_core.schema import Seconds
+from baton_core.vllm import flags
+
+VLLM_VERSION = "0.32.0"
+DEFAULT_IMAGES = {"GPU": f"vllm/vllm-openai:v{VLLM_VERSION}", "CPU": f"vllm/vllm-openai-cpu:v{VLLM_VERSION}"}
+WEIGHTS_MOUNT = "/models"
+CACHE_MOUNT = "/cache"
+KEEP_ALIVE_SECONDS = 120  # the router drops an idle connection sooner, so it never writes to one that is closing
+CPU_KV_CACHE_BYTES = 2 * 1024**3  # by itself, each CPU engine would claim most of the machine's memory
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where one engine runs."""
+
+    bind: str
+    address: str  # what other engines dial
+    port: int
+    side_channel_port: int  # of rank 0; each further data-parallel rank takes the next
+    weights: str | None = None  # the directory of `spec.model.weights`
+    cache: str | None = None  # the directory of `spec.model.cache`
+
+
+def pod_location(spec: PoolSpec, role: Role) -> Location:
+    """The container must define POD_IP ahead of the engine's variables, and mount the volumes at these paths."""
+    return Location(
+        bind="0.0.0.0",
+        address="$(POD_IP)",
+        port=ENGINE_PORTS[role],
+        side_channel_port=SIDE_CHANNEL_PORT,
+        weights=WEIGHTS_MOUNT if spec.model.weights else None,
+        cache=CACHE_MOUNT if spec.model.cache else None,
+    )
+
+
+def pod_command(spec: PoolSpec, role: Role, service: str) -> list[str]:
+    """The container's `command`, which `engine_args` follow. `service` is the pods' headless Service.
+
+    A StatefulSet's pods share one template, so in an engine of several pods each finds its place from POD_NAME.
+    """
+    program = ["baton", "simulated-engine"] if spec.engine.simulate else ["vllm", "serve"]
+    nodes = spec.role(role).nodes
+    if nodes == 1:
+        return program
+    script = f"""\
+ordinal=${{POD_NAME##*-}}
+rank=$((ordinal % {nodes}))
+set -- "$@" --nnodes {nodes} --node-rank "$rank"
+[ "$rank" != 0 ] || exec "$@" --master-addr "$VLLM_HOST_IP"
+exec "$@" --master-addr "${{POD_NAME%-*}}-$((ordinal - rank)).{service}" --headless
+"""
+    return ["sh", "-c", script, "sh", *program]
+
+
+def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
+    """What follows `vllm serve` or `baton simulated-engine`."""
+    model, own = spec.model, spec.role(role)
+    options: dict[str, object] = {
+        "--served-model-name": model.served_as,
+        "--host": location.bind,
+        "--port": location.port,
+        "--revision": None if location.weights else model.revision,
+        "--dtype": model.dtype,
+        "--quantization": model.quantization,
+        "--kv-cache-dtype": model.kv_cache_dtype,
+        "--max-model-len": model.max_length,
+        "--load-format": model.load_format,
+        "--trust-remote-code": model.trust_remote_code,
+        "--tensor-parallel-size": own.tensor_parallel > 1 and own.tensor_parallel,
+        "--data-parallel-size": own.data_parallel > 1 and own.data_parallel,
+        "--enable-expert-parallel": own.expert_parallel,
+        "--max-num-seqs": own.max_sequences,
+        "--max-num-batched-tokens": own.max_batched_tokens,
+        "--gpu-memory-utilization": own.gpu_memory_fraction,
+        "--kv-transfer-config": spec.disaggregated and _kv_transfer_config(spec, role),
+        "--enable-prompt-tokens-details": True,
+        "--shutdown-timeout": math.ceil(spec.drain_timeout),
+        **_cpu_options(spec, role),
+    }
+    args = [location.weights or model.name]
+    for flag, value in options.items():
+        if value:
+            args += [flag] if value is True else [flag, str(value)]
+    if model.adapters:
+        args += ["--lora-modules", *(f"{adapter.name}={adapter.path}" for adapter in model.adapters), "--enable-lora"]
+    return [*args, *spec.engine.args, *own.args]
+
+
+def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
+    """Baton's variables, then the user's, each name once. Secrets are references, so none is in a command line."""
+    values = {
+        "VLLM_HOST_IP": location.address,
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": location.address,
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(location.side_channel_port),
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": str(KEEP_ALIVE_SECONDS),
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    if location.cache:
+        values |= {"HF_HOME": location.cache, "VLLM_CACHE_ROOT": f"{location.cache}/vllm"}
+    if spec.engine.rdma and spec.engine.rdma.devices:
+        values["UCX_NET_DEVICES"] = ",".join(spec.engine.rdma.devices)
+    if spec.engine.device == "CPU":
+        values["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"  # or every engine on a machine binds the same cores
+        if not spec.engine.rdma:
+            values["UCX_TLS"] = "tcp,self"
+    secrets = {"HF_TOKEN": spec.model.token_secret, "VLLM_API_KEY": spec.router.engine_key_secret}
+    variables = [
+        *(EnvVar(name=name, value=value) for name, value in values.items()),
+        *(EnvVar(name=name, value_from={"secretKeyRef": key.model_dump()}) for name, key in secrets.items() if key),
+        *spec.engine.env,
+        *spec.role(role).env,
+    ]
+    return list({variable.name: variable for variable in variables}.values())
+
+
+def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
+    """The settings of a pool's router. `location` has those that depend on where it runs: ports, engines and files."""
+    settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"}) | spec.objectives.model_dump()
+    settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
+    if spec.autoscaling and spec.autoscaling.sleeps:
+        settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
+    if not spec.disaggregated:
+        settings["disaggregate"] = "never"
+    return RouterSettings.model_validate(settings | {to_camel(name): value for name, value in location.items()})
+
+
+def _kv_transfer_config(spec: PoolSpec, role: Role) -> str:
+    config = {
+        "kv_connector": "NixlConnector",
+        "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
+        "kv_load_failure_policy": "fail",  # `recompute` would hide a broken transfer from the router
+    }
+    if spec.engine.device == "CPU":
+        config["kv_buffer_device"] = "cpu"
+    return json.dumps(config, separators=(",", ":"))
+
+
+def _cpu_options(spec: PoolSpec, role: Role) -> dict[str, object]:
+    if spec.engine.device != "CPU" or spec.engine.simulate:
+        return {}
+    own = spec.role(role)
+    args = [*spec.engine.args, *own.args]
+    sized = own.gpu_memory_fraction or flags.given(args, "--kv-cache-memory-bytes --gpu-memory-utilization")
+    return {
+        "--enforce-eager": not flags.given(args, "--enforce-eager --no-enforce-eager"),  # else it needs a C++ compiler
+        "--kv-cache-memory-bytes": not sized and CPU_KV_CACHE_BYTES,
+    }

@@ -1,0 +1,1 @@
+"""The engine servers that a router knows: their discovery, health and metrics."""

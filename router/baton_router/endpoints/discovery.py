@@ -1,0 +1,191 @@
+"""Finds a pool's engines by listing and watching its pods.
+
+It speaks to the API server with httpx, because two requests are not worth the memory of a Kubernetes client.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import random
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import httpx
+
+from baton_core.errors import BatonError
+from baton_core.pool.names import (
+    ENGINE_CONTAINER,
+    ENGINE_PORTS,
+    POOL_LABEL,
+    REVISION_LABEL,
+    ROLE_LABEL,
+    ROLES,
+)
+from baton_core.pool.pods import is_drained, is_leader, nodes, ordinal
+from baton_router.endpoints.info import EndpointInfo
+
+log = logging.getLogger(__name__)
+
+Pod = dict[str, Any]
+
+_CONNECT_SECONDS = 3.0
+_LONGEST_PAUSE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class ApiServer:
+    url: str
+    account: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+    watch_seconds: int = 30  # the server ends each watch after this long, so a longer silence is a dead connection
+
+    @classmethod
+    def of_this_pod(cls) -> "ApiServer":
+        host = os.environ.get("KUBERNETES_SERVICE_HOST")
+        if not host or not (cls.account / "token").exists():
+            raise BatonError("the setting `pool` works only in a pod that has its service account's token mounted")
+        return cls(f"https://{_netloc(host, os.environ.get('KUBERNETES_SERVICE_PORT', 443))}")
+
+    def connect(self) -> httpx.AsyncClient:
+        """Reads the token and the authority afresh, since both rotate."""
+        return httpx.AsyncClient(
+            base_url=f"{self.url}/api/v1/namespaces/{(self.account / 'namespace').read_text().strip()}",
+            headers={"authorization": f"Bearer {(self.account / 'token').read_text().strip()}"},
+            verify=self.url.startswith("https:") and ssl.create_default_context(cafile=self.account / "ca.crt"),
+            timeout=httpx.Timeout(self.watch_seconds * 1.5, connect=_CONNECT_SECONDS),
+            trust_env=False,
+        )
+
+
+async def watch_pool(
+    pool: str,
+    on_change: Callable[[list[EndpointInfo]], None],
+    own_pod: str | None = None,
+    *,
+    api: ApiServer | None = None,
+) -> NoReturn:
+    """Pass the whole set of servers to `on_change`: once it is known, even if empty, and then whenever it changes.
+
+    While the API server is away nothing is passed, so the caller keeps the last set.
+    """
+    api = api or ApiServer.of_this_pod()
+    reported: list[EndpointInfo] | None = None
+    failures = 0
+    while True:
+        try:
+            async for members in _follow(api, pool, own_pod):
+                failures = 0
+                if (servers := _servers(members)) != reported:
+                    on_change(servers)
+                    reported = servers
+        except Exception as error:  # whatever went wrong, listing again is the cure
+            log.warning("cannot watch the pods of pool %s, and keeping the engines last seen: %r", pool, error)
+        failures += 1
+        # At random, so that every router does not list at the moment when the API server returns.
+        await asyncio.sleep(random.uniform(0.5, 1) * min(0.5 * failures, _LONGEST_PAUSE_SECONDS))
+
+
+@dataclass(frozen=True, slots=True)
+class _Member:
+    """The little that is kept of a pod."""
+
+    leader: str  # the name of its engine's first pod
+    leaving: bool
+    server: EndpointInfo | None
+
+
+async def _follow(api: ApiServer, pool: str, own_pod: str | None) -> AsyncIterator[dict[str, _Member]]:
+    """The pool's engine pods by name, after a list and after each event, until the watch breaks."""
+    query: dict[str, Any] = {"labelSelector": f"{POOL_LABEL}={pool},{ROLE_LABEL} in ({','.join(ROLES)})"}
+    async with api.connect() as client:
+        listing = (await _accepted(await client.get("/pods", params=query))).json()
+    members = {pod["metadata"]["name"]: _member(pod, own_pod) for pod in listing.pop("items")}
+    yield members
+
+    version = listing["metadata"]["resourceVersion"]
+    query |= {"watch": True, "allowWatchBookmarks": True, "timeoutSeconds": api.watch_seconds}
+    while True:
+        began = time.monotonic()
+        async for event in _events(api, query | {"resourceVersion": version}):
+            pod = event["object"]
+            if event["type"] == "ERROR":  # usually that `version` is too old
+                return
+            version = pod["metadata"]["resourceVersion"]
+            if event["type"] == "DELETED":
+                members.pop(pod["metadata"]["name"], None)
+            elif event["type"] != "BOOKMARK":
+                members[pod["metadata"]["name"]] = _member(pod, own_pod)
+            yield members
+        if time.monotonic() - began < api.watch_seconds * 0.9:  # dropped, rather than ended on time
+            return
+
+
+async def _events(api: ApiServer, query: dict[str, Any]) -> AsyncIterator[dict[str, Any]]:
+    async with api.connect() as client, client.stream("GET", "/pods", params=query) as response:
+        await _accepted(response)
+        # Not aiter_lines, which also splits at characters that an annotation may hold.
+        rest = b""
+        async for chunk in response.aiter_bytes():
+            *lines, rest = (rest + chunk).split(b"\n")
+            for line in lines:
+                yield json.loads(line)
+
+
+async def _accepted(response: httpx.Response) -> httpx.Response:
+    if not response.is_success:
+        reason = (await response.aread()).decode(errors="replace")[:500]
+        raise BatonError(f"the API server answered {response.status_code}: {reason}")
+    return response
+
+
+def _servers(members: dict[str, _Member]) -> list[EndpointInfo]:
+    # An engine cannot outlive any of its pods.
+    leaving = {member.leader for member in members.values() if member.leaving}
+    return [
+        replace(member.server, draining=True) if name in leaving else member.server
+        for name, member in sorted(members.items())
+        if member.server
+    ]
+
+
+def _member(pod: Pod, own_pod: str | None) -> _Member:
+    metadata = pod["metadata"]
+    leader = metadata["name"]
+    if not is_leader(pod):
+        leader = f"{leader.rpartition('-')[0]}-{ordinal(pod) - ordinal(pod) % nodes(pod)}"
+    return _Member(leader, is_drained(pod) or "deletionTimestamp" in metadata, _server(pod, own_pod))
+
+
+def _server(pod: Pod, own_pod: str | None) -> EndpointInfo | None:
+    metadata, status = pod["metadata"], pod.get("status", {})
+    # A finished pod still shows its address, which may be another pod's by now.
+    if not is_leader(pod) or not status.get("podIP") or status.get("phase") in ("Succeeded", "Failed"):
+        return None
+    role = metadata["labels"][ROLE_LABEL]
+    engine: dict[str, Any] = next((c for c in status.get("containerStatuses", []) if c["name"] == ENGINE_CONTAINER), {})
+    return EndpointInfo(
+        name=metadata["name"],
+        url=f"http://{_netloc(status['podIP'], ENGINE_PORTS[role])}",
+        role=role,
+        uid=f"{metadata['uid']}/{engine.get('restartCount', 0)}",
+        revision=metadata["labels"].get(REVISION_LABEL, ""),
+        # The engine's own readiness: the pod's also depends on a sidecar router, which waits for this very list.
+        ready=engine.get("ready", False) and not _node_is_lost(status),
+        local=metadata["name"] == own_pod,
+    )
+
+
+def _node_is_lost(status: dict[str, Any]) -> bool:
+    """With no kubelet left to report, the control plane clears Ready and leaves the containers' status as it was."""
+    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
+    ready = conditions.get("Ready", {})
+    cleared: bool = ready.get("status") == "False" and ready.get("reason") != "ReadinessGatesNotReady"
+    return cleared and conditions.get("ContainersReady", {}).get("status") == "True"
+
+
+def _netloc(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

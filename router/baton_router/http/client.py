@@ -1,0 +1,269 @@
+"""The HTTP/1.1 client that the router uses toward engines.
+
+General-purpose clients cost several times the rest of the router put together, mostly by waking a task for every
+token. This one hands each piece of a streamed body to a callback, straight from the socket's own callback, and wakes
+the waiting task only when the reply ends.
+"""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from baton_core.errors import BatonError
+from baton_router.http.writer import BatchedWriter
+
+CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
+IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
+
+
+class UpstreamError(BatonError):
+    """The connection failed. If `sent` is false, the engine never saw the request."""
+
+    def __init__(self, message: str, *, sent: bool) -> None:
+        super().__init__(message)
+        self.sent = sent
+
+
+class SilenceError(UpstreamError):
+    """No answer came in time. The engine may be frozen or cut off, or only busy."""
+
+
+class Exchange:
+    """One request and its reply. A 200 event stream goes to `on_stream`; any other body is kept in `body`."""
+
+    def __init__(self, connection: "_Connection", on_stream: Callable[[bytes], None] | None) -> None:
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self.streamed = False
+        self.done = False
+        self.on_stream = on_stream
+        self.pieces: list[bytes] = []
+        self.pauses = 0
+        self._connection = connection
+        self._error: BaseException | None = None
+        self._woken: asyncio.Future[None] | None = None
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.pieces)
+
+    async def wait(self) -> bool:
+        """Wait for the end of the reply or for `wake`. True at the end; raises if the reply was cut short."""
+        if not self.done:
+            self._woken = self._connection.loop.create_future()
+            await self._woken
+        if self._error:
+            raise self._error
+        return self.done
+
+    def wake(self) -> None:
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Give up on the reply, which makes the engine abort the request. `wait` raises the error, if there is one."""
+        if not self.done:
+            self.finish(error)
+            self._connection.drop()
+
+    def finish(self, error: BaseException | None = None) -> None:
+        self.done, self._error, self.on_stream = True, error, None
+        self.wake()
+
+    def pause(self) -> None:
+        """Stop reading until `resume` has been called as many times."""
+        self.pauses += 1
+        if self.pauses == 1 and not self.done:
+            self._connection.transport.pause_reading()
+
+    def resume(self) -> None:
+        self.pauses -= 1
+        if self.pauses == 0 and not self.done:
+            self._connection.transport.resume_reading()
+
+
+def _discard(piece: bytes) -> None:
+    pass
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+    outlet: BatchedWriter
+
+    __slots__ = ("_deliver", "_origin", "_parser", "exchange", "idle_since", "loop", "outlet", "transport")
+
+    def __init__(self, origin: "ConnectionPool") -> None:
+        self.loop = asyncio.get_running_loop()
+        self.exchange: Exchange | None = None
+        self.idle_since = 0.0
+        self._origin = origin
+        self._parser = httptools.HttpResponseParser(self)
+        self._deliver: Callable[[bytes], None] = _discard
+
+    def drop(self) -> None:
+        self.exchange, self._deliver = None, _discard
+        self.transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.outlet = BatchedWriter(self.transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        exchange = self.exchange
+        if exchange:
+            delimited = b"content-length" in exchange.headers or b"transfer-encoding" in exchange.headers
+            complete = exchange.status and not delimited and exc is None
+            exchange.finish(None if complete else UpstreamError("closed the connection", sent=True))
+        self.exchange, self._deliver = None, _discard
+        del self._parser  # it refers back to this object, and would keep both until the next garbage collection
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            self._fail(error.__context__ or error)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._fail(UpstreamError(f"sent something that is not HTTP ({error})", sent=True))
+
+    def _fail(self, error: BaseException) -> None:
+        if self.exchange:
+            self.exchange.finish(error)
+        self.drop()
+
+    def on_message_begin(self) -> None:
+        if not self.exchange:
+            self.drop()
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.exchange:
+            self.exchange.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if exchange := self.exchange:
+            exchange.status = self._parser.get_status_code()
+            events = exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream")
+            on_stream = exchange.on_stream if events and exchange.status == 200 else None
+            exchange.streamed = on_stream is not None
+            self._deliver = on_stream or exchange.pieces.append
+            if on_stream:
+                self._delay_acknowledgements()
+
+    def _delay_acknowledgements(self) -> None:
+        """Linux would acknowledge each token with a packet of its own, and this halves those.
+
+        vLLM's server turns Nagle's algorithm off, so it never waits for one. A server that does wait ends the delay.
+        """
+        if hasattr(socket, "TCP_QUICKACK"):
+            with contextlib.suppress(OSError):
+                self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
+
+    def on_body(self, body: bytes) -> None:
+        self._deliver(body)
+
+    def on_message_complete(self) -> None:
+        if exchange := self.exchange:
+            self.exchange, self._deliver = None, _discard
+            exchange.finish()
+            if self._parser.should_keep_alive() and not exchange.pauses and not self.transport.get_write_buffer_size():
+                self._origin.keep(self)
+            else:
+                self.drop()
+
+
+class ConnectionPool:
+    """The connections to one server."""
+
+    def __init__(self, url: str) -> None:
+        parts = urlsplit(url)
+        self._secure = parts.scheme == "https"
+        self._address = (parts.hostname, parts.port or (443 if self._secure else 80))
+        self._prefix = parts.path.rstrip("/").encode()
+        self._host = parts.netloc.encode()
+        self._idle: deque[_Connection] = deque()  # the longest idle on the left
+        self._closed = False
+
+    async def send(
+        self, path: str, body: bytes | None, headers: bytes = b"", on_stream: Callable[[bytes], None] | None = None
+    ) -> Exchange:
+        """POST a JSON body, or GET without one. `headers` is whole lines. The caller must close the exchange."""
+        connection = self._take() or await self._connect()
+        exchange = connection.exchange = Exchange(connection, on_stream)
+        target = (self._prefix, path.encode(), self._host, headers)
+        if body is None:
+            connection.outlet.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
+        else:
+            head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            connection.outlet.write(head % (*target, len(body)))
+            connection.outlet.write(body)
+        return exchange
+
+    async def fetch(self, path: str, body: bytes | None, headers: bytes = b"", *, seconds: float) -> Exchange:
+        """Send a request that is safe to repeat, and wait for the whole reply."""
+        try:
+            async with asyncio.timeout(seconds):
+                if self._idle:
+                    with contextlib.suppress(UpstreamError):  # the server may have just closed an idle connection
+                        return await self._fetch(path, body, headers)
+                    self.drop_idle()
+                return await self._fetch(path, body, headers)
+        except TimeoutError:
+            raise SilenceError(f"did not answer within {seconds:g} s", sent=True) from None
+
+    async def _fetch(self, path: str, body: bytes | None, headers: bytes) -> Exchange:
+        exchange = await self.send(path, body, headers)
+        try:
+            await exchange.wait()
+        finally:
+            exchange.close()
+        return exchange
+
+    def keep(self, connection: _Connection) -> None:
+        if self._closed:
+            connection.drop()
+        else:
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+
+    def drop_idle(self, seconds: float = 0.0) -> None:
+        """Close the connections that have been idle for this long."""
+        limit = time.monotonic() - seconds
+        while self._idle and self._idle[0].idle_since <= limit:
+            self._idle.popleft().drop()
+
+    def close(self) -> None:
+        """Replies that are under way go on to their end."""
+        self._closed = True
+        self.drop_idle()
+
+    def _take(self) -> _Connection | None:
+        self.drop_idle(IDLE_SECONDS)
+        while self._idle:
+            connection = self._idle.pop()
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def _connect(self) -> _Connection:
+        host, port = self._address
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                _, connection = await loop.create_connection(
+                    lambda: _Connection(self), str(host), port, ssl=self._secure or None
+                )
+        except ConnectionRefusedError:
+            raise UpstreamError("refused the connection", sent=False) from None
+        except TimeoutError:
+            raise SilenceError("did not accept a connection", sent=False) from None
+        except OSError as error:
+            raise UpstreamError(f"cannot be reached ({error})", sent=False) from None
+        if connection.transport.is_closing():
+            raise UpstreamError("closed the connection", sent=False)
+        return connection

@@ -1,0 +1,243 @@
+"""The HTTP/1.1 server that clients talk to.
+
+An ASGI server wakes a task for every token, and needs a second task and several timers for each request to notice a
+client that has left or stalled. Here one task serves a connection's requests in order and is cancelled when the client
+leaves, tokens are written with no task at all, and one round keeps the deadlines of all connections.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from email.utils import formatdate
+from http import HTTPStatus
+from typing import cast
+
+from baton_router.errors import Headers, HttpError
+from baton_router.http.parser import Held, Incoming, RequestParser, body_problem
+from baton_router.http.sink import BACKLOG_BYTES, Source
+from baton_router.http.writer import BatchedWriter
+
+log = logging.getLogger(__name__)
+
+REQUEST_SECONDS = 120.0  # for a request to arrive, from its first byte
+SLOW_CLIENT_SECONDS = 120.0
+KEEP_ALIVE_SECONDS = 620.0  # above the idle time of common load balancers, so that they close first
+ROUND_SECONDS = 1.0
+
+_PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
+_UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
+
+
+class Client:
+    """One request, and the `Sink` for its reply."""
+
+    __slots__ = ("_chunked", "_connection", "_outlet", "reply_headers", "request")
+
+    def __init__(self, request: Incoming, connection: "_Connection") -> None:
+        self.request = request
+        self.reply_headers: Headers = []  # added to whatever reply it gets
+        self._connection, self._outlet = connection, connection.outlet
+        self._chunked = request.http_1_1  # otherwise a stream ends with its connection
+
+    async def read(self) -> bytes:
+        """The body. Raises HttpError if it is too large, too slow or malformed."""
+        request = self.request
+        if not request.complete:
+            request.problem = request.problem or body_problem(int(request.headers.get(b"content-length", 0)))
+            if not request.problem and request.headers.get(b"expect", b"").lower() == b"100-continue":
+                self._outlet.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await self._connection.until(lambda: request.complete or request.problem)
+        if request.problem:
+            raise request.problem
+        return request.take_body()
+
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        head = self._head(status, headers, b"content-length: %d\r\n" % len(body))
+        self._outlet.write(head if self.request.method == "HEAD" else head + body)
+
+    def refuse(self, refusal: HttpError) -> None:
+        self.reply(refusal.status, refusal.headers, refusal.body)
+
+    def start(self, headers: Headers) -> None:
+        framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
+        self._outlet.write(self._head(200, headers, _UNBUFFERED + framing))
+
+    def write(self, events: bytes, source: Source | None = None) -> None:
+        if events:
+            self._outlet.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+        if self._outlet.behind_since and source:
+            self._outlet.hold_back(source)
+
+    def end(self) -> None:
+        if self._chunked:
+            self._outlet.write(b"0\r\n\r\n")
+
+    def _head(self, status: int, headers: Headers, framing: bytes) -> bytes:
+        request, listener = self.request, self._connection.listener
+        # A client that is told to close its connection cannot be caught reusing it as the router goes.
+        request.keep_alive &= request.complete and not listener.stopping
+        lines = b"".join([b"%b: %b\r\n" % header for header in headers + self.reply_headers]) + framing
+        lines += b"" if request.keep_alive else b"connection: close\r\n"
+        return b"HTTP/1.1 %d %b\r\ndate: %b\r\n%b\r\n" % (status, _PHRASES.get(status, b""), listener.date, lines)
+
+
+class _Connection(asyncio.Protocol):
+    outlet: BatchedWriter
+    _transport: asyncio.Transport
+    _task: asyncio.Task[None]
+
+    def __init__(self, listener: "Listener") -> None:
+        self.listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._intake = RequestParser(listener.held)
+        self._busy = False  # a request is with the handler
+        self._deadline = time.monotonic() + KEEP_ALIVE_SECONDS  # for whatever the client is to send next
+        self._expired = False
+        self._woken: asyncio.Future[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(BACKLOG_BYTES)
+        self.outlet = BatchedWriter(self._transport)
+        self._task = self._loop.create_task(self._serve())
+        self.listener.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.listener.connections.discard(self)
+        self._intake.close()
+        self._task.cancel()
+        del self._task  # its traceback would make a cycle, and keep a large request until the next garbage collection
+
+    def data_received(self, data: bytes) -> None:
+        self._intake.feed(data)
+        if len(self._intake.requests) > 1 and not self._intake.stopped:  # the client does not wait for replies
+            self._transport.pause_reading()
+        self._wake()
+
+    def pause_writing(self) -> None:
+        self.outlet.fall_behind()
+
+    def resume_writing(self) -> None:
+        self.outlet.catch_up()
+        self._wake()
+
+    async def until(self, condition: Callable[[], object]) -> bool:
+        """Wait for something that the client does. False if the deadline comes first."""
+        while not condition():
+            if self._expired:
+                return False
+            self._woken = self._loop.create_future()
+            await self._woken
+        return True
+
+    def watch(self, now: float) -> None:
+        """Called once a round."""
+        requests, outlet = self._intake.requests, self.outlet
+        if outlet.paused and outlet.behind_since and now > outlet.behind_since + SLOW_CLIENT_SECONDS:
+            self._transport.abort()
+        elif now > self._deadline:
+            if requests and not requests[0].complete:
+                self._intake.stop(
+                    HttpError(400, "slow_request", f"The request took over {REQUEST_SECONDS:g} s to come.")
+                )
+            self._expire()
+
+    def close_if_idle(self) -> None:
+        if not self._busy:
+            self._expire()
+
+    async def _serve(self) -> None:
+        try:
+            while await self._serve_next():
+                pass
+        except Exception:
+            log.exception("could not serve a connection")
+        self.outlet.flush()
+        self._transport.close()
+
+    async def _serve_next(self) -> bool:
+        """False if the connection is to be closed."""
+        requests = self._intake.requests
+        self._deadline, self._expired = time.monotonic() + KEEP_ALIVE_SECONDS, False
+        if not await self.until(lambda: requests and not self.outlet.behind_since):
+            return False
+        self._deadline, self._expired = time.monotonic() + REQUEST_SECONDS, False
+        if not await self.until(lambda: requests[0].method or requests[0].problem):
+            return False
+        await self._answer(request := requests[0])
+        if not request.complete:
+            await self._linger(request)
+            return False
+        requests.popleft()
+        if len(requests) == 1:
+            self._transport.resume_reading()
+        elif requests:
+            await asyncio.sleep(0)  # one read can hold thousands of requests, and other clients must have their turn
+        return request.keep_alive
+
+    async def _answer(self, request: Incoming) -> None:
+        self._busy = True
+        if request.problem and not request.method:
+            Client(request, self).refuse(request.problem)
+        else:
+            await self.listener.handle(Client(request, self))
+        self._busy = False
+        request.release()
+        self.outlet.hold_back(None)
+
+    async def _linger(self, request: Incoming) -> None:
+        """Closing on unread input resets the connection, and the client might never see its refusal."""
+        self.outlet.flush()
+        if self._transport.can_write_eof():
+            with contextlib.suppress(OSError):
+                self._transport.write_eof()
+        await self.until(lambda: request.complete)
+
+    def _expire(self) -> None:
+        self._expired = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+
+class Listener:
+    """`handle` is given each request once its head has come, and must answer it."""
+
+    def __init__(self, handle: Callable[[Client], Awaitable[None]]) -> None:
+        self.handle = handle
+        self.stopping = False  # each reply then closes its connection
+        self.date = b""
+        self.held = Held()
+        self.connections: set[_Connection] = set()
+
+    @contextlib.asynccontextmanager
+    async def serving(self, port: socket.socket, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
+        """Leaving the block closes the port, and waits for the replies that are under way."""
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # for the end of a reply, which no request is left to time
+            port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SLOW_CLIENT_SECONDS * 1000))
+        rounds = asyncio.create_task(self._watch())
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: _Connection(self), sock=port, ssl=tls, backlog=4096)
+        try:
+            yield
+        finally:
+            self.stopping = True
+            server.close()
+            while self.connections:
+                for connection in self.connections:
+                    connection.close_if_idle()
+                await asyncio.sleep(0.01)
+            rounds.cancel()
+
+    async def _watch(self) -> None:
+        while True:
+            self.date, now = formatdate(usegmt=True).encode(), time.monotonic()
+            for connection in self.connections:
+                connection.watch(now)
+            await asyncio.sleep(ROUND_SECONDS)

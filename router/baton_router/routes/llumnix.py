@@ -1,0 +1,224 @@
+"""Llumnix's `/generate` and `/generate_benchmark`.
+
+Each becomes a `/v1/completions` request, whose reply a sink turns into Llumnix's. So they are scheduled, failed over
+and migrated like any other request, and nothing else in the router knows of them. The request is streamed whenever
+tokens are relayed or timed. Otherwise it is not, since a whole reply can start again however it was sampled.
+"""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+
+from baton_core.errors import InputError
+from baton_core.pool.routing import RouterSettings
+from baton_router.errors import JSON, Headers
+from baton_router.http.sink import BACKLOG_BYTES, Sink, Source
+from baton_router.http.sse import Framer, data_of
+from baton_router.telemetry.record import RequestRecord
+
+Adapter = Callable[[bytes, dict[bytes, bytes], Sink, RequestRecord, RouterSettings], tuple[bytes, Sink]]
+
+_STREAMED = {"stream": True, "return_token_ids": True}
+_FRAMINGS = {"newline": (b"\n", b"application/x-ndjson"), "nul": (b"\0", b"application/octet-stream")}
+
+
+class _Request(msgspec.Struct):
+    prompt: str
+    stream: bool | None = None
+    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    best_of: int | None = None
+
+
+class _Choice(msgspec.Struct):
+    index: int = 0
+    text: str = ""
+    token_ids: list[int] | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] = []
+    error: Any = None
+
+
+def _generate(
+    body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: RequestRecord, settings: RouterSettings
+) -> tuple[bytes, Sink]:
+    request, fields = _translate(body)
+    transcript = _Transcript(request, trip, headers)
+    completion = msgspec.json.encode(fields | _STREAMED if request.stream or transcript.traced else fields)
+    if request.stream:
+        return completion, _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
+    return completion, _WholeReply(sink, transcript, transcript.generated)
+
+
+def _generate_benchmark(
+    body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: RequestRecord, settings: RouterSettings
+) -> tuple[bytes, Sink]:
+    request, fields = _translate(body)
+    transcript = _Transcript(request, trip, headers)
+    return msgspec.json.encode(fields | _STREAMED), _WholeReply(sink, transcript, transcript.benchmarked)
+
+
+ROUTES: dict[str, Adapter] = {"/generate": _generate, "/generate_benchmark": _generate_benchmark}
+
+
+def _translate(body: bytes) -> tuple[_Request, dict[str, Any]]:
+    try:
+        request = msgspec.json.decode(body, type=_Request)
+        fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the body is not a Llumnix request: {error}") from None
+    if request.best_of not in (None, 1, request.n):
+        raise InputError("best_of must be 1 or equal to n: vLLM no longer picks the best of several samples")
+    for name in ("best_of", "echo", "stream", "stream_options"):
+        fields.pop(name, None)
+    return request, fields | {"n": request.n or 1}
+
+
+class _Transcript:
+    """What the engines have written so far, and when, in each of the forms that Llumnix gives it.
+
+    Text is kept already escaped, since a stream repeats all of it, prompt included, for every token.
+    """
+
+    def __init__(self, request: _Request, trip: RequestRecord, headers: dict[bytes, bytes]) -> None:
+        self._prompt = _escaped(request.prompt)
+        self._samples = request.n or 1
+        self._trip = trip
+        self.traced = headers.get(b"x-llumnix-trace", b"").lower() in (b"true", b"1")
+        self._texts: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self._times = [trip.arrived_at]  # the arrival, then each token of the first sample
+        self._unix_offset = time.time() - time.monotonic()
+
+    def add(self, chunk: _Chunk) -> None:
+        for choice in chunk.choices:
+            self._texts[choice.index] += _escaped(choice.text)
+            if choice.index == 0:
+                self._times += [time.monotonic()] * len(choice.token_ids or ())
+
+    def streamed(self) -> dict[str, Any]:
+        trace = {"llumnix_trace_info": self._trace(len(self._times) - 1)} if self.traced else {}
+        return {"text": self._continuations(), **trace}
+
+    def generated(self) -> dict[str, Any]:
+        trace = {"llumnix_trace_info": [self._trace(token) for token in self._tokens]} if self.traced else {}
+        return {"text": self._continuations(), **trace}
+
+    def benchmarked(self) -> dict[str, Any]:
+        reply = {
+            "request_id": self._trip.id,
+            "generated_text": msgspec.Raw(b'"%b"' % bytes(self._texts[0])),
+            "num_output_tokens_cf": len(self._tokens),
+            "per_token_latency": [
+                [self._times[token] + self._unix_offset, self._gap_ms(token)] for token in self._tokens
+            ],
+        }
+        if self.traced:
+            reply["per_token_latency_breakdown_list"] = [self._trace(token)["latencys"] for token in self._tokens]
+        return reply
+
+    @property
+    def _tokens(self) -> range:
+        return range(1, len(self._times))
+
+    def _continuations(self) -> list[msgspec.Raw]:
+        return [msgspec.Raw(b'"%b%b"' % (self._prompt, bytes(self._texts[index]))) for index in range(self._samples)]
+
+    def _gap_ms(self, token: int) -> float:
+        return (self._times[token] - self._times[max(token - 1, 0)]) * 1000
+
+    def _trace(self, token: int) -> dict[str, Any]:
+        """The outer keys are Llumnix's, spelling included. Served whole, a request prefills until its first token."""
+        trip = self._trip
+        placed_at = trip.placed_at or trip.arrived_at
+        prefilled_at = trip.prefilled_at or trip.first_token_at or time.monotonic()
+        times = {
+            "arrival": trip.arrived_at,
+            "dispatch": placed_at,
+            "prefill": prefilled_at,
+            "token": self._times[token],
+        }
+        return {
+            "latencys": {
+                "queue_latency": (placed_at - trip.arrived_at) * 1000,
+                "prefill_latency": (prefilled_at - placed_at) * 1000,
+                "token_latency": self._gap_ms(token),
+            },
+            "token_timestamps": {f"{name}_timestamp": at + self._unix_offset for name, at in times.items()},
+        }
+
+
+class _StreamedReply:
+    def __init__(self, client: Sink, transcript: _Transcript, delimiter: bytes, content_type: bytes) -> None:
+        self._client = client
+        self._transcript = transcript
+        self._delimiter = delimiter
+        self._content_type = content_type
+
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        self._client.reply(status, headers, body)
+
+    def start(self, headers: Headers) -> None:
+        self._client.start([*_untyped(headers), (b"content-type", self._content_type)])
+
+    def write(self, events: bytes, source: Source | None = None) -> None:
+        chunks, objects = _chunks(events), bytearray()
+        for chunk in chunks:
+            self._transcript.add(chunk)
+            if chunk.error:
+                objects += msgspec.json.encode({"error": chunk.error}) + self._delimiter
+            # Each object holds all before it, so a burst of them on a long prompt can be skipped to bound memory.
+            elif len(objects) < BACKLOG_BYTES or chunk is chunks[-1]:
+                objects += msgspec.json.encode(self._transcript.streamed()) + self._delimiter
+        self._client.write(bytes(objects), source)
+
+    def end(self) -> None:
+        self._client.end()
+
+
+class _WholeReply:
+    """Sends nothing until the end, so that a failure part-way can still be an error status."""
+
+    def __init__(self, client: Sink, transcript: _Transcript, render: Callable[[], dict[str, Any]]) -> None:
+        self._client = client
+        self._transcript = transcript
+        self._render = render
+        self._headers: Headers = []
+        self._error: Any = None
+
+    def reply(self, status: int, headers: Headers, body: bytes) -> None:
+        if status == 200:
+            self._transcript.add(msgspec.json.decode(body, type=_Chunk))
+            body = msgspec.json.encode(self._render())
+        self._client.reply(status, headers, body)
+
+    def start(self, headers: Headers) -> None:
+        self._headers = [*_untyped(headers), JSON]
+
+    def write(self, events: bytes, source: Source | None = None) -> None:
+        for chunk in _chunks(events):
+            self._transcript.add(chunk)
+            self._error = self._error or chunk.error
+
+    def end(self) -> None:
+        status, body = (502, {"error": self._error}) if self._error else (200, self._render())
+        self._client.reply(status, self._headers, msgspec.json.encode(body))
+
+
+def _chunks(events: bytes) -> list[_Chunk]:
+    """Those that have text or an error."""
+    payloads = (data for data in map(data_of, Framer().feed(events)) if data.startswith(b"{"))
+    return [chunk for data in payloads if (chunk := msgspec.json.decode(data, type=_Chunk)).choices or chunk.error]
+
+
+def _escaped(text: str) -> bytes:
+    """ASCII, as Llumnix writes it, so that no client's idea of a line's end can be inside an object."""
+    return json.dumps(text)[1:-1].encode()
+
+
+def _untyped(headers: Headers) -> Headers:
+    return [(name, value) for name, value in headers if name.lower() != b"content-type"]

@@ -1,0 +1,64 @@
+"""The shape that a stream's chunks share, so that most of them need no parsing.
+
+From one token to the next, a chunk differs only in one string, its token ids, and perhaps some counters in its tail:
+
+    data: {"id":"a","choices":[{"index":0,"delta":{"content":" upon"},"finish_reason":null,"token_ids":[1980]}]}
+    |------------------------ opening ----------------------|       |------------- middle ------------|      |tail
+
+So a chunk that fits the mould of an earlier one has no more to say than that one had, and is rewritten as it was.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import msgspec
+
+_LONGEST_BYTES = 4096
+_IDS = b'"token_ids":'
+_DIGITS = b"0123456789"
+
+_decode_text = msgspec.json.Decoder(str).decode
+_decode_ids = msgspec.json.Decoder(tuple[int, ...] | None).decode
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(part: bytes) -> bytes:
+    """One copy for all streams stays in the processor's cache."""
+    return part
+
+
+@dataclass(slots=True)
+class ChunkTemplate:
+    strand: bytearray  # of the transcript, to which the string belongs
+    opening: bytes
+    middle: bytes
+    tail: bytes  # without its first brace and its digits
+    sent_opening: bytes
+    sent_middle: bytes  # which stands for the ids and that brace too
+
+    @classmethod
+    def of(cls, event: bytes, sent: bytes, name: str, text: str, strand: bytearray) -> "ChunkTemplate | None":
+        """`event` became `sent`, and its only news was `text` in the field `name`. None if it is not as drawn above."""
+        key = b'"%b":' % name.encode()
+        field = key + msgspec.json.encode(text)
+        if len(event) > _LONGEST_BYTES or not event.count(field) == sent.count(field) == 1:
+            return None
+        (before, after), (sent_before, sent_after) = event.split(field), sent.split(field)
+        between, has_ids, rest = after.partition(_IDS)
+        tail = rest.partition(b"}")[2]
+        if not (has_ids and sent_after.endswith(tail)):
+            return None
+        parts = (before + key, between + _IDS, tail.translate(None, _DIGITS))
+        return cls(strand, *map(_shared, (*parts, sent_before + key, sent_after.removesuffix(tail))))
+
+    def fit(self, event: bytes) -> tuple[bytes, str, tuple[int, ...] | None] | None:
+        """The event for the client, with its text and ids. None unless this is exactly one event of this shape."""
+        quoted, _, rest = event.removeprefix(self.opening).partition(self.middle)
+        listed, _, tail = rest.partition(b"}")
+        if tail.translate(None, _DIGITS) != self.tail:
+            return None
+        try:
+            text, ids = _decode_text(quoted), _decode_ids(listed)
+        except ValueError:
+            return None
+        return b"".join((self.sent_opening, quoted, self.sent_middle, tail)), text, ids

@@ -1,0 +1,1 @@
+"""The router's metrics, log and traces."""

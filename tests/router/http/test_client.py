@@ -1,0 +1,117 @@
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton_router.http.client import ConnectionPool, SilenceError, UpstreamError
+from baton_router.http.sse import Framer, data_of
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+texts = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=20)
+
+
+def pieces_of(data, cuts):
+    points = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+    return [data[start:end] for start, end in itertools.pairwise(points)]
+
+
+@seeded
+@given(
+    st.lists(st.lists(texts, min_size=1, max_size=3)),
+    st.sampled_from(["\n", "\r\n"]),
+    st.lists(st.integers(0)),
+    st.integers(0),
+)
+def test_any_split_of_a_stream_gives_its_whole_events_and_no_part_of_a_cut_one(lines, newline, cuts, end):
+    events = ["".join(f"data: {line}{newline}" for line in event).encode() + newline.encode() for event in lines]
+    stream = b"".join(events)
+    stream = stream[: len(stream) - end % (len(stream) + 1)]
+    framer = Framer()
+    framed = [event for piece in pieces_of(stream, cuts) for event in framer.feed(piece)]
+    assert framed == events[: len(framed)]
+    assert len(framed) == len(events) or len(b"".join(events[: len(framed) + 1])) > len(stream)
+
+
+def test_an_events_data_leaves_out_its_name_and_comments():
+    assert data_of(b": hello\r\nevent: delta\r\ndata:{\r\ndata: }\r\n\r\n") == b"{\n}"
+
+
+@contextlib.asynccontextmanager
+async def serving(answer):
+    tasks = []
+
+    async def connected(reader, writer):
+        tasks.append(asyncio.current_task())
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            await answer(reader, writer)
+
+    async with await asyncio.start_server(connected, "127.0.0.1", 0) as server:
+        origin = ConnectionPool(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+        yield origin, tasks
+        origin.close()
+        await asyncio.gather(*tasks)
+
+
+@seeded
+@given(
+    st.lists(st.binary(min_size=1, max_size=40), max_size=5),
+    st.booleans(),
+    st.lists(st.integers(0), max_size=8),
+    st.none() | st.integers(0),
+)
+def test_any_split_of_a_reply_gives_its_body_and_any_cut_gives_an_error(chunks, chunked, cuts, end):
+    body = b"".join(chunks)
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+    if chunked:
+        wire = (
+            head
+            + b"Transfer-Encoding: chunked\r\n\r\n"
+            + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in [*chunks, b""])
+        )
+    else:
+        wire = head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        for piece in pieces_of(wire if end is None else wire[: end % len(wire)], cuts):
+            writer.write(piece)
+            for _ in range(3):
+                await asyncio.sleep(0)
+
+    async def ask():
+        async with serving(answer) as (origin, _):
+            received = []
+            exchange = await origin.send("/", None, on_stream=received.append)
+            with contextlib.nullcontext() if end is None else pytest.raises(UpstreamError):
+                await exchange.wait()
+            return b"".join(received)
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        received = loop.run_until_complete(ask())
+    assert received == body if end is None else body.startswith(received)
+
+
+async def test_a_connection_is_reused_and_a_fetch_survives_its_being_closed():
+    async def answer_twice(reader, writer):
+        for _ in range(2):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok")
+        await reader.readuntil(b"\r\n\r\n")
+
+    async with serving(answer_twice) as (origin, connections):
+        assert [(await origin.fetch("/", None, seconds=30)).body for _ in range(4)] == [b"ok"] * 4
+        assert len(connections) == 2
+
+
+@pytest.mark.parametrize(("wire", "error"), [(b"SSH-2.0-OpenSSH\r\n", UpstreamError), (b"", SilenceError)])
+async def test_a_server_that_does_not_speak_http_gives_an_error(wire, error):
+    async def answer(reader, writer):
+        writer.write(wire)
+        await reader.read()
+
+    async with serving(answer) as (origin, _):
+        with pytest.raises(error):
+            await origin.fetch("/", None, seconds=0.2)
