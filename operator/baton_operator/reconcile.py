@@ -13,6 +13,7 @@ from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool import names, rules
 from baton_core.pool.names import Role
+from baton_core.pool.pods import is_paused
 from baton_core.pool.spec import InferencePool, Metadata
 from baton_core.pool.status import PoolStatus
 from baton_operator import manifests, multinode, rollout, status
@@ -65,7 +66,8 @@ class Reconciler:
     async def run(self, manifest: Object) -> None:
         self._pool, previous = manifest, _status_of(manifest)
         try:
-            current = await self._reconcile(parse(InferencePool, manifest, manifest["metadata"]["name"]), previous)
+            pool = parse(InferencePool, manifest, manifest["metadata"]["name"])
+            current = await self._reconcile(pool, previous, is_paused(manifest))
         except InputError as error:
             current = await self._leave_as_it_is(manifest, str(error), previous)
         await self._report(manifest, previous, current)
@@ -76,8 +78,7 @@ class Reconciler:
             async with asyncio.timeout(self._pause_seconds):
                 await (self._scaler.until_due(time.time()) if self._scaler else asyncio.Future())
 
-    async def _reconcile(self, pool: InferencePool, previous: PoolStatus) -> PoolStatus:
-        paused = pool.metadata.annotations.get(names.PAUSE_ANNOTATION, "").lower() == "true"
+    async def _reconcile(self, pool: InferencePool, previous: PoolStatus, paused: bool) -> PoolStatus:
         image = self._engine_image(pool, previous)
 
         seen = self._last = await observe(self._cluster, pool, self._last)

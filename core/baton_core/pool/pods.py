@@ -1,4 +1,4 @@
-"""Where a pod stands in its engine.
+"""Where a pod stands in its engine, and the annotations that take a pod or a pool out of Baton's hands.
 
 A role's pods come from one StatefulSet, and so from one template. With N pods to an engine, ordinals 0 to N-1 are the
 first engine, the next N are the second, and the first pod of each is its leader: the only one that serves HTTP.
@@ -7,7 +7,7 @@ first engine, the next N are the second, and the first pod of each is its leader
 from collections.abc import Mapping
 from typing import Any
 
-from baton_core.pool.names import DRAIN_ANNOTATION, GROUP
+from baton_core.pool.names import DRAIN_ANNOTATION, GROUP, PAUSE_ANNOTATION
 
 NODES_LABEL = f"{GROUP}/nodes"  # the pods in each engine of this pod's role
 
@@ -28,7 +28,17 @@ def is_leader(pod: Mapping[str, Any]) -> bool:
 
 def is_drained(pod: Mapping[str, Any]) -> bool:
     """Routers and the operator must agree on this, or a rollout could count on an engine that gets no request."""
-    return str(pod["metadata"].get("annotations", {}).get(DRAIN_ANNOTATION)).lower() == "true"
+    return _is_annotated(pod, DRAIN_ANNOTATION)
+
+
+def is_paused(pool: Mapping[str, Any]) -> bool:
+    """Whether the operator is told to leave the pool's pods and other children as they are."""
+    return _is_annotated(pool, PAUSE_ANNOTATION)
+
+
+def _is_annotated(resource: Mapping[str, Any], annotation: str) -> bool:
+    annotations = resource["metadata"].get("annotations", {})
+    return str(annotations.get(annotation)).lower() == "true"
 
 
 def _number(text: str, *, otherwise: int) -> int:
