@@ -18,11 +18,9 @@ class Router:
         if not spec.disaggregated:
             settings = settings.model_copy(update={"disaggregate": "never"})
         self.clock, self.run = clock, run
-        self.scheduler = Scheduler(settings, spec.objectives, clock, rng)
+        wake_seconds = spec.autoscaling.wake_timeout if spec.autoscaling and spec.autoscaling.sleeps else None
+        self.scheduler = Scheduler(settings, spec.objectives, clock, rng, wake_seconds=wake_seconds)
         self.ranks: dict[Engine, Rank] = {}
-        self.patience_seconds = settings.queue_timeout
-        if spec.autoscaling and spec.autoscaling.sleeps:
-            self.patience_seconds = max(settings.queue_timeout, spec.autoscaling.wake_timeout)
         self._engines: dict[Rank, Engine] = {}
         self._sidecar_of = sidecar_of
         self._alarm = Alarm(clock, self._tick)
@@ -38,6 +36,7 @@ class Router:
                 self.scheduler.observe(engine, rank.sample())
                 self.scheduler.set_usable(engine, True)
             elif rank in self._engines and server.removed_at is None:
+                self._engines[rank].draining = True
                 self.scheduler.set_usable(self._engines[rank], False)
             elif rank in self._engines:
                 self.scheduler.remove(self._engines[rank])
@@ -61,9 +60,13 @@ class Router:
             for job in engine.jobs:
                 if job.movable:
                     job.generated = rank.model.generated(job.owner.sequence)
-                    if job.generated and not engine.usable:
+                    if self.scheduler.must_leave(job):
                         leaving.append(job)
             self.scheduler.observe(engine, sample)
         for job in leaving + self.scheduler.rebalance():
             job.owner.move()
         self._tick()
+        for job, reason in self.scheduler.overdue():
+            if not job.placement:  # ending one may have made room for the next
+                job.owner.give_up(reason)
+        self.set_alarm()

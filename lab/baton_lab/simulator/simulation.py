@@ -11,7 +11,7 @@ from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
 from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
-from baton_lab.simulator.journey import Journey, deliver
+from baton_lab.simulator.handler import RequestHandler, deliver
 from baton_lab.simulator.router import Router
 from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.servers import Server, Servers
@@ -151,8 +151,8 @@ class _Simulation:
             with_reply = longer if longer[: len(blocks)] == blocks else blocks
         draw, error = self._luck[index]
         router = self._routers[int(draw * len(self._routers))]
-        journey = Journey(router, record, request.output_tokens, with_reply, partial(self._end, index))
-        journey.begin(Job(round(request.input_tokens * error), blocks))
+        handler = RequestHandler(router, record, request.output_tokens, with_reply, partial(self._end, index))
+        handler.begin(Job(round(request.input_tokens * error), blocks))
 
     def _end(self, index: int) -> None:
         self._ended += 1

@@ -64,7 +64,7 @@ async def release(dispatcher: Dispatcher, request: Request, headers: bytes, leas
             continue
         if answer.status in (400, 404):
             return
-    dispatcher.scheduler.strand(lease.source, lease.tokens)
+    dispatcher.scheduler.abandon_lease(lease.source, lease.tokens)
 
 
 async def detokenize(fleet: Endpoints, rank: Rank, request: Request, headers: bytes, ids: Sequence[int]) -> str | None:

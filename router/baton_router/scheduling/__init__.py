@@ -3,8 +3,9 @@
 Nothing here does I/O or reads a clock of its own, so the router and the simulator run the very same code.
 """
 
+from baton_router.scheduling.deadlines import Overdue
 from baton_router.scheduling.ledger import Engine, Job, Placement
 from baton_router.scheduling.queue import QueueFull
 from baton_router.scheduling.scheduler import Scheduler
 
-__all__ = ["Engine", "Job", "Placement", "QueueFull", "Scheduler"]
+__all__ = ["Engine", "Job", "Overdue", "Placement", "QueueFull", "Scheduler"]

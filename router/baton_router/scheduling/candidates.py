@@ -19,6 +19,7 @@ class Candidates:
         self.local: list[Engine] = []
         self.foreign_share = 0.0  # of the requests on the engines, those that came through other routers
         self._prefill_by_revision: dict[str, list[Engine]] = {}
+        self._revisions: set[str] = set()
         self._failing_until: dict[tuple[Engine, Engine], float] = {}
 
     def regroup(self) -> None:
@@ -28,6 +29,15 @@ class Candidates:
         self._prefill_by_revision = {}
         for engine in self.usable["prefill"]:
             self._prefill_by_revision.setdefault(engine.revision, []).append(engine)
+        self._revisions = {engine.revision for engine in self.engines if engine.usable}
+
+    def can_serve(self, revision: str | None = None) -> bool:
+        """Whether any engine takes new work, or any of one revision."""
+        return bool(self._revisions) if revision is None else revision in self._revisions
+
+    def can_resume_on(self, revision: str) -> bool:
+        """Whether a reply should stay with its revision: it has an engine, or no other has."""
+        return self.can_serve(revision) or not self.can_serve()
 
     @property
     def is_shared(self) -> bool:

@@ -66,6 +66,20 @@ class Job:
     deadlines_missed: int = field(default=0, init=False)
     awaits: Wish | None = field(default=None, init=False)
     needs_room: bool = field(default=False, init=False)  # it is queued because no decode engine has KV room
+    has_engine: bool = field(default=False, init=False)  # while it is queued: whether any engine could serve it
+    timed_since: float = field(default=0, init=False)  # when that last changed
+
+    def successor(self, prompt_tokens: int, max_tokens: int | None, arrived_at: float) -> "Job":
+        """The job of the request's next attempt, after a failure or for a migration."""
+        return Job(
+            prompt_tokens,
+            blocks=self.blocks,
+            max_tokens=max_tokens,
+            priority=self.priority,
+            streamed=self.streamed,
+            arrived_at=arrived_at,
+            owner=self.owner,
+        )
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -78,6 +92,7 @@ class Engine:
     local: bool = False  # in the same pod as this router
 
     usable: bool = field(default=False, init=False)
+    draining: bool = field(default=False, init=False)  # its replies should move to other engines
     sample: Sample | None = field(default=None, init=False)  # None once it is stale
     sampled_at: float = field(default=0, init=False)
     capacity_tokens: float | None = field(default=None, init=False)

@@ -9,6 +9,7 @@ from baton_core.pool.scheduling import Objectives, PolicyName, Scheduling
 from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_core.vllm.metrics import Sample
 from baton_router.scheduling.candidates import Candidates
+from baton_router.scheduling.deadlines import Deadlines, Overdue
 from baton_router.scheduling.demand import DemandMeter
 from baton_router.scheduling.ledger import Engine, Job, Placement, is_silent
 from baton_router.scheduling.policies import baselines
@@ -36,7 +37,13 @@ _STARVING_TTFTS = 5
 
 class Scheduler:
     def __init__(
-        self, settings: Scheduling, objectives: Objectives, clock: Callable[[], float], rng: random.Random
+        self,
+        settings: Scheduling,
+        objectives: Objectives,
+        clock: Callable[[], float],
+        rng: random.Random,
+        *,
+        wake_seconds: float | None = None,
     ) -> None:
         self.speeds = Speeds()
         self._clock, self._rng = clock, rng
@@ -47,9 +54,11 @@ class Scheduler:
         self._meter = DemandMeter(clock())
         self._placements = 0
         self._sweep_at = 0.0
-        self.configure(settings, objectives)
+        self.configure(settings, objectives, wake_seconds=wake_seconds)
 
-    def configure(self, settings: Scheduling, objectives: Objectives) -> None:
+    def configure(self, settings: Scheduling, objectives: Objectives, *, wake_seconds: float | None = None) -> None:
+        """`wake_seconds` is how long a request waits for a pool that scales from zero."""
+        self._deadlines = Deadlines(self._roster, settings.queue_timeout, wake_seconds)
         self._settings, self._objectives = settings, objectives
         policy = _POLICIES[settings.policy]
         self._policy = policy(settings, objectives, self._roster, self._prefixes, self.speeds, self._rng)
@@ -67,6 +76,14 @@ class Scheduler:
     def next_tick(self) -> float | None:
         """When a waiting job may be placed although nothing else has happened."""
         return self._policy.wake_at if self._queue else None
+
+    @property
+    def accepts_requests(self) -> bool:
+        """False if a new request would wait in vain: there is no engine, and it would wake none."""
+        return self._roster.can_serve() or bool(self._deadlines.wake_seconds)
+
+    def can_resume_on(self, revision: str) -> bool:
+        return self._roster.can_resume_on(revision)
 
     def add(self, engine: Engine) -> None:
         self._roster.engines.append(engine)
@@ -96,7 +113,7 @@ class Scheduler:
         """Sends no transfer from one engine to the other for a while."""
         self._roster.avoid_pair(prefill, decode, self._clock() + seconds)
 
-    def strand(self, engine: Engine, tokens: int) -> None:
+    def abandon_lease(self, engine: Engine, tokens: int) -> None:
         """Counts a handoff that nobody will claim as load until its lease ends."""
         engine.strand(tokens, self._clock() + LEASE_SECONDS)
 
@@ -108,6 +125,7 @@ class Scheduler:
         # A retry belongs to a request that has already been let in.
         if job.arrived_at is None and len(self._queue) >= self._settings.max_queue:
             raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
+        self._deadlines.start(job, now)
         self._queue.put(job, self._policy.rank(job, now))
         self._dispatch(now)
 
@@ -176,6 +194,17 @@ class Scheduler:
         job.placement, job.placed_at = Placement(source, target), now
         self._hold(job, target)
         return job.placement
+
+    def overdue(self) -> list[tuple[Job, Overdue]]:
+        """The queued jobs that must stop waiting, which the caller is to finish. Ask several times a second."""
+        return self._deadlines.overdue(self._queue, self._clock())
+
+    def must_leave(self, job: Job) -> bool:
+        """Whether a job should move now because its engine is draining."""
+        return bool(job.generated and job.placement and job.placement.decode.draining) and self.can_move(job)
+
+    def can_move(self, job: Job) -> bool:
+        return job.movable and job.placement is not None and bool(self._roster.receivers(job.placement.decode))
 
     def rebalance(self) -> list[Job]:
         """Movable jobs that should move now. Each is returned once."""

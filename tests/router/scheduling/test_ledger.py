@@ -51,7 +51,7 @@ def act(rig, jobs, action, n):
         "started": lambda: scheduler.started(job),
         "finish": lambda: scheduler.finish(job, True, n, n),
         "fail": lambda: scheduler.finish(job, False),
-        "strand": lambda: scheduler.strand(engine, n),
+        "strand": lambda: scheduler.abandon_lease(engine, n),
         "scrape": lambda: rig.scrape(engine, n % 5, n % 3, n / 1000),
         "wait": lambda: rig.wait(n / 300),
         "toggle": lambda: scheduler.set_usable(engine, not engine.usable),
@@ -165,7 +165,7 @@ def test_another_routers_load_counts_until_its_sample_is_stale(policy):
 
 def test_an_unclaimed_handoff_is_load_until_its_lease_ends():
     rig = Rig(policy="load", capacity=100_000)
-    rig.scheduler.strand(rig.prefill[0], 50_000)
+    rig.scheduler.abandon_lease(rig.prefill[0], 50_000)
     rig.wait(29)
     assert {rig.serve().prefill for _ in range(20)} == {rig.prefill[1]}
 

@@ -7,10 +7,10 @@ from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.results import Record
 from baton_lab.simulator.router import Router
 from baton_lab.simulator.servers import Rank
-from baton_router.scheduling import Job, Placement, QueueFull
+from baton_router.scheduling import Job, Overdue, Placement, QueueFull
 
 
-class Journey:
+class RequestHandler:
     job: Job
     sequence: Sequence  # on the engine that generates the reply
 
@@ -29,13 +29,13 @@ class Journey:
     def begin(self, job: Job) -> None:
         router, self.job = self._router, job
         job.owner, job.on_placed = self, self._placed
+        if not router.scheduler.accepts_requests:
+            self.give_up(Overdue.NO_ENGINE)
+            return
         try:
             router.scheduler.submit(job)
         except QueueFull:
             self._end("the router's queue was full (maxQueue)")
-        else:
-            if not job.placement:
-                router.clock.at(router.clock.now + router.patience_seconds, self._time_out)
         router.set_alarm()
 
     def handle(self, event: Event, sequence: Sequence) -> None:
@@ -54,16 +54,21 @@ class Journey:
             self._end(None)
         self._router.set_alarm()
 
+    def give_up(self, reason: Overdue) -> None:
+        self._end(reason.value)
+
     def move(self) -> None:
         """Migrates the request with its KV cache, if another engine has room (docs/vllm.md, section 5)."""
         assert self.job.placement
         router, source = self._router, self.job.placement.decode
         rank = router.ranks[source]
         generated = rank.model.generated(self.sequence)
-        job = Job(self.sequence.prompt_tokens + generated, self.job.blocks, arrived_at=self._record.arrived_at)
+        job = self.job.successor(self.sequence.prompt_tokens + generated, None, self._record.arrived_at)
         if generated >= self.sequence.output_tokens or not router.scheduler.receive(job, source):
             return
-        job.owner, self._moving, self.job.movable, self._paused_at = self, job, False, router.clock.now
+        self._moving = job
+        self.job.movable = False
+        self._paused_at = router.clock.now
         step = rank.export(self.sequence)
         step.owner, self._leases[step] = self, rank
 
@@ -115,11 +120,6 @@ class Journey:
         if step in self._leases:
             self._leases.pop(step).remove(step)
 
-    def _time_out(self) -> None:
-        if not self.job.placement:
-            self._end("it waited too long in the router (queueTimeout)")
-            self._router.set_alarm()
-
     def _end(self, error: str | None) -> None:
         record, scheduler = self._record, self._router.scheduler
         record.error, record.finished_at = error, self._router.clock.now
@@ -133,4 +133,4 @@ class Journey:
 
 
 def deliver(event: Event, sequence: Sequence) -> None:
-    cast(Journey, sequence.owner).handle(event, sequence)
+    cast(RequestHandler, sequence.owner).handle(event, sequence)

@@ -1,0 +1,50 @@
+"""How long a job may wait in the queue."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+from baton_router.scheduling.candidates import Candidates
+from baton_router.scheduling.ledger import Job
+
+NO_ENGINE_SECONDS = 5.0  # that a request already under way waits for an engine to come back
+
+
+class Overdue(Enum):
+    """Why a job must stop waiting."""
+
+    QUEUE_TIMEOUT = "no engine had room within queueTimeout"
+    NO_ENGINE = "no engine became ready in time"
+    REVISION_GONE = "it needs one revision, and only others have engines"
+
+
+@dataclass(slots=True)
+class Deadlines:
+    """The wait for room and the wait for any engine are timed apart. Each starts again when the other ends."""
+
+    candidates: Candidates
+    queue_seconds: float
+    wake_seconds: float | None  # for a pool that scales from zero
+
+    def start(self, job: Job, now: float) -> None:
+        job.timed_since = now
+        job.has_engine = self.candidates.can_serve(job.revision)
+
+    def overdue(self, jobs: Iterable[Job], now: float) -> list[tuple[Job, Overdue]]:
+        found = []
+        for job in jobs:
+            if job.has_engine != self.candidates.can_serve(job.revision):
+                self.start(job, now)
+            reason = self._why_overdue(job, now - job.timed_since)
+            if reason:
+                found.append((job, reason))
+        return found
+
+    def _why_overdue(self, job: Job, waited_seconds: float) -> Overdue | None:
+        if job.has_engine:
+            return Overdue.QUEUE_TIMEOUT if waited_seconds > self.queue_seconds else None
+        if job.revision is not None and not self.candidates.can_resume_on(job.revision):
+            return Overdue.REVISION_GONE
+        if waited_seconds > (self.wake_seconds or NO_ENGINE_SECONDS):
+            return Overdue.NO_ENGINE
+        return None
