@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from baton_core.documents import read_document
-from baton_operator.engine_hooks import QUIET_SECONDS
+from baton_operator.manifests.engine_hooks import QUIET_SECONDS
 from e2e.cluster.kube import ROOT, wait_for
 from e2e.cluster.pools import Pool
 from e2e.cluster.test_doctor import check_health_and_blocked_side_channel

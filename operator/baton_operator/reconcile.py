@@ -16,18 +16,20 @@ from baton_core.pool.names import Role
 from baton_core.pool.pods import is_paused
 from baton_core.pool.spec import InferencePool, Metadata
 from baton_core.pool.status import PoolStatus
-from baton_operator import manifests, multinode, rollout, status
+from baton_operator import manifests
+from baton_operator.apply.children import Children
 from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.autoscaling.step import PoolScaler
-from baton_operator.children import Children
 from baton_operator.cluster import ApiError, Cluster
-from baton_operator.fleet import Engine, Fleet, survey
+from baton_operator.decide import multinode, rollout
+from baton_operator.decide.engine_sets import Engine, Fleet, survey
+from baton_operator.events import Event
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity
-from baton_operator.observation import Observation, observe
-from baton_operator.problems import Problem
-from baton_operator.reports import Event
+from baton_operator.observe.observation import Observation, observe
+from baton_operator.observe.problems import Problem
+from baton_operator.report import status
 
 log = logging.getLogger(__name__)
 

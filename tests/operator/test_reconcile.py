@@ -7,7 +7,7 @@ from baton_operator import loops
 from baton_operator.app import watch_settings
 from baton_operator.cluster import ApiError
 from baton_operator.installation import Installation
-from baton_operator.pod import Pod
+from baton_operator.observe.pod import Pod
 from tests.operator.memory_cluster import MemoryCluster, condition, fail, find_no_node, run_well, stamp
 
 

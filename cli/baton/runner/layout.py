@@ -11,6 +11,7 @@ from baton.runner.machine import LOOPBACK, Ports, find_gpus, find_vllm
 from baton.runner.process import Process
 from baton_core.pool.kubernetes import Volume
 from baton_core.pool.names import ROLES, ROUTER, Role
+from baton_core.pool.router_config import router_settings
 from baton_core.pool.spec import PoolSpec
 from baton_core.vllm import launch
 
@@ -44,7 +45,7 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
 
 def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log_dir: Path) -> Process:
     urls = {role: [engine.url for engine in fleet if engine.role == role] for role in ROLES}
-    settings = launch.router_settings(spec, prefill=urls["prefill"], decode=urls["decode"], wake_timeout=None)
+    settings = router_settings(spec, prefill=urls["prefill"], decode=urls["decode"], wake_timeout=None)
     config = log_dir / "router.json"
     config.write_text(settings.model_dump_json(indent=2, exclude_defaults=True))
     command = [*_BATON, "router", "--config", str(config), "--port", str(port), "--admin-port", str(admin_port)]

@@ -1,17 +1,12 @@
-"""What a pool's processes are started with, in pods and on one machine alike (docs/vllm.md, section 7)."""
+"""The command line and environment of a pool's engines, in pods and on one machine alike (docs/vllm.md, section 7)."""
 
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
-
-from pydantic.alias_generators import to_camel
 
 from baton_core.pool.kubernetes import EnvVar
 from baton_core.pool.names import ENGINE_PORTS, SIDE_CHANNEL_PORT, Role
-from baton_core.pool.routing import RouterSettings, Routing
 from baton_core.pool.spec import PoolSpec
-from baton_core.schema import Seconds
 from baton_core.vllm import flags
 
 VLLM_VERSION = "0.32.0"
@@ -124,17 +119,6 @@ def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
         *spec.role(role).env,
     ]
     return list({variable.name: variable for variable in variables}.values())
-
-
-def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
-    """The settings of a pool's router. `location` has those that depend on where it runs: ports, engines and files."""
-    settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"}) | spec.objectives.model_dump()
-    settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
-    if spec.autoscaling and spec.autoscaling.sleeps:
-        settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
-    if not spec.disaggregated:
-        settings["disaggregate"] = "never"
-    return RouterSettings.model_validate(settings | {to_camel(name): value for name, value in location.items()})
 
 
 def _kv_transfer_config(spec: PoolSpec, role: Role) -> str:

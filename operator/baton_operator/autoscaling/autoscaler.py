@@ -21,7 +21,7 @@ from baton_operator.autoscaling.sizing import DemandPolicy
 from baton_operator.autoscaling.snapshot import Snapshot
 from baton_operator.autoscaling.startup import StartupTimer
 from baton_operator.autoscaling.window import holds_after
-from baton_operator.reports import Event, Verdict
+from baton_operator.events import Event, Verdict
 
 KEPT_DECISIONS = 10
 _ASSUMED_STARTUP_SECONDS = 120

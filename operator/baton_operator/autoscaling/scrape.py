@@ -10,7 +10,7 @@ from baton_core.pool.names import ADMIN_PORT, ENGINE_PORTS, ROLES, Role
 from baton_core.pool.pods import is_leader
 from baton_core.vllm.metrics import Sample, read_samples
 from baton_operator.autoscaling.snapshot import EngineView, Snapshot, State
-from baton_operator.pod import Pod, by_engine
+from baton_operator.observe.pod import Pod, by_engine
 
 Fetch = Callable[[str, int], Awaitable[bytes]]  # the metrics page at an address and port; empty if there is none
 

@@ -10,8 +10,8 @@ from baton_core.pool.names import ROLES
 from baton_core.pool.spec import InferencePool, PoolSpec
 from baton_operator.autoscaling.autoscaler import Autoscaler, Scaling
 from baton_operator.autoscaling.scrape import Fetch, fetch_metrics, read_routers, take_snapshot
-from baton_operator.pod import Pod
-from baton_operator.reports import Event
+from baton_operator.events import Event
+from baton_operator.observe.pod import Pod
 
 _WAKE_POLL_SECONDS = 0.5
 

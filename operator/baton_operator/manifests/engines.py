@@ -17,10 +17,9 @@ from baton_core.pool.pods import NODES_LABEL
 from baton_core.pool.revision import revision
 from baton_core.pool.spec import InferencePool, PoolSpec
 from baton_core.vllm import launch
-from baton_operator import engine_hooks
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
-from baton_operator.manifests import identity, pods, router
+from baton_operator.manifests import engine_hooks, identity, pods, router
 from baton_operator.manifests.overlay import merge, overlaid
 
 GPU = "nvidia.com/gpu"

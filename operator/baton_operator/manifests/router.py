@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from baton_core.documents import to_yaml
 from baton_core.pool import names
+from baton_core.pool.router_config import router_settings
 from baton_core.pool.spec import InferencePool
-from baton_core.vllm import launch
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity, pods
@@ -59,7 +59,7 @@ def sidecar(pool: InferencePool, installation: Installation) -> Object:
 
 def settings(pool: InferencePool) -> Object:
     """Leaves out defaults: a sidecar outlives upgrades of Baton, and would refuse a file with a newer setting."""
-    values = launch.router_settings(pool.spec, pool=pool.metadata.name).model_dump(mode="json", exclude_defaults=True)
+    values = router_settings(pool.spec, pool=pool.metadata.name).model_dump(mode="json", exclude_defaults=True)
     return identity.child(pool, "ConfigMap", names.ROUTER, data={_SETTINGS_FILE: to_yaml(values)})
 
 

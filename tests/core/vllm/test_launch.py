@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from baton_core.pool.revision import revision
+from baton_core.pool.router_config import router_settings
 from baton_core.pool.spec import InferencePool
 from baton_core.vllm import launch
 from tests.core.pools import manifest
@@ -39,7 +40,7 @@ def test_each_role_has_its_side_of_a_connector_that_fails_loudly(role, kv_role):
 def test_an_aggregated_pool_never_transfers():
     spec = spec_of(topology="Aggregated", router={"disaggregate": "always"})
     assert "--kv-transfer-config" not in pod_arguments(spec, "decode")
-    assert launch.router_settings(spec).disaggregate == "never"
+    assert router_settings(spec).disaggregate == "never"
 
 
 def test_weights_from_a_volume_are_served_under_the_models_name():
@@ -84,19 +85,6 @@ def test_a_cpu_engine_has_a_bounded_cache_unless_the_pool_sizes_it():
     assert option(pod_arguments(spec_of(engine={"device": "CPU"}), "decode"), "--kv-cache-memory-bytes") == "2147483648"
     sized = spec_of(engine={"device": "CPU", "args": ["--kv_cache_memory_bytes=1G"]})
     assert "--kv-cache-memory-bytes" not in pod_arguments(sized, "decode")
-
-
-def test_the_router_learns_what_it_needs_of_the_pool():
-    plain = launch.router_settings(spec_of())
-    assert (plain.parsers, plain.wake_timeout) == (False, None)
-    spec = spec_of(
-        engine={"args": ["--reasoning_parser=qwen3"]},
-        autoscaling={"minReplicas": 0, "maxReplicas": 2, "wakeTimeout": "2m"},
-        objectives={"tpot": "80ms"},
-        router={"policy": "sticky", "replicas": 3},
-    )
-    got = launch.router_settings(spec, admin_port=9001)
-    assert (got.parsers, got.wake_timeout, got.tpot, got.policy, got.admin_port) == (True, 120, 0.08, "sticky", 9001)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from baton_core.demand import FIGURES, Demand
 from baton_operator.autoscaling.scrape import fetch_metrics, take_snapshot
 from baton_operator.autoscaling.step import PoolScaler
-from baton_operator.pod import Pod
+from baton_operator.observe.pod import Pod
 from tests.operator.autoscaling.world import pool
 
 ENGINE_PAGE = b'vllm:num_requests_running{engine="0"} 1\nvllm:num_requests_running{engine="1"} 2\n'

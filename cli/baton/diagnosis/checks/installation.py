@@ -10,10 +10,10 @@ from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool import names
 from baton_core.pool.spec import InferencePool
-from baton_operator import problems
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
-from baton_operator.observation import observe
+from baton_operator.observe import problems
+from baton_operator.observe.observation import observe
 
 _UPGRADE = "Run `helm upgrade --install` with charts/baton"
 _OPERATOR_LABELS = "app.kubernetes.io/name=baton,app.kubernetes.io/component=operator"

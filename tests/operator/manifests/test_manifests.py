@@ -14,7 +14,7 @@ from baton_operator.manifests import render
 
 EXAMPLES = [
     path
-    for path in (Path(__file__).parents[2] / "examples").glob("*.yaml")
+    for path in (Path(__file__).parents[3] / "examples").glob("*.yaml")
     if "\nkind: InferencePool" in path.read_text()
 ]
 SIDECARS = {"router": {"mode": "Sidecar"}, "decode": {"replicas": 2}}

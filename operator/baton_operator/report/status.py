@@ -8,14 +8,14 @@ from baton_core.pool import names
 from baton_core.pool.revision import revision
 from baton_core.pool.spec import InferencePool
 from baton_core.pool.status import Condition, PoolStatus, RoleStatus
-from baton_operator import problems
 from baton_operator.autoscaling.autoscaler import Scaling
-from baton_operator.fleet import Fleet, count_ready
+from baton_operator.decide.engine_sets import Fleet, count_ready
+from baton_operator.decide.rollout import Plan
+from baton_operator.events import Event, Verdict
 from baton_operator.manifests.identity import Owner, child_name
-from baton_operator.observation import Observation
-from baton_operator.problems import Problem
-from baton_operator.reports import Event, Verdict
-from baton_operator.rollout import Plan
+from baton_operator.observe import problems
+from baton_operator.observe.observation import Observation
+from baton_operator.observe.problems import Problem
 
 _MAX_MESSAGE_LENGTH = 1000
 _BAD = {("Ready", "False"), ("Degraded", "True")}

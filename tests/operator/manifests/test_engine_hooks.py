@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from baton_lab.engine.server import SimulatedServer
-from baton_operator import engine_hooks
+from baton_operator.manifests import engine_hooks
 
 POD_IP = "10.0.0.7"
 QUIET_SECONDS = 0.03

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from baton_core.pool.spec import InferencePool
 from baton_operator.cluster import FIELD_MANAGER, ApiError, Cluster
+from baton_operator.events import Event
 from baton_operator.kinds import Object
 from baton_operator.manifests.overlay import merge
-from baton_operator.observation import Observation, owns
-from baton_operator.problems import Problem
-from baton_operator.reports import Event
+from baton_operator.observe.observation import Observation, owns
+from baton_operator.observe.problems import Problem
 
 Key = tuple[str, str]  # kind and name
 

@@ -12,7 +12,7 @@ from baton_core.pool import names
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
 from baton_operator.manifests.identity import Owner, child_name
-from baton_operator.pod import Pod
+from baton_operator.observe.pod import Pod
 
 _SLOW_START_SECONDS = 5
 

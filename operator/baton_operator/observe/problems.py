@@ -11,8 +11,8 @@ from baton_core.pool import names
 from baton_core.vllm import logs
 from baton_operator.kinds import Object
 from baton_operator.manifests.engines import GPU
-from baton_operator.observation import Observation, crash
-from baton_operator.pod import Pod, seconds
+from baton_operator.observe.observation import Observation, crash
+from baton_operator.observe.pod import Pod, seconds
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _START_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
-from baton_operator import problems, rollout
+from baton_operator.decide import rollout
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import engines
 from baton_operator.manifests.identity import IMAGE_ANNOTATION, TEMPLATE_LABEL, child_name
-from baton_operator.observation import Observation
-from baton_operator.pod import Pod, by_engine
-from baton_operator.problems import Problem
+from baton_operator.observe import problems
+from baton_operator.observe.observation import Observation
+from baton_operator.observe.pod import Pod, by_engine
+from baton_operator.observe.problems import Problem
 
 # A new engine counts as a replacement only once routers have had time to find it.
 WARM_UP_SECONDS = 4

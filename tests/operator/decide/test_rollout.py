@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton_core.pool.names import ROLES
-from baton_operator.rollout import Engine, Group, held, plan
+from baton_operator.decide.rollout import Engine, Group, held, plan
 
 BAD = "bad"
 

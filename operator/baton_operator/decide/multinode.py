@@ -9,9 +9,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from baton_core.pool.names import ENGINE_CONTAINER
-from baton_operator.fleet import Engine
+from baton_operator.decide.engine_sets import Engine
 from baton_operator.kinds import Object
-from baton_operator.pod import Pod, seconds
+from baton_operator.observe.pod import Pod, seconds
 
 MAX_PATIENCE_SECONDS = 600.0  # enough for a cluster autoscaler to add a node
 # Deleting pods resets the kubelet's back-off and loses their logs, so an engine's pods are kept at least this long.

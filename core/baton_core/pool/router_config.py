@@ -1,0 +1,23 @@
+"""Turns a pool's spec into the settings file of its router."""
+
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from baton_core.pool.routing import RouterSettings, Routing
+from baton_core.pool.spec import PoolSpec
+from baton_core.schema import Seconds
+from baton_core.vllm import flags
+
+
+def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
+    """The settings of a pool's router. `location` has those that depend on where it runs: ports, engines and files."""
+    settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"})
+    settings |= spec.objectives.model_dump()
+    settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
+    if spec.autoscaling and spec.autoscaling.sleeps:
+        settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
+    if not spec.disaggregated:
+        settings["disaggregate"] = "never"
+    settings |= {to_camel(name): value for name, value in location.items()}
+    return RouterSettings.model_validate(settings)

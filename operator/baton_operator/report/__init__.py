@@ -1,0 +1,1 @@
+"""The last step of a reconcile: say what state the pool is in, in its status and in events."""

@@ -1,0 +1,15 @@
+from baton_core.pool.router_config import router_settings
+from tests.core.vllm.test_launch import spec_of
+
+
+def test_the_router_learns_what_it_needs_of_the_pool():
+    plain = router_settings(spec_of())
+    assert (plain.parsers, plain.wake_timeout) == (False, None)
+    spec = spec_of(
+        engine={"args": ["--reasoning_parser=qwen3"]},
+        autoscaling={"minReplicas": 0, "maxReplicas": 2, "wakeTimeout": "2m"},
+        objectives={"tpot": "80ms"},
+        router={"policy": "sticky", "replicas": 3},
+    )
+    got = router_settings(spec, admin_port=9001)
+    assert (got.parsers, got.wake_timeout, got.tpot, got.policy, got.admin_port) == (True, 120, 0.08, "sticky", 9001)
