@@ -2,6 +2,9 @@
 
     python -m benchmarks.router.light_engine STEP_MS ROLE:PORT...
 
+It is a bare mock, with no framework, on purpose. The simulated engine spends more CPU on a token than a router does, so
+with it the engines would saturate first, and would take the cores from the router.
+
 Each step writes one chunk to every running stream, as a real engine's does. The prefill role puts a checksum of the
 prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. The metrics page
 is a real engine's.

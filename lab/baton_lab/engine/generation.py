@@ -1,14 +1,14 @@
 """One request's way through a simulated rank, from claiming its KV cache to its last event."""
 
 import asyncio
-import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 import xxhash
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from baton_lab.engine.http import Connection
 from baton_lab.engine.rank import Rank, Watcher
 from baton_lab.engine.replies import Reply
 from baton_lab.engine.requests import ApiError, Json
@@ -19,7 +19,11 @@ from baton_lab.engine.tokens import block_hashes, pack
 
 logger = logging.getLogger(__name__)
 
-_EVENTS_PER_WRITE = 64
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+
+
+def json_response(document: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(document), status, media_type="application/json")
 
 
 class Generation:
@@ -47,10 +51,14 @@ class Generation:
         self._error: ApiError | None = None
         self._woken = asyncio.Event()
 
-    async def send(self, connection: Connection) -> None:
+    async def respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Raises ApiError if the request fails before any of the reply has been sent."""
         try:
-            await (self._stream(connection) if self._reply.body.stream else self._send_whole(connection))
+            if self._reply.body.stream:
+                await self._stream(send)
+            else:
+                response = json_response(await self._whole())
+                await response(scope, receive, send)
         finally:
             if self._claim:
                 self._claim.close(notify=not self._rank.dead)
@@ -68,7 +76,7 @@ class Generation:
                 output.finish_reason, output.stop_reason = "abort", None
         self._woken.set()
 
-    async def _send_whole(self, connection: Connection) -> None:
+    async def _whole(self) -> Json:
         await self._start()
         while not self._over:
             await self._wait()
@@ -76,26 +84,32 @@ class Generation:
         first = self._sequences[0]
         if first.lease and self._finished(first):
             self._leased = self._channel.lease(first, self._digest, self._reply.id)
-        connection.send(200, msgspec.json.encode(self._reply.whole() | {"kv_transfer_params": self._leased}))
+        return self._reply.whole() | {"kv_transfer_params": self._leased}
 
-    async def _stream(self, connection: Connection) -> None:
-        reply, begun = self._reply, False
-        connection.start_stream()
-        await connection.stream(reply.headed())
+    async def _stream(self, send: Send) -> None:
+        reply = self._reply
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await self._send_events(send, reply.headed())
+        opening = reply.begin()  # an iterator, so its events are sent only once
         try:
             await self._start()
-            sent, ended = [0] * len(self._sequences), set[int]()
+            sent = [0] * len(self._sequences)
+            ended: set[int] = set()
             while len(ended) < len(sent):
                 await self._wait()
-                events = itertools.chain(() if begun else reply.begin(), self._new_events(sent, ended))
-                begun = True
-                while batch := list(itertools.islice(events, _EVENTS_PER_WRITE)):
-                    await connection.stream(batch)
+                await self._send_events(send, opening)
+                await self._send_events(send, self._new_events(sent, ended))
         except ApiError as error:
-            await connection.stream([*(() if begun else reply.begin()), *reply.fail(error)], last=True)
+            await self._send_events(send, opening)
+            await self._send_events(send, reply.fail(error))
         else:
             self._count_cached_tokens()
-            await connection.stream(reply.end(), last=True)
+            await self._send_events(send, reply.end())
+        await send({"type": "http.response.body"})
+
+    async def _send_events(self, send: Send, events: Iterable[bytes]) -> None:
+        for event in events:
+            await send({"type": "http.response.body", "body": event, "more_body": True})
 
     def _new_events(self, sent: list[int], ended: set[int]) -> Iterator[bytes]:
         size = self._faults.tokens_per_event

@@ -4,12 +4,13 @@ import secrets
 from collections.abc import Iterator
 from functools import cached_property
 
-from baton_lab.engine.replies import Reply, event
+from baton_lab.engine.replies import Reply
 from baton_lab.engine.requests import ApiError, Json
+from baton_router.http.sse import event_of
 
 
 def _named(kind: str, **fields: object) -> bytes:
-    return b"event: %b\n%b" % (kind.encode(), event({"type": kind, **fields}))
+    return event_of({"type": kind, **fields}, name=kind)
 
 
 class ResponsesReply(Reply):

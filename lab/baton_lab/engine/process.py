@@ -113,6 +113,7 @@ async def serve(server: SimulatedServer, args: argparse.Namespace, startup_secon
     )
     await stopped
     await server.shut_down(args.shutdown_timeout)
+    await server.close()
 
 
 def _count(text: str) -> int:

@@ -6,17 +6,10 @@ import time
 from collections.abc import Iterator
 from functools import cached_property
 
-import msgspec
-
 from baton_lab.engine.language import Output, logprob
 from baton_lab.engine.requests import ApiError, Body, Json
 from baton_lab.engine.tokens import Detokenizer, decode
-
-DONE = b"data: [DONE]\n\n"
-
-
-def event(data: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)
+from baton_router.http.sse import DONE, event_of
 
 
 class Reply:
@@ -56,7 +49,7 @@ class Reply:
         raise NotImplementedError
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
-        yield event({"error": error.detail})
+        yield event_of({"error": error.detail})
         yield DONE
 
 
@@ -67,7 +60,7 @@ class _ChoicesReply(Reply):
 
     def end(self) -> Iterator[bytes]:
         if self.body.stream_options and self.body.stream_options.include_usage:
-            yield event(self._envelope(self.chunk_object, []) | {"usage": self._usage()})
+            yield event_of(self._envelope(self.chunk_object, []) | {"usage": self._usage()})
         yield DONE
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
@@ -77,7 +70,7 @@ class _ChoicesReply(Reply):
         options = self.body.stream_options
         if options and options.include_usage and options.continuous_usage_stats:
             fields["usage"] = _counts(len(self.outputs[choice["index"]].prompt), sent)
-        return event(self._envelope(self.chunk_object, [choice]) | fields)
+        return event_of(self._envelope(self.chunk_object, [choice]) | fields)
 
     def _usage(self) -> Json:
         details = None if self.cached_tokens is None else {"cached_tokens": self.cached_tokens}

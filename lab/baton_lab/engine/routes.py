@@ -3,21 +3,28 @@
 import asyncio
 import base64
 import contextlib
+import functools
 import hmac
 import random
 import secrets
 import struct
 import time
 from collections.abc import Callable
+from typing import cast
 
-import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_core.vllm.launch import VLLM_VERSION
 from baton_lab.engine import metrics, tokens
-from baton_lab.engine.generation import Generation
-from baton_lab.engine.http import Connection, Request
+from baton_lab.engine.generation import Generation, json_response
 from baton_lab.engine.language import generate
 from baton_lab.engine.named_events import MessagesReply, ResponsesReply
+from baton_lab.engine.ports import Port
 from baton_lab.engine.rank import Rank, Watcher
 from baton_lab.engine.replies import ChatReply, CompletionReply, Reply
 from baton_lab.engine.requests import (
@@ -42,12 +49,19 @@ REPLIES: dict[str, type[Reply]] = {
     RESPONSES: ResponsesReply,
     MESSAGES: MessagesReply,
 }
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_ANY_LENGTH = 1 << 32
 
 
 class Routes:
-    def __init__(self, settings: Settings, faults: Faults, on_misuse: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, faults: Faults, side_channel_ports: list[Port], on_misuse: Callable[[str], None]
+    ) -> None:
         self.ranks = [Rank(settings) for _ in range(settings.ranks)]
-        self.channels = [SideChannel(rank, index, settings, faults) for index, rank in enumerate(self.ranks)]
+        self.channels = [
+            SideChannel(rank, index, side_channel_ports[index], settings, faults)
+            for index, rank in enumerate(self.ranks)
+        ]
         self.generations: set[Generation] = set()
         self.releases: set[asyncio.Task[None]] = set()
         self.shutting_down = False
@@ -57,75 +71,66 @@ class Routes:
         self._misuses = 0
         self._started_at = time.time()
         self._page = b""
-
-    async def answer(self, request: Request, connection: Connection) -> None:
-        if not self._authorized(request):
-            connection.send(401, b'{"error":"Unauthorized"}')
-            return
-        try:
-            await self._route(request, connection)
-        except ApiError as error:
-            document: Json = {"error": error.detail}
-            if request.path == MESSAGES:
-                document = {"type": "error", "error": {"type": error.detail["type"], "message": str(error)}}
-            connection.send(error.status, msgspec.json.encode(document))
-
-    def _authorized(self, request: Request) -> bool:
-        key, given = self._settings.api_key, request.headers.get("authorization", "")
-        return (
-            not key
-            or not request.path.startswith("/v1")
-            or hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode())
+        self._app = Starlette(
+            routes=[
+                *(Route(path, self._generate, methods=["POST"]) for path in REPLIES),
+                Route("/metrics", self._metrics),
+                Route("/health", _health),
+                Route("/version", _version),
+                Route("/v1/models", self._models),
+                Route("/v1/embeddings", self._embed, methods=["POST"]),
+                Route("/tokenize", self._tokenize, methods=["POST"]),
+                Route("/detokenize", self._detokenize, methods=["POST"]),
+            ],
+            exception_handlers={ApiError: _api_error, HTTPException: _no_such_route},
         )
 
-    async def _route(self, request: Request, connection: Connection) -> None:
-        def send(document: Json) -> None:
-            connection.send(200, msgspec.json.encode(document))
+    async def answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._authorized(Request(scope)):
+            await self._app(scope, receive, send)
+        else:
+            await json_response({"error": "Unauthorized"}, 401)(scope, receive, send)
 
-        match request.method, request.path:
-            case "POST", path if path in REPLIES:
-                await self._generate(request, connection)
-            case "GET", "/metrics":
-                connection.send(200, self._metrics(), b"text/plain; version=0.0.4; charset=utf-8")
-            case "GET", "/health":
-                connection.send(200, b"", b"text/plain")
-            case "GET", "/version":
-                send({"version": VLLM_VERSION})
-            case "GET", "/v1/models":
-                send(self._models())
-            case "POST", "/v1/embeddings":
-                send(await self._embed(request))
-            case "POST", "/tokenize":
-                ids = read_prompts(request.path, self._read(request), 1 << 32)[0]
-                send({"count": len(ids), "max_model_len": self._settings.longest_request, "tokens": ids})
-            case "POST", "/detokenize":
-                check_vocabulary(ids := self._read(request).tokens)
-                send({"prompt": tokens.decode(ids)})
-            case _:
-                connection.send(404, b'{"detail":"Not Found"}')
+    def _authorized(self, request: Request) -> bool:
+        key = self._settings.api_key
+        if not key or not request.scope["path"].startswith("/v1"):
+            return True
+        given = request.headers.get("authorization", "")
+        return hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode())
 
-    async def _generate(self, request: Request, connection: Connection) -> None:
-        settings, path, length = self._settings, request.path, self._settings.longest_request
-        body = read_body(path, request.data)
+    async def _generate(self, request: Request) -> ASGIApp:
+        path = request.scope["path"]
+        max_length = self._settings.longest_request
+        body = read_body(path, request.state.data)
+        transfer_params = body.kv_transfer_params or {}
         try:
             model = self._model(body)
-            prompts = read_prompts(path, body, length)
+            prompts = read_prompts(path, body, max_length)
             index = self._rank_index(request)
         except ApiError:
-            self._release(body.kv_transfer_params or {})
+            self._release(transfer_params)
             raise
         if self.shutting_down:
             raise ApiError(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
-        adapter = model if model in settings.adapters else ""
-        outputs = [generate(path, body, prompt, adapter, n, length) for prompt in prompts for n in range(body.n or 1)]
-        reply = REPLIES[path](body, request.headers.get("x-request-id"), model, outputs)
-        if not (body.kv_transfer_params or {}).get("do_remote_decode") and self._faults.cut_after_bytes is not None:
-            connection.bytes_until_cut, self._faults.cut_after_bytes = self._faults.cut_after_bytes, None
 
-        generation = Generation(reply, self.ranks[index], self.channels[index], settings, self._faults, self._misused)
+        adapter = model if model in self._settings.adapters else ""
+        choices = range(body.n or 1)
+        outputs = [
+            generate(path, body, prompt, adapter, choice, max_length) for prompt in prompts for choice in choices
+        ]
+        reply = REPLIES[path](body, request.headers.get("x-request-id"), model, outputs)
+        if self._faults.cut_after_bytes is not None and not transfer_params.get("do_remote_decode"):
+            request.state.connection.cut_after(self._faults.cut_after_bytes)
+            self._faults.cut_after_bytes = None
+        generation = Generation(
+            reply, self.ranks[index], self.channels[index], self._settings, self._faults, self._misused
+        )
+        return functools.partial(self._respond, generation)
+
+    async def _respond(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         self.generations.add(generation)
         try:
-            await generation.send(connection)
+            await generation.respond(scope, receive, send)
         finally:
             self.generations.discard(generation)
 
@@ -134,20 +139,23 @@ class Routes:
 
         async def release() -> None:
             with contextlib.suppress(TransferError, MisuseError):
-                (await Claim.open(params, None, self._settings.revision, Faults())).close(notify=False)
+                claim = await Claim.open(params, None, self._settings.revision, Faults())
+                claim.close(notify=False)
 
         if self._settings.role and params.get("do_remote_prefill"):
-            self.releases.add(task := asyncio.create_task(release()))
+            task = asyncio.create_task(release())
+            self.releases.add(task)
             task.add_done_callback(self.releases.discard)
 
     def _misused(self, rule: str) -> None:
         self._misuses += 1
         self._on_misuse(rule)
 
-    async def _embed(self, request: Request) -> Json:
+    async def _embed(self, request: Request) -> Response:
         body = self._read(request)
-        prompts = read_prompts(request.path, body, self._settings.longest_request)
-        rank, count = self.ranks[self._rank_index(request)], sum(map(len, prompts))
+        prompts = read_prompts(request.scope["path"], body, self._settings.longest_request)
+        rank = self.ranks[self._rank_index(request)]
+        prompt_tokens = sum(map(len, prompts))
         sequences = {Sequence(len(prompt), 1): asyncio.Event() for prompt in prompts}
         try:
             for sequence, finished in sequences.items():
@@ -157,7 +165,7 @@ class Routes:
         finally:
             for sequence in sequences:
                 rank.remove(sequence)
-        return {
+        document = {
             "id": f"embd-{request.headers.get('x-request-id') or secrets.token_hex(8)}",
             "object": "list",
             "created": int(time.time()),
@@ -166,11 +174,21 @@ class Routes:
                 {"index": index, "object": "embedding", "embedding": _embedding(prompt, body)}
                 for index, prompt in enumerate(prompts)
             ],
-            "usage": {"prompt_tokens": count, "total_tokens": count, "completion_tokens": 0},
+            "usage": {"prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens, "completion_tokens": 0},
         }
+        return json_response(document)
+
+    async def _tokenize(self, request: Request) -> Response:
+        ids = read_prompts("/tokenize", self._read(request), _ANY_LENGTH)[0]
+        return json_response({"count": len(ids), "max_model_len": self._settings.longest_request, "tokens": ids})
+
+    async def _detokenize(self, request: Request) -> Response:
+        ids = self._read(request).tokens
+        check_vocabulary(ids)
+        return json_response({"prompt": tokens.decode(ids)})
 
     def _read(self, request: Request) -> Body:
-        body = read_body(request.path, request.data)
+        body = read_body(request.scope["path"], request.state.data)
         self._model(body)
         return body
 
@@ -192,21 +210,42 @@ class Routes:
             raise ApiError(400, f"data_parallel_rank {index} is out of range [0, {len(self.ranks)}).")
         return index
 
-    def _models(self) -> Json:
+    async def _models(self, request: Request) -> Response:
         settings = self._settings
         card = {"object": "model", "created": int(self._started_at), "owned_by": "vllm", "root": settings.model}
         base = card | {"parent": None, "max_model_len": settings.longest_request}
         adapter = card | {"parent": settings.model, "max_model_len": None}
         models = [{"id": name} | base for name in (settings.model, *settings.aliases)]
-        return {"object": "list", "data": models + [{"id": name} | adapter for name in settings.adapters]}
+        adapters = [{"id": name} | adapter for name in settings.adapters]
+        return json_response({"object": "list", "data": models + adapters})
 
-    def _metrics(self) -> bytes:
+    async def _metrics(self, request: Request) -> Response:
         if not (self._faults.frozen_metrics and self._page):
             for rank in self.ranks:
                 rank.step()
             figures = [rank.metrics for rank in self.ranks]
             self._page = metrics.render(self._settings, figures, self._started_at, self._misuses)
-        return self._page
+        return Response(self._page, media_type=_METRICS_TYPE)
+
+
+async def _health(request: Request) -> Response:
+    return Response()
+
+
+async def _version(request: Request) -> Response:
+    return json_response({"version": VLLM_VERSION})
+
+
+async def _api_error(request: Request, raised: Exception) -> Response:
+    error = cast(ApiError, raised)
+    if request.scope["path"] == MESSAGES:
+        detail = {"type": error.detail["type"], "message": str(error)}
+        return json_response({"type": "error", "error": detail}, error.status)
+    return json_response({"error": error.detail}, error.status)
+
+
+async def _no_such_route(request: Request, raised: Exception) -> Response:
+    return json_response({"detail": "Not Found"}, 404)
 
 
 def _embedding(prompt: list[int], body: Body) -> list[float] | str:

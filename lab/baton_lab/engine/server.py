@@ -3,11 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import deque
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Self, cast
+
+import msgspec
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+from uvicorn.server import ServerState
 
 from baton_core.pool.names import Role
-from baton_lab.engine.http import Connection, Request, stop_listening
+from baton_lab.engine.connection import Connection, uvicorn_config
+from baton_lab.engine.ports import Port, stop_listening
 from baton_lab.engine.routes import Routes
 from baton_lab.engine.settings import Faults, Settings
 
@@ -18,18 +26,33 @@ _REMEMBERED_BYTES = 16 << 20
 _REMEMBERED_MISUSES = 100
 
 
+@dataclass(slots=True)
+class ReceivedRequest:
+    path: str
+    headers: dict[str, str]  # names are in lower case
+    data: bytes
+
+    @property
+    def body(self) -> Any:
+        return msgspec.json.decode(self.data) if self.data else None
+
+
 class SimulatedServer:
-    """Takes the fields of `Settings`. Starting it again after `kill` is a restart, on the same ports."""
+    """Takes the fields of `Settings`. Starting it again after `kill` is a restart, on the same ports.
+
+    It runs uvicorn's protocol without `uvicorn.Server`, which takes over signals and needs 0.2 s to stop.
+    """
 
     def __init__(self, role: Role | None, **settings: Any) -> None:
         self.settings = Settings(role, **settings)
-        self.port = self.settings.port
         self.faults = Faults()
-        self.received: deque[Request] = deque()  # the latest POST requests
+        self.received: deque[ReceivedRequest] = deque()  # the latest POST requests
         self.misuses: list[str] = []  # the first rules of the handoff that callers broke
-        self._routes = Routes(self.settings, self.faults, self._misused)
+        self._http_port = Port(self.settings.host, self.settings.port)
+        self._side_channel_ports = _side_channel_ports(self.settings)
+        self._routes = self._new_routes()
+        self._uvicorn = ServerState()
         self._listener: asyncio.Server | None = None
-        self._connections: set[Connection] = set()
         self._answering = asyncio.Event()
         self._dying: asyncio.Task[None] | None = None
 
@@ -39,6 +62,10 @@ class SimulatedServer:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    @property
+    def port(self) -> int:
+        return self._http_port.number
 
     @property
     def url(self) -> str:
@@ -52,7 +79,8 @@ class SimulatedServer:
     @property
     def held_blocks(self) -> int:
         """The blocks that requests and leases hold, which is zero on an idle engine."""
-        return -(-sum(rank.model.cache.used_tokens for rank in self._routes.ranks) // self.settings.block_tokens)
+        held_tokens = sum(rank.model.cache.used_tokens for rank in self._routes.ranks)
+        return math.ceil(held_tokens / self.settings.block_tokens)
 
     @property
     def in_flight(self) -> int:
@@ -60,30 +88,29 @@ class SimulatedServer:
 
     async def start(self) -> None:
         await self.kill()
-        ports = [channel.port for channel in self._routes.channels]
-        self._routes = Routes(self.settings, self.faults, self._misused)
+        self._routes = self._new_routes()
         self._answering.set()
+        self._http_port.reserve()
+        config = uvicorn_config(self._answer, self.settings.keep_alive_seconds)
         self._listener = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self._answer, self._connections, self.settings.keep_alive_seconds),
-            self.settings.host,
-            self.port,
-            backlog=2048,
+            lambda: Connection(config, self._uvicorn), self.settings.host, self.port, backlog=config.backlog
         )
-        self.port = self._listener.sockets[0].getsockname()[1]
-        for channel, port in zip(self._routes.channels, ports, strict=True):
-            channel.port, channel.http_port = port, self.port
         await self.open_side_channel()
 
     async def kill(self) -> None:
-        """Die as under SIGKILL: every connection is reset, the ports close, and the KV cache is lost."""
+        """Die as under SIGKILL: every connection is reset, new ones are refused, and the KV cache is lost."""
         if self._listener:
-            listener, self._listener = self._listener, None
-            self._dying = asyncio.create_task(self._die(listener, self._cut_off()))
+            self._cut_off()
+            self._dying = asyncio.create_task(self._die(self._listener))
+            self._listener = None
         if self._dying:
             await asyncio.shield(self._dying)
 
     async def close(self) -> None:
+        """Die, and give up the ports."""
         await self.kill()
+        for port in (self._http_port, *self._side_channel_ports):
+            port.release()
 
     async def shut_down(self, timeout_seconds: float) -> None:
         """Stop as under SIGTERM: `/health` stays 200 and new requests get 500, while the running ones finish."""
@@ -92,8 +119,8 @@ class SimulatedServer:
         for generation in self._routes.generations:
             generation.abort()
         await self._wait_for_replies(1)
-        for connection in list(self._connections):
-            connection.close()
+        for connection in self._connections:
+            connection.transport.close()
         await asyncio.sleep(0)
         await self.kill()
 
@@ -118,24 +145,37 @@ class SimulatedServer:
             await channel.close()
 
     async def open_side_channel(self) -> None:
-        for channel in self._routes.channels if self.settings.role else []:
-            await channel.open()
+        if self.settings.role:
+            for channel in self._routes.channels:
+                await channel.open(self.port)
 
-    async def _answer(self, request: Request, connection: Connection) -> None:
+    @property
+    def _connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self._uvicorn.connections))
+
+    def _new_routes(self) -> Routes:
+        return Routes(self.settings, self.faults, self._side_channel_ports, self._misused)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The ASGI app. It stages the faults of the whole process, and hands on the body in `request.state.data`."""
+        request = Request(scope, receive)
+        data = await request.body()
         await self._answering.wait()
         if request.method == "POST":
-            self._remember(request)
-        if not self.alive or (self.faults.poison and self.faults.poison.encode() in request.data):
-            connection.reset()
+            self._remember(ReceivedRequest(scope["path"], dict(request.headers), data))
+        poisoned = self.faults.poison and self.faults.poison.encode() in data
+        if poisoned or not self.alive:
+            request.state.connection.reset()
             await self.kill()
-        else:
-            await self._routes.answer(request, connection)
+            return
+        request.state.data = data
+        await self._routes.answer(scope, receive, send)
 
-    def _remember(self, request: Request) -> None:
+    def _remember(self, request: ReceivedRequest) -> None:
         self.received.append(request)
-        while len(self.received) > 1 and (
-            len(self.received) > _REMEMBERED_REQUESTS or sum(len(r.data) for r in self.received) > _REMEMBERED_BYTES
-        ):
+        if len(self.received) > _REMEMBERED_REQUESTS:
+            self.received.popleft()
+        while len(self.received) > 1 and sum(len(each.data) for each in self.received) > _REMEMBERED_BYTES:
             self.received.popleft()
 
     def _misused(self, rule: str) -> None:
@@ -143,21 +183,20 @@ class SimulatedServer:
         if len(self.misuses) < _REMEMBERED_MISUSES:
             self.misuses.append(rule)
 
-    def _cut_off(self) -> list[asyncio.Task[None]]:
-        """Reset every connection, and return the tasks that must end with them."""
+    def _cut_off(self) -> None:
+        """Stop all work. Resetting a connection cancels its request."""
         for rank in self._routes.ranks:
             rank.dead = True
             rank.stop_clock()
-        tasks = [*self._routes.releases, *(connection.task for connection in self._connections if connection.task)]
-        for connection in list(self._connections):
+        for connection in self._connections:
             connection.reset()
-        for task in tasks:
-            task.cancel()
-        return tasks
+        for release in self._routes.releases:
+            release.cancel()
 
-    async def _die(self, listener: asyncio.Server, tasks: list[asyncio.Task[None]]) -> None:
+    async def _die(self, listener: asyncio.Server) -> None:
         await asyncio.gather(stop_listening(listener), *(channel.close() for channel in self._routes.channels))
-        await asyncio.gather(*tasks, *self._cut_off(), return_exceptions=True)  # again, for the last to be accepted
+        self._cut_off()  # again, for the last connections to be accepted
+        await asyncio.gather(*self._uvicorn.tasks, *self._routes.releases, return_exceptions=True)
         await asyncio.sleep(0)
 
     async def _wait_for_replies(self, seconds: float) -> None:
@@ -165,3 +204,9 @@ class SimulatedServer:
             async with asyncio.timeout(seconds):
                 while self.in_flight:
                     await asyncio.sleep(0.02)
+
+
+def _side_channel_ports(settings: Settings) -> list[Port]:
+    """One for each rank."""
+    first = settings.side_channel_port
+    return [Port(settings.side_channel_host, first + rank if first else 0) for rank in range(settings.ranks)]

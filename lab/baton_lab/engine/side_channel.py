@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from baton_lab.engine.http import stop_listening
+from baton_lab.engine.ports import Port, stop_listening
 from baton_lab.engine.rank import Rank
 from baton_lab.engine.requests import Json
 from baton_lab.engine.sequence import Sequence
@@ -45,12 +45,12 @@ class _Lease:
 class SideChannel:
     """The end that holds one rank's leases."""
 
-    def __init__(self, rank: Rank, index: int, settings: Settings, faults: Faults) -> None:
-        self.port = settings.side_channel_port and settings.side_channel_port + index
-        self.http_port = 0
+    def __init__(self, rank: Rank, index: int, port: Port, settings: Settings, faults: Faults) -> None:
         self.answering = asyncio.Event()
         self.answering.set()
         self._rank = rank
+        self._port = port
+        self._http_port = 0
         self._settings = settings
         self._faults = faults
         self._engine_id = f"{uuid.uuid4()}_dp{index}" if settings.ranks > 1 else str(uuid.uuid4())
@@ -58,14 +58,17 @@ class SideChannel:
         self._listener: asyncio.Server | None = None
         self._conversations: set[asyncio.Task[None]] = set()
 
-    async def open(self) -> None:
-        host = self._settings.side_channel_host
-        self._listener = await asyncio.start_server(self._accept, host, self.port, limit=_LONGEST_LINE_BYTES)
-        self.port = self._listener.sockets[0].getsockname()[1]
+    async def open(self, http_port: int) -> None:
+        self._http_port = http_port
+        self._port.reserve()
+        self._listener = await asyncio.start_server(
+            self._accept, self._port.host, self._port.number, limit=_LONGEST_LINE_BYTES
+        )
 
     async def close(self) -> None:
-        if self._listener:
-            listener, self._listener = self._listener, None
+        listener = self._listener
+        self._listener = None
+        if listener:
             await stop_listening(listener)
         for conversation in self._conversations:
             conversation.cancel()
@@ -80,8 +83,8 @@ class SideChannel:
             "remote_block_ids": [list(range(1, blocks + 1))],
             "remote_engine_id": self._engine_id,
             "remote_request_id": f"{reply_id}-{secrets.token_hex(4)}",
-            "remote_host": self._settings.side_channel_host,
-            "remote_port": self.port,
+            "remote_host": self._port.host,
+            "remote_port": self._port.number,
             "tp_size": self._settings.profile.gpus,
             "dcp_size": 1,
             "pp_size": 1,
@@ -108,7 +111,7 @@ class SideChannel:
             writer.write(_GREETING)
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 claim = msgspec.json.decode(await reader.readline())
-            answer = self._check(claim) or {"port": self.http_port}
+            answer = self._check(claim) or {"port": self._http_port}
             lease = self._leases.get(claim["params"]["remote_request_id"])
             writer.write(msgspec.json.encode(answer) + b"\n")
             if lease and "port" in answer and (claim["prompt"] is None or await self._transfer(lease, reader)):

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import errno
 import json
 import socket
 
@@ -48,6 +49,35 @@ async def test_killing_resets_streams_and_a_restart_has_a_cold_cache(start):
 
     await engine.server.start()
     assert (await engine.ask(COMPLETIONS, **body))["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize("stop", [lambda server: server.kill(), lambda server: server.shut_down(0)])
+async def test_a_dead_engine_keeps_its_ports_and_refuses_connections_until_it_restarts(start, stop):
+    engine = await start("prefill")
+    ports = engine.server.port, (await engine.prefill(COMPLETIONS, **BODY))["remote_port"]
+    await stop(engine.server)
+
+    for port in ports:
+        with socket.socket() as other, pytest.raises(OSError, check=lambda error: error.errno == errno.EADDRINUSE):
+            other.bind(("127.0.0.1", port))
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", port)
+    await engine.server.start()
+    assert (engine.server.port, (await engine.prefill(COMPLETIONS, **BODY))["remote_port"]) == ports
+
+
+async def test_staged_faults_and_clients_that_leave_log_no_error(start, caplog):
+    engine = await start(None, profile=SLOW)
+    async with engine.open(COMPLETIONS, **ENDLESS):
+        pass
+    await until(lambda: not engine.server.in_flight)
+    engine.server.faults.cut_after_bytes = 200
+    with pytest.raises(httpx.TransportError):
+        await engine.stream(COMPLETIONS, **ENDLESS)
+    async with engine.open(COMPLETIONS, **ENDLESS):
+        await engine.server.kill()
+
+    assert (engine.server.in_flight, caplog.text) == (0, "")
 
 
 async def test_a_stalled_engine_looks_healthy_and_goes_on_when_resumed(start):
