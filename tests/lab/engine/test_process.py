@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from baton.main import main
+from baton.runner.machine import Ports
 from baton_core.pool.spec import PoolSpec
 from baton_core.vllm import launch
 from baton_lab.engine.process import build_server, read_args
@@ -59,10 +60,12 @@ def test_an_engine_that_cannot_start_says_why(args, status, message):
     assert message in result.output
 
 
-async def test_a_process_pulls_from_another_and_finishes_its_stream_after_sigterm(start):
+async def test_a_process_pulls_from_another_and_finishes_its_stream_after_sigterm(start, request):
     prefill = await start("prefill", revision=settings_of("prefill").revision)
     args, env = launched("decode")
-    command = [sys.executable, "-m", "baton", "simulated-engine", *args]
+    ports = Ports()  # which no other process takes once the engine has exited
+    request.addfinalizer(ports.release)
+    command = [sys.executable, "-m", "baton", "simulated-engine", *args, "--port", str(ports.take())]
     process = await asyncio.create_subprocess_exec(*command, env=os.environ | env, stderr=asyncio.subprocess.PIPE)
     try:
         decode = Client((await process.stderr.readline()).decode().split()[-1], "sim")

@@ -3,6 +3,7 @@ from dataclasses import asdict
 
 import pytest
 
+from baton.runner.machine import Ports
 from baton_core.demand import FIGURES, Demand
 from baton_operator.autoscaling.scrape import fetch_metrics, take_snapshot
 from baton_operator.autoscaling.step import PoolScaler
@@ -96,13 +97,15 @@ async def test_a_request_to_a_sleeping_pool_does_not_wait_for_the_interval():
     assert (await scaler.step(sleepy, None, pods, 2)).counts == {"prefill": 1, "decode": 1}
 
 
-async def test_a_page_is_fetched_over_http_and_a_closed_port_gives_none():
+async def test_a_page_is_fetched_over_http_and_a_closed_port_gives_none(request):
     async def answer(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
         writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\npage")
         writer.close()
 
-    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
-        port = server.sockets[0].getsockname()[1]
+    ports = Ports()  # which no other process takes once the server has closed
+    request.addfinalizer(ports.release)
+    port = ports.take()
+    async with await asyncio.start_server(answer, "127.0.0.1", port):
         assert await fetch_metrics("127.0.0.1", port) == b"page"
     assert await fetch_metrics("127.0.0.1", port) == b""
