@@ -68,11 +68,13 @@ async def add_pools(cluster: Cluster, namespace: str, numbers: range) -> None:
 
 async def last_write(cluster: Cluster) -> float:
     """The time after which nothing was written for a while. Writes that never end give a TimeoutError."""
-    written_at, seen = time.monotonic(), await requests(cluster)
+    written_at = time.monotonic()
+    seen = await requests(cluster)
     async with asyncio.timeout(AT_REST_SECONDS):
         while time.monotonic() < written_at + QUIET_SECONDS:
             await asyncio.sleep(1)
-            before, seen = seen, await requests(cluster)
+            before = seen
+            seen = await requests(cluster)
             if (seen - before).keys() - {"reads"}:
                 written_at = time.monotonic()
     return written_at
@@ -89,14 +91,18 @@ async def measure(cluster: Cluster, pools: int) -> str:
         # Kubernetes takes up to half a minute to start collecting a new kind's children, which would count as writes.
         while await cluster.list("StatefulSet", namespace):
             await asyncio.sleep(1)
-        started, began = usage(operator.pid), time.monotonic()
+        started = usage(operator.pid)
+        began = time.monotonic()
         await add_pools(cluster, namespace, range(pools))
-        seconds, busy = await last_write(cluster) - began, usage(operator.pid)
+        seconds = await last_write(cluster) - began
+        busy = usage(operator.pid)
 
-        before, idle = await requests(cluster), usage(operator.pid)
+        before = await requests(cluster)
+        idle = usage(operator.pid)
         rest_seconds = AT_REST_SECONDS + 5  # every pool is reconciled once
         await asyncio.sleep(rest_seconds)
-        at_rest, rested = await requests(cluster) - before, usage(operator.pid)
+        at_rest = await requests(cluster) - before
+        rested = usage(operator.pid)
     finally:
         operator.terminate()
         await operator.wait()

@@ -30,7 +30,8 @@ def _reference(spec: crd.Node, status: crd.Node) -> Iterator[str]:
     parts = {name: spec["properties"][name] for name in ("model", "engine", "prefill", "router", "autoscaling")}
     tables = {"`spec`": {name: node for name, node in spec["properties"].items() if name not in {*parts, "decode"}}}
     for name, part in parts.items():
-        tables[f"`spec.{name}`" + (" and `spec.decode`" if name == "prefill" else "")] = part["properties"]
+        title = "`spec.prefill` and `spec.decode`" if name == "prefill" else f"`spec.{name}`"
+        tables[title] = part["properties"]
     tables["`status`"] = status["properties"]
     required = {f"`spec.{name}`": part.get("required", []) for name, part in parts.items()}
     shown: dict[str, str] = {}
@@ -45,9 +46,12 @@ def _rows(parent: crd.Node, prefix: str, table: str, shown: dict[str, str]) -> I
         default = "required" if name in parent.get("required", []) else ""
         if "default" in node and "properties" not in node:
             default = "`" + json.dumps(node["default"]).strip('"') + "`"
-        inner, path = node.get("items", node), f"{table}.{prefix}{name}"
+        inner = node.get("items", node)
+        path = f"{table}.{prefix}{name}"
         first = shown.setdefault(json.dumps(inner["properties"]), path) if "properties" in inner else path
-        meaning = " ".join(node["description"].split()) + ("" if first == path else f" It has the fields of `{first}`.")
+        meaning = " ".join(node["description"].split())
+        if first != path:
+            meaning += f" It has the fields of `{first}`."
         yield f"| `{prefix}{name}` | {_type(node)} | {default} | {meaning} |"
         if first == path:
             yield from _rows(inner, f"{prefix}{name}{'[]' if 'items' in node else ''}.", table, shown)

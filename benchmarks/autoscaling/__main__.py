@@ -21,7 +21,7 @@ from baton_core.pool.names import ROLES
 from baton_lab.timeline import plot_timeline
 from baton_lab.workloads import Request
 from benchmarks.autoscaling import loads, trial
-from benchmarks.autoscaling.rivals import RIVALS
+from benchmarks.autoscaling.baselines import BASELINES
 
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results" / "autoscaling.json"
@@ -39,15 +39,15 @@ class Row(NamedTuple):
     most_engines: int
 
 
-def kept(name: str, play: Callable[[], trial.Trial]) -> Row:
+def cached(name: str, run: Callable[[], trial.Trial]) -> Row:
     rows = json.loads(RESULTS.read_text())["runs"] if RESULTS.exists() else {}
     if name not in rows:
-        played = play()
-        sizes = played.run.sizes
+        result = run()
+        sizes = result.run.sizes
         times = [at for (_, old), (at, new) in pairwise(sizes) for role in ROLES if old[role] != new[role]]
         rows[name] = Row(
-            attainment=round(played.attainment, 4),
-            gpu_hours=round(played.run.gpu_hours, 2),
+            attainment=round(result.attainment, 4),
+            gpu_hours=round(result.run.gpu_hours, 2),
             changes=len(times),
             late_changes=sum(at > SETTLED_SECONDS for at in times),
             most_engines=max(sum(size.values()) for _, size in sizes),
@@ -60,14 +60,14 @@ def kept(name: str, play: Callable[[], trial.Trial]) -> Row:
 
 
 def autoscaled(load: str, requests: Sequence[Request], settings: Mapping[str, Any], give_up_below: float = 0) -> Row:
-    def play() -> trial.Trial:
-        played = trial.autoscaled(requests, settings, give_up_below)
+    def run() -> trial.Trial:
+        result = trial.autoscaled(requests, settings, give_up_below)
         if load == "wave" and not settings:
             PLOT.parent.mkdir(exist_ok=True)
-            plot_timeline(played.run, trial.OBJECTIVES, PLOT)
-        return played
+            plot_timeline(result.run, trial.OBJECTIVES, PLOT)
+        return result
 
-    return kept(f"{load}, {json.dumps(settings) if settings else 'default'}".replace('"', ""), play)
+    return cached(f"{load}, {json.dumps(settings) if settings else 'default'}".replace('"', ""), run)
 
 
 def fixed(load: str, requests: Sequence[Request], engines: int) -> Row | None:
@@ -75,7 +75,7 @@ def fixed(load: str, requests: Sequence[Request], engines: int) -> Row | None:
 
     def split(prefill: int) -> Row:
         decode = engines - prefill
-        return kept(f"{load}, fixed {prefill}:{decode}", lambda: trial.fixed(requests, prefill, decode, GOAL))
+        return cached(f"{load}, fixed {prefill}:{decode}", lambda: trial.fixed(requests, prefill, decode, GOAL))
 
     likeliest_first = sorted(range(engines), key=lambda prefill: abs(prefill - 0.6 * engines))
     return next((row for row in map(split, likeliest_first) if row.attainment >= GOAL), None)
@@ -83,10 +83,16 @@ def fixed(load: str, requests: Sequence[Request], engines: int) -> Row | None:
 
 def cheapest_fixed(load: str, requests: Sequence[Request], guess: int) -> Row:
     engines = guess
-    while not (best := fixed(load, requests, engines)):
+    best = fixed(load, requests, engines)
+    while best is None:
         engines += 1
-    while engines <= guess and (smaller := fixed(load, requests, engines - 1)):
-        best, engines = smaller, engines - 1
+        best = fixed(load, requests, engines)
+    while engines <= guess:
+        smaller = fixed(load, requests, engines - 1)
+        if smaller is None:
+            break
+        best = smaller
+        engines -= 1
     return best
 
 
@@ -102,7 +108,8 @@ def report_overestimate(requests: Sequence[Request]) -> None:
 @click.option("--resume", is_flag=True, help="Keep the runs that are in the results file, and make only the rest.")
 def main(traces: Path, resume: bool) -> None:
     try:
-        conversation, code = loads.azure_trace(traces, "conv"), loads.azure_trace(traces, "code")
+        conversation = loads.azure_trace(traces, "conv")
+        code = loads.azure_trace(traces, "code")
     except InputError as error:
         raise click.ClickException(str(error)) from None
     if not resume:
@@ -115,16 +122,18 @@ def main(traces: Path, resume: bool) -> None:
     steady = [autoscaled(f"steady {rate}/s", loads.steady(conversation, rate, 3600, SEED), {}) for rate in (6, 12)]
     for load, requests in (("tripling", loads.tripling(conversation, SEED)), ("code trace", code)):
         autoscaled(load, requests, {})
-    rivals = [autoscaled("wave", wave, settings, give_up_below=0.9) for settings in RIVALS]
+    baselines = [autoscaled("wave", wave, settings, give_up_below=0.9) for settings in BASELINES]
     report_overestimate(loads.steady(code, 12, 1200, SEED))
 
     ratio = ours.gpu_hours / cheapest.gpu_hours
-    better = sum(rival.attainment >= ours.attainment and rival.gpu_hours <= ours.gpu_hours for rival in rivals)
+    better = sum(
+        baseline.attainment >= ours.attainment and baseline.gpu_hours <= ours.gpu_hours for baseline in baselines
+    )
     late_changes = max(row.late_changes for row in steady)
     verdicts = {
         f"{ours.attainment:.1%} of requests met the objectives": ours.attainment >= GOAL,
         f"on {ratio:.3f} times the GPU-hours of the cheapest fixed pool": ratio <= 0.75,
-        f"{better} of {len(rivals)} settings of the simple rules were as good on both counts": not better,
+        f"{better} of {len(baselines)} settings of the simple rules were as good on both counts": not better,
         # A flap takes two changes.
         f"changes of size under a steady load after {SETTLED_SECONDS // 60} minutes: {late_changes}": late_changes < 2,
     }

@@ -41,10 +41,12 @@ def steady(conversation: Sequence[Request], rate: float, seconds: float, seed: i
 
 def _poisson(rate: Callable[[float], float], peak: float, seconds: float, rng: random.Random) -> list[float]:
     """Arrivals at a changing rate, by thinning those at its peak."""
-    times, at = [], 0.0
-    while (at := at + rng.expovariate(peak)) < seconds:
+    times = []
+    at = rng.expovariate(peak)
+    while at < seconds:
         if rng.random() * peak < rate(at):
             times.append(at)
+        at += rng.expovariate(peak)
     return times
 
 

@@ -27,12 +27,12 @@ class Trial:
 
 
 def fixed(requests: Sequence[Request], prefill: int, decode: int, give_up_below: float = 0) -> Trial:
-    return _play(requests, {"prefill": {"replicas": prefill}, "decode": {"replicas": decode}}, give_up_below)
+    return _run(requests, {"prefill": {"replicas": prefill}, "decode": {"replicas": decode}}, give_up_below)
 
 
 def autoscaled(requests: Sequence[Request], settings: Mapping[str, Any], give_up_below: float = 0) -> Trial:
     """Starts from one engine of each role."""
-    return _play(requests, {"autoscaling": {"maxReplicas": 16, **settings}}, give_up_below)
+    return _run(requests, {"autoscaling": {"maxReplicas": 16, **settings}}, give_up_below)
 
 
 def prefill_demand(requests: Sequence[Request], prefill: int, routers: int) -> float:
@@ -59,14 +59,15 @@ def _pool(spec: Mapping[str, Any]) -> InferencePool:
     return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
 
 
-def _play(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:
+def _run(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:
     pool = _pool(spec)
     controller = AutoscalingController(pool.spec) if pool.spec.autoscaling else None
     misses = 0
 
     def hopeless(record: Record) -> bool:
         nonlocal misses
-        misses += not record.meets(OBJECTIVES)
+        if not record.meets(OBJECTIVES):
+            misses += 1
         return misses > (1 - give_up_below) * len(requests)
 
     run = simulate(

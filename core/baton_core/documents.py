@@ -145,7 +145,8 @@ def _check_size(documents: list[Any], path: Path | str) -> None:
 
 
 def _explain(model: type[BaseModel], detail: ErrorDetails) -> list[str]:
-    location, given = detail["loc"], detail["input"]
+    location = detail["loc"]
+    given = detail["input"]
     match detail["type"]:
         case "extra_forbidden":
             message = "unknown field" + _suggest_field(model, location)

@@ -66,8 +66,10 @@ def schema() -> Node:
         node = root
         for step in filter(None, rule.at.split(".")):
             node = node["items"] if step == "*" else node["properties"][step]
-        blame = {"fieldPath": f".{rule.field}"} if rule.field else {}
-        node.setdefault("x-kubernetes-validations", []).append({"rule": rule.cel, "message": rule.message, **blame})
+        field_path = {"fieldPath": f".{rule.field}"} if rule.field else {}
+        node.setdefault("x-kubernetes-validations", []).append(
+            {"rule": rule.cel, "message": rule.message, **field_path}
+        )
     return root
 
 

@@ -35,7 +35,8 @@ def revision(spec: PoolSpec, image: str) -> str:
         "args": sorted(flags.select(spec.engine.args, flags.SHARED)),
     }
     overlays = [spec.engine.pod_template, *(spec.role(role).pod_template for role in spec.roles)]
-    if any(images := [_image_in(overlay) for overlay in overlays]):
+    images = [_image_in(overlay) for overlay in overlays]
+    if any(images):
         agreed["overlayImages"] = images
     return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:10]
 

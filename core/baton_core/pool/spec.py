@@ -251,7 +251,7 @@ class PoolSpec(Schema):
         prefill, decode = map(int, NAMED_RATIOS.get(ratio, ratio).split(":"))
         parts = prefill + decode
         total = max(self.replicas or parts, 2)
-        nearest = (2 * total * prefill + parts) // (2 * parts)
+        nearest = (2 * total * prefill + parts) // (2 * parts)  # rounds half up, in whole numbers as the CEL rule does
         count = min(max(nearest, 1), total - 1)
         return {"prefill": count, "decode": total - count}
 
@@ -285,7 +285,8 @@ class InferencePool(Schema):
 
     @model_validator(mode="after")
     def _keeps_the_rules(self) -> Self:
-        if broken := violations(self):
+        broken = violations(self)
+        if broken:
             raise ValueError("\n".join(broken))
         return self
 
@@ -329,10 +330,10 @@ def _means_a_pool(document: dict[str, Any]) -> bool:
 def _without_nulls(value: object) -> object:
     """The API server takes a field with no value as absent."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None or _is_slip(key)}
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or _is_typo(key)}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def _is_slip(key: object) -> bool:
+def _is_typo(key: object) -> bool:
     """YAML finds a key with no value in `{replicas:2}` and in `{maxLength: 32,768}`. Dropping it would hide that."""
     return not isinstance(key, str) or bool(re.search(r"[:=\s]", key))

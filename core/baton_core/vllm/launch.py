@@ -62,7 +62,8 @@ exec "$@" --master-addr "${{POD_NAME%-*}}-$((ordinal - rank)).{service}" --headl
 
 def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
     """What follows `vllm serve` or `baton simulated-engine`."""
-    model, own = spec.model, spec.role(role)
+    model = spec.model
+    own = spec.role(role)
     options: dict[str, object] = {
         "--served-model-name": model.served_as,
         "--host": location.bind,
@@ -87,8 +88,10 @@ def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
     }
     args = [location.weights or model.name]
     for flag, value in options.items():
-        if value:
-            args += [flag] if value is True else [flag, str(value)]
+        if value is True:
+            args.append(flag)
+        elif value:
+            args += [flag, str(value)]
     if model.adapters:
         args += ["--lora-modules", *(f"{adapter.name}={adapter.path}" for adapter in model.adapters), "--enable-lora"]
     return [*args, *spec.engine.args, *own.args]

@@ -17,10 +17,10 @@ def lines(log: str) -> list[str]:
 
 def cause(log: str) -> str | None:
     """The last failure that is not an echo of another, or None if the log shows none."""
-    said = lines(log)
-    failures = [index for index, line in enumerate(said) if _FAILURE.match(line)]
+    messages = lines(log)
+    failures = [index for index, line in enumerate(messages) if _FAILURE.match(line)]
     if not failures:
         return None
-    index = max(failures, key=lambda index: (not _ECHO.search(said[index]), index))
-    count = 2 if "validation error" in said[index] else 1  # pydantic gives the reason on the next line
-    return " ".join(said[index : index + count]).partition(" [type=")[0][:600]
+    index = max(failures, key=lambda index: (not _ECHO.search(messages[index]), index))
+    count = 2 if "validation error" in messages[index] else 1  # pydantic gives the reason on the next line
+    return " ".join(messages[index : index + count]).partition(" [type=")[0][:600]

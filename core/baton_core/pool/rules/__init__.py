@@ -22,17 +22,19 @@ RULES = (*shape.RULES, *arguments.RULES, *bounds.RULES)
 
 def violations(pool: "InferencePool") -> list[str]:
     """A line for each rule that the pool breaks."""
-    return [
-        f"{'.'.join(filter(None, [path, rule.field]))}: {rule.message}"
-        for rule in RULES
-        for path, value in _values(pool, rule.at)
-        if rule.holds and not rule.holds(value)
-    ]
+    lines = []
+    for rule in RULES:
+        for path, value in _values(pool, rule.at):
+            if rule.holds and not rule.holds(value):
+                field = ".".join(part for part in (path, rule.field) if part)
+                lines.append(f"{field}: {rule.message}")
+    return lines
 
 
 def warnings(pool: "InferencePool") -> list[str]:
     """A line for each thing that is allowed but probably not meant."""
-    spec, found = pool.spec, []
+    spec = pool.spec
+    found = []
     downloads = not (spec.engine.simulate or spec.model.weights or spec.model.name.startswith(("/", ".")))
     if downloads and "://" not in spec.model.name and not re.fullmatch("[0-9a-f]{7,40}", spec.model.revision or ""):
         found.append("spec.model.revision: is not a commit, so engines that start later may load other weights")

@@ -71,7 +71,9 @@ def _set_once(owner: str, field: str, part: str, spellings: str) -> Rule:
         f"{spellings.split()[0]} clashes with spec.{path}: keep one of them",
         f"!has(self.{path}) || !has(self.{part}.args)"
         f" || !self.{part}.args.exists(a, {flags.names_in_cel('a', spellings)})",
-        lambda s: getattr(getattr(s, owner), field) is None or not flags.given(getattr(s, part).args, spellings),
+        lambda spec: (
+            getattr(getattr(spec, owner), field) is None or not flags.given(getattr(spec, part).args, spellings)
+        ),
     )
 
 
@@ -95,7 +97,9 @@ def _environment() -> Iterator[Rule]:
 
 
 def _fixed_memory(part: str) -> Rule:
-    name, value, allocator = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", "--enable-cumem-allocator"
+    name = "PYTORCH_CUDA_ALLOC_CONF"
+    value = "expandable_segments:True"
+    allocator = "--enable-cumem-allocator"
     return Rule(
         "spec",
         f"{part}.env",
@@ -103,10 +107,10 @@ def _fixed_memory(part: str) -> Rule:
         f"self.topology == 'Aggregated' || has(self.engine.args) && '{allocator}' in self.engine.args"
         f" || !has(self.{part}.env)"
         f" || !self.{part}.env.exists(v, v.name == '{name}' && has(v.value) && v.value.contains('{value}'))",
-        lambda s: (
-            not s.disaggregated
-            or allocator in s.engine.args
-            or not any(v.name == name and value in (v.value or "") for v in getattr(s, part).env)
+        lambda spec: (
+            not spec.disaggregated
+            or allocator in spec.engine.args
+            or not any(each.name == name and value in (each.value or "") for each in getattr(spec, part).env)
         ),
     )
 

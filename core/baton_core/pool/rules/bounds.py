@@ -26,7 +26,11 @@ _FEWEST_IN_CEL = {
 def _scaled(field: str, message: str, cel: str, holds: Callable[[Any, Any], object]) -> Rule:
     """A rule for pools with autoscaling. In its CEL, `@` stands for `self.autoscaling`."""
     cel = f"!has(@) || {cel}".replace("@", "self.autoscaling")
-    return Rule("spec", f"autoscaling.{field}", message, cel, lambda s: not s.autoscaling or holds(s, s.autoscaling))
+
+    def holds_if_autoscaled(spec: "PoolSpec") -> object:
+        return not spec.autoscaling or holds(spec, spec.autoscaling)
+
+    return Rule("spec", f"autoscaling.{field}", message, cel, holds_if_autoscaled)
 
 
 def _role_bounds(role: Role) -> Rule:
@@ -34,7 +38,9 @@ def _role_bounds(role: Role) -> Rule:
         f"{role}.maxReplicas",
         "is below the role's minReplicas" + (", which is at least 2 in Sidecar mode" if role == "decode" else ""),
         f"!has(@.{role}.maxReplicas) || {_FEWEST_IN_CEL[role]} <= @.{role}.maxReplicas",
-        lambda s, a: a.role(role).max_replicas is None or _fewest(s, role) <= a.role(role).max_replicas,
+        lambda spec, scaling: (
+            scaling.role(role).max_replicas is None or _fewest(spec, role) <= scaling.role(role).max_replicas
+        ),
     )
 
 
@@ -44,34 +50,44 @@ def _autoscaling() -> Iterator[Rule]:
         "maxReplicas",
         "is below minReplicas, or below the roles' minimums together (one each, and two decode engines for Sidecar)",
         f"@.minReplicas <= @.maxReplicas && {' + '.join(_FEWEST_IN_CEL.values())} <= @.maxReplicas",
-        lambda s, a: max(a.min_replicas, sum(_fewest(s, role) for role in ROLES)) <= a.max_replicas,
+        lambda spec, scaling: (
+            max(scaling.min_replicas, sum(_fewest(spec, role) for role in ROLES)) <= scaling.max_replicas
+        ),
     )
     yield _scaled(
         "minReplicas",
         "is above the roles' maxReplicas together",
         "!has(@.decode.maxReplicas) || @.minReplicas <= @.decode.maxReplicas + (self.topology == 'Aggregated' ? 0"
         " : has(@.prefill.maxReplicas) ? @.prefill.maxReplicas : @.minReplicas)",
-        lambda s, a: a.min_replicas <= sum(a.role(role).max_replicas or a.min_replicas for role in s.roles),
+        lambda spec, scaling: (
+            scaling.min_replicas <= sum(scaling.role(role).max_replicas or scaling.min_replicas for role in spec.roles)
+        ),
     )
     gpus = (f"{_FEWEST_IN_CEL[role]} * self.{role}.tensorParallel * self.{role}.dataParallel" for role in ROLES)
     yield _scaled(
         "gpuBudget",
         "is below the GPUs that the fewest engines allowed would hold",
         f"!has(@.gpuBudget) || {' + '.join(gpus)} <= @.gpuBudget",
-        lambda s, a: not a.gpu_budget or sum(_fewest(s, role) * s.role(role).gpus for role in ROLES) <= a.gpu_budget,
+        lambda spec, scaling: (
+            not scaling.gpu_budget
+            or sum(_fewest(spec, role) * spec.role(role).gpus for role in ROLES) <= scaling.gpu_budget
+        ),
     )
     yield _scaled(
         "minReplicas",
         "cannot be 0 in Sidecar mode: the routers live in the decode pods, so nothing would be left to wake the pool",
         "self.router.mode != 'Sidecar' || @.minReplicas > 0",
-        lambda s, a: s.router.mode != "Sidecar" or a.min_replicas > 0,
+        lambda spec, scaling: spec.router.mode != "Sidecar" or scaling.min_replicas > 0,
     )
     yield Rule(
         "spec.autoscaling.thresholds",
         "",
         "each low threshold must be below its high one",
         "self.prefillLowTokens < self.prefillHighTokens && double(self.decodeLowUsage) < double(self.decodeHighUsage)",
-        lambda t: t.prefill_low_tokens < t.prefill_high_tokens and t.decode_low_usage < t.decode_high_usage,
+        lambda limits: (
+            limits.prefill_low_tokens < limits.prefill_high_tokens
+            and limits.decode_low_usage < limits.decode_high_usage
+        ),
     )
     yield Rule(
         "spec",

@@ -53,7 +53,10 @@ def _size() -> Iterator[Rule]:
         "replicas",
         "give either spec.replicas and spec.ratio, or each role's replicas; kubectl scale needs the first form",
         "!(has(self.replicas) || has(self.ratio)) || !(has(self.prefill.replicas) || has(self.decode.replicas))",
-        lambda s: (s.replicas is None and s.ratio is None) or s.prefill.replicas is s.decode.replicas is None,
+        lambda spec: (
+            (spec.replicas is None and spec.ratio is None)
+            or (spec.prefill.replicas is None and spec.decode.replicas is None)
+        ),
     )
     yield Rule(
         "spec",
@@ -61,7 +64,7 @@ def _size() -> Iterator[Rule]:
         "an aggregated pool has decode engines only: remove spec.ratio and spec.prefill.replicas",
         "self.topology != 'Aggregated'"
         " || !(has(self.ratio) || has(self.prefill.replicas) && self.prefill.replicas > 0)",
-        lambda s: s.disaggregated or not (s.ratio or s.prefill.replicas),
+        lambda spec: spec.disaggregated or not (spec.ratio or spec.prefill.replicas),
     )
     named = "".join(f"self.ratio == '{name}' ? '{ratio}' : " for name, ratio in NAMED_RATIOS.items())
     yield Rule(
@@ -77,11 +80,11 @@ def _size() -> Iterator[Rule]:
         f" : [(!has(self.ratio) ? '1:1' : {named}self.ratio).split(':')].all(r, [int(r[0]) + int(r[1])].all(parts,"
         " [has(self.replicas) ? self.replicas : parts].all(total,"
         " total > 2 && (2 * total * int(r[0]) + parts) / (2 * parts) <= total - 2))))",
-        lambda s: (
-            s.router.mode != "Sidecar"
-            or (s.autoscaling and not s.autoscaling.recommend_only)
-            or s.counts()["decode"] >= 2
-            or not any(s.counts().values())
+        lambda spec: (
+            spec.router.mode != "Sidecar"
+            or (spec.autoscaling and not spec.autoscaling.recommend_only)
+            or spec.counts()["decode"] >= 2
+            or not any(spec.counts().values())
         ),
     )
 
@@ -93,7 +96,9 @@ def _layout() -> Iterator[Rule]:
         "must divide spec.prefill.tensorParallel or be a multiple of it, or NIXL refuses every transfer",
         "self.topology == 'Aggregated' || self.prefill.tensorParallel % self.decode.tensorParallel == 0"
         " || self.decode.tensorParallel % self.prefill.tensorParallel == 0",
-        lambda s: not s.disaggregated or _nested(s.prefill.tensor_parallel, s.decode.tensor_parallel),
+        lambda spec: (
+            not spec.disaggregated or _one_divides_other(spec.prefill.tensor_parallel, spec.decode.tensor_parallel)
+        ),
     )
     for role in ROLES:
         yield Rule(
@@ -102,11 +107,11 @@ def _layout() -> Iterator[Rule]:
             "must split the engine's GPUs evenly, so that a pod holds whole ranks or an equal part of one",
             "self.tensorParallel * self.dataParallel % self.nodes == 0"
             " && (self.nodes % self.dataParallel == 0 || self.dataParallel % self.nodes == 0)",
-            lambda own: own.gpus % own.nodes == 0 and _nested(own.nodes, own.data_parallel),
+            lambda own: own.gpus % own.nodes == 0 and _one_divides_other(own.nodes, own.data_parallel),
         )
 
 
-def _nested(a: int, b: int) -> bool:
+def _one_divides_other(a: int, b: int) -> bool:
     return max(a, b) % min(a, b) == 0
 
 

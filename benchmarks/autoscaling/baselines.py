@@ -10,18 +10,18 @@ def _queue(interval: str, window: str) -> dict[str, Any]:
 def _thresholds(
     load: str, prefill: tuple[int, int], decode: tuple[float, float], interval: str, window: str
 ) -> dict[str, Any]:
-    marks = {
+    thresholds = {
         "load": load,
         "prefillLowTokens": prefill[0],
         "prefillHighTokens": prefill[1],
         "decodeLowUsage": decode[0],
         "decodeHighUsage": decode[1],
     }
-    return {"policy": "thresholds", "interval": interval, "scaleDownWindow": window, "thresholds": marks}
+    return {"policy": "thresholds", "interval": interval, "scaleDownWindow": window, "thresholds": thresholds}
 
 
-RIVALS = [
-    # The published marks. Steps pass 80 ms at a third of the KV cache, so the others lower the decode marks.
+BASELINES = [
+    # The published thresholds. Steps pass 80 ms at a third of the KV cache, so the others lower the decode thresholds.
     _thresholds("max", (800, 8192), (0.6, 0.9), "10s", "2m"),
     _thresholds("mean", (4000, 16384), (0.17, 0.28), "10s", "1m"),
     _thresholds("mean", (3000, 12000), (0.18, 0.26), "10s", "2m"),
