@@ -25,6 +25,7 @@ HEALTH_PORT = 8080
 WATCH_SECONDS = 300  # a watch can stay open and deliver nothing, so each is renewed
 LIST_SECONDS = 20
 SILENCE_SECONDS = 180
+_ALL_NAMESPACES = ""
 _LABELLED = [*CHILDREN, "Pod"]
 
 
@@ -98,9 +99,11 @@ async def _watchable(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) 
 
     kopf looks for a resource only once, and stops altogether when one of its watches is refused.
     """
-    while not (listed := await _list_pools(cluster, loops, namespaces)):
+    while True:
+        listed = await _list_pools(cluster, loops, namespaces)
+        if listed:
+            return [namespace for namespace in listed if namespace != _ALL_NAMESPACES]
         await asyncio.sleep(2)
-    return [namespace for namespace in listed if namespace]
 
 
 async def _keep_listing(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) -> None:
@@ -112,7 +115,7 @@ async def _keep_listing(cluster: Cluster, loops: Loops, namespaces: Sequence[str
 
 async def _list_pools(cluster: Cluster, loops: Loops, namespaces: Sequence[str]) -> list[str]:
     listed: list[str] = []
-    for namespace in [*namespaces] or [""]:
+    for namespace in namespaces or [_ALL_NAMESPACES]:
         try:
             for pool in await cluster.list(names.KIND, namespace):
                 loops.start(pool["metadata"]["namespace"], pool["metadata"]["name"])
@@ -125,4 +128,7 @@ async def _list_pools(cluster: Cluster, loops: Loops, namespaces: Sequence[str])
 def _health_endpoint() -> str | None:
     """Only a pod has a kubelet to ask. The API server's address shows which IP version the cluster uses."""
     api_host = os.environ.get("KUBERNETES_SERVICE_HOST")
-    return api_host and f"http://{'[::]' if ':' in api_host else '0.0.0.0'}:{HEALTH_PORT}/healthz"
+    if not api_host:
+        return None
+    host = "[::]" if ":" in api_host else "0.0.0.0"
+    return f"http://{host}:{HEALTH_PORT}/healthz"

@@ -1,4 +1,8 @@
-"""The Kubernetes API, as plain dictionaries. The operator and the command line reach a cluster only through here."""
+"""The Kubernetes API, as plain dictionaries. The operator and the command line reach a cluster only through here.
+
+kubernetes-asyncio makes every connection. aiohttp is imported only because that library is built on it, and hands on
+its exceptions and its WebSockets as they are.
+"""
 
 import asyncio
 import json
@@ -69,7 +73,8 @@ class Cluster:
     async def delete(self, target: Object, *, force: bool = False) -> None:
         """Given a UID, this deletes that very object and never a successor with its name."""
         options: Object = {"propagationPolicy": "Background"}
-        if uid := target["metadata"].get("uid"):
+        uid = target["metadata"].get("uid")
+        if uid:
             options["preconditions"] = {"uid": uid}
         if force:
             options["gracePeriodSeconds"] = 0
@@ -81,7 +86,8 @@ class Cluster:
 
     async def logs(self, namespace: str, pod: str, container: str, *, previous: bool = False, lines: int = 400) -> str:
         query = {"container": container, "previous": str(previous).lower(), "tailLines": str(lines)}
-        return (await self.request("GET", _path("Pod", namespace, pod) + "/log", query=query)).decode(errors="replace")
+        log = await self.request("GET", _path("Pod", namespace, pod) + "/log", query=query)
+        return log.decode(errors="replace")
 
     async def proxy(self, namespace: str, pod: str, port: int, path: str, *, body: Object | None = None) -> bytes:
         """GET a path on a pod's port through the API server, or POST `body` to it."""
@@ -94,7 +100,8 @@ class Cluster:
         """Open a pod's `exec` or `portforward`. The first byte of each message names its channel."""
         headers: dict[str, str] = {}
         await self._api.update_params_for_auth(headers, [], ["BearerToken"])
-        host, rest = self._api.configuration.host, self._api.rest_client
+        host = self._api.configuration.host
+        rest = self._api.rest_client
         try:
             async with asyncio.timeout(_TIMEOUT_SECONDS):
                 socket: aiohttp.ClientWebSocketResponse = await rest.pool_manager.ws_connect(
@@ -139,14 +146,15 @@ class Cluster:
             cause = str(error) or "timed out"
             raise ApiError(0, f"no answer from the API server at {self._api.configuration.host}: {cause}") from error
         if response.status >= 400:
-            raise ApiError(response.status, _refusal(response.status, content))
+            raise ApiError(response.status, _error_message(response.status, content))
         self.answered_at = time.monotonic()
         return content
 
     async def credentials(self) -> Object:
         """What another client needs in order to be the same user of the same cluster, as kopf names it."""
         settings = self._api.configuration
-        scheme, _, token = (await settings.get_api_key_with_prefix("BearerToken") or "").strip().partition(" ")
+        authorization = await settings.get_api_key_with_prefix("BearerToken") or ""
+        scheme, _, token = authorization.strip().partition(" ")
         return {
             "server": settings.host,
             "ca_path": settings.ssl_ca_cert,
@@ -192,7 +200,7 @@ def _path_of(target: Object, subresource: str = "") -> str:
     return f"{path}/{subresource}" if subresource else path
 
 
-def _refusal(status: int, content: bytes) -> str:
+def _error_message(status: int, content: bytes) -> str:
     try:
         return str(json.loads(content)["message"])
     except (ValueError, KeyError, TypeError):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from baton_core.pool.names import KIND
 from baton_operator.cluster import ApiError, Cluster
@@ -12,38 +12,48 @@ from baton_operator.reconcile import Reconciler
 
 log = logging.getLogger(__name__)
 
-GATHER_SECONDS = 0.1  # one change brings a burst of events
-FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS = 0.5, 60.0
+DEBOUNCE_SECONDS = 0.1  # one change brings a burst of events
+FIRST_RETRY_SECONDS = 0.5
+LAST_RETRY_SECONDS = 60.0
 
 Changes = asyncio.Queue[tuple[str, str]]  # the UID and version of each object that a watch reported
+
+
+class _Loop(NamedTuple):
+    changes: Changes
+    task: asyncio.Task[None]
 
 
 class Loops:
     def __init__(self, cluster: Cluster, installation: Installation) -> None:
         self._cluster = cluster
         self._installation = installation
-        self._running: dict[tuple[str, str], tuple[Changes, asyncio.Task[None]]] = {}
+        self._running: dict[tuple[str, str], _Loop] = {}
 
     def start(self, namespace: str, name: str) -> Changes:
         if (namespace, name) not in self._running:
             changes: Changes = asyncio.Queue()
-            self._running[namespace, name] = changes, asyncio.create_task(self._run(namespace, name, changes))
-        return self._running[namespace, name][0]
+            task = asyncio.create_task(self._run(namespace, name, changes))
+            self._running[namespace, name] = _Loop(changes, task)
+        return self._running[namespace, name].changes
 
     def wake(self, name: str, changed: Mapping[str, Any]) -> None:
         """`changed` is the metadata of the pool, or of one of its objects."""
-        self.start(changed["namespace"], name).put_nowait((changed["uid"], changed.get("resourceVersion", "")))
+        changes = self.start(changed["namespace"], name)
+        changes.put_nowait((changed["uid"], changed.get("resourceVersion", "")))
 
     async def stop(self) -> None:
-        tasks = [task for _, task in self._running.values()]
+        tasks = [loop.task for loop in self._running.values()]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run(self, namespace: str, name: str, changes: Changes) -> None:
-        uid, reconciler, retry_seconds = None, Reconciler(self._cluster, self._installation), FIRST_RETRY_SECONDS
+        uid = None
+        reconciler = Reconciler(self._cluster, self._installation)
+        retry_seconds = FIRST_RETRY_SECONDS
         while True:
-            await asyncio.sleep(GATHER_SECONDS)
+            await asyncio.sleep(DEBOUNCE_SECONDS)
             while not changes.empty():
                 changes.get_nowait()
             try:
@@ -54,7 +64,8 @@ class Loops:
                     del self._running[namespace, name]
                     return
                 if pool["metadata"]["uid"] != uid:
-                    uid, reconciler = pool["metadata"]["uid"], Reconciler(self._cluster, self._installation)
+                    uid = pool["metadata"]["uid"]
+                    reconciler = Reconciler(self._cluster, self._installation)
                 await reconciler.run(pool)
             except Exception as error:
                 unexpected = not isinstance(error, ApiError)
@@ -62,16 +73,20 @@ class Loops:
                 due = asyncio.create_task(asyncio.sleep(retry_seconds))
                 retry_seconds = min(2 * retry_seconds, LAST_RETRY_SECONDS)
             else:
-                due, retry_seconds = asyncio.create_task(reconciler.until_due()), FIRST_RETRY_SECONDS
-            waits = [due, asyncio.create_task(_until_news(changes, reconciler))]
-            try:
-                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for wait in waits:
-                    wait.cancel()
+                due = asyncio.create_task(reconciler.until_due())
+                retry_seconds = FIRST_RETRY_SECONDS
+            await _first_of(due, asyncio.create_task(_until_changed(changes, reconciler)))
 
 
-async def _until_news(changes: Changes, reconciler: Reconciler) -> None:
+async def _first_of(*tasks: asyncio.Task[None]) -> None:
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _until_changed(changes: Changes, reconciler: Reconciler) -> None:
     """Most events are the echo of the operator's own writes, or report late what it has already read."""
     while reconciler.has_seen(*await changes.get()):
         pass

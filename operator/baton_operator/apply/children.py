@@ -2,11 +2,16 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from baton_core.pool.spec import InferencePool
+from baton_operator import manifests
 from baton_operator.cluster import FIELD_MANAGER, ApiError, Cluster
+from baton_operator.decide import rollout
+from baton_operator.decide.decision import Decision
 from baton_operator.events import Event
+from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests.overlay import merge
 from baton_operator.observe.observation import Observation, owns
@@ -15,53 +20,126 @@ from baton_operator.observe.problems import Problem
 Key = tuple[str, str]  # kind and name
 
 
-class Children:
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
-        # The API server fills in and rewrites what it is given, so an object is compared with what it last became.
-        self._applied: dict[Key, tuple[str, str]] = {}
+class _Applied(NamedTuple):
+    """Digests of what was last sent for an object, and of what the API server made of it."""
 
-    async def sync(
-        self, pool: InferencePool, wanted: Sequence[Object], seen: Observation, events: list[Event]
+    sent: str
+    result: str
+
+
+class Children:
+    def __init__(self, cluster: Cluster, installation: Installation) -> None:
+        self._cluster = cluster
+        self._installation = installation
+        # The API server fills in and rewrites what it is given, so an object is compared with what it last became.
+        self._applied: dict[Key, _Applied] = {}
+
+    async def apply(
+        self, pool: InferencePool, decision: Decision, seen: Observation, events: list[Event]
     ) -> list[Problem]:
-        """Updates `seen` as it goes. Returns the obstacles; while there is one, it deletes nothing."""
-        manifests = {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in wanted}
-        for kind, name in [key for key in manifests if key not in seen.children]:
-            if existing := await self._cluster.get(kind, pool.metadata.namespace, name):
-                if not owns(pool, existing):
-                    message = f"the {kind} {name} exists and is not this pool's: delete it, or rename the pool"
-                    return [Problem("NameConflict", message)]
-                seen.children[kind, name] = existing
-        refused: dict[Key, Problem] = {}
-        for key, manifest in manifests.items():
-            unguarded = any(kind == "NetworkPolicy" for kind, _ in refused)
-            if unguarded and key[0] == "StatefulSet" and key not in seen.children:
+        """Updates `seen` as it goes, and returns the obstacles.
+
+        A pool can change size whatever is refused, but takes an engine down only once every object is accepted.
+        A new engine may depend on the one that is not, as on a router that has its key.
+        """
+        resize = rollout.resize_only(decision.plan, [each.state for each in decision.engine_sets])
+        obstacles = await self._sync(pool, self._render(pool, decision, resize), seen, events)
+        if obstacles or resize == decision.plan:
+            return obstacles
+        return await self._sync(pool, self._render(pool, decision, decision.plan), seen, events)
+
+    def _render(self, pool: InferencePool, decision: Decision, plan: rollout.Plan) -> dict[Key, Object]:
+        stateful_sets = []
+        for each in decision.engine_sets:
+            # A plan counts engines, and a StatefulSet counts pods.
+            replicas = plan.sizes[each.role] * each.nodes
+            partition = plan.partitions[each.role]
+            if partition is not None:
+                partition *= each.nodes
+            stateful_sets.append(
+                manifests.engines.stateful_set(pool, each.role, each.template, replicas=replicas, partition=partition)
+            )
+        objects = manifests.children(
+            pool,
+            self._installation,
+            stateful_sets,
+            counts={each.role: each.state.wanted for each in decision.engine_sets},
+            sidecars=decision.routers.sidecars,
+            deployment=decision.routers.deployment,
+        )
+        return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+    async def _sync(
+        self, pool: InferencePool, wanted: Mapping[Key, Object], seen: Observation, events: list[Event]
+    ) -> list[Problem]:
+        """While there is an obstacle, it deletes nothing."""
+        conflict = await self._find_name_conflict(pool, wanted, seen)
+        if conflict:
+            return [conflict]
+        refused: list[Problem] = []
+        unguarded = False
+        for key, manifest in wanted.items():
+            kind, name = key
+            if unguarded and kind == "StatefulSet" and key not in seen.children:
                 continue  # its engines would be open to the whole cluster
             try:
-                seen.children[key] = await self._apply(key, manifest, seen.children.get(key), events)
+                seen.children[key] = await self._apply_one(key, manifest, seen.children.get(key), events)
             except ApiError as error:
-                if error.status not in (400, 403, 422) and "failed to create typed patch" not in str(error):
+                if not _is_refusal(error):
                     raise
-                refused[key] = Problem("Refused", f"the API server refused the {key[0]} {key[1]}: {error}")
-        for key in () if refused else seen.children.keys() - manifests.keys():
+                refused.append(Problem("Refused", f"the API server refused the {kind} {name}: {error}"))
+                if kind == "NetworkPolicy":
+                    unguarded = True
+        if refused:
+            return refused
+        for key in seen.children.keys() - wanted.keys():
             await self._cluster.delete(seen.children.pop(key))
             self._applied.pop(key, None)
-        return list(refused.values())
+        return []
 
-    async def _apply(self, key: Key, manifest: Object, live: Object | None, events: list[Event]) -> Object:
-        wanted, before = _digest(manifest), _digest(live) if live else None
-        last_wanted, last_result = self._applied.get(key, (None, None))
-        if live and (wanted, before) == (last_wanted, last_result):
+    async def _find_name_conflict(
+        self, pool: InferencePool, wanted: Mapping[Key, Object], seen: Observation
+    ) -> Problem | None:
+        """An object of the pool's own that has lost its label is not a conflict, and is added to `seen`."""
+        unseen = [key for key in wanted if key not in seen.children]
+        for kind, name in unseen:
+            existing = await self._cluster.get(kind, pool.metadata.namespace, name)
+            if existing is None:
+                continue
+            if not owns(pool, existing):
+                message = f"the {kind} {name} exists and is not this pool's: delete it, or rename the pool"
+                return Problem("NameConflict", message)
+            seen.children[kind, name] = existing
+        return None
+
+    async def _apply_one(self, key: Key, manifest: Object, live: Object | None, events: list[Event]) -> Object:
+        sent = _digest(manifest)
+        before = _digest(live) if live else None
+        last = self._applied.get(key)
+        if live and last == (sent, before):
             return live
-        if live and (owners := _claim_edits(live)):
+        if live:
+            await self._take_over_kubectl_edits(live)
+        result = await self._cluster.apply(manifest)
+        after = _digest(result)
+        self._applied[key] = _Applied(sent, after)
+        drifted = last is not None and last.result != before
+        if drifted and after != before:
+            kind, name = key
+            what = f"changed by {_editors(live)}" if live else "deleted"
+            events.append(Event("Warning", "Restored", f"the {kind} {name} was {what}; change the pool instead"))
+        return result
+
+    async def _take_over_kubectl_edits(self, live: Object) -> None:
+        owners = _claim_edits(live)
+        if owners:
             version = live["metadata"]["resourceVersion"]
             await self._cluster.patch(live, {"metadata": {"managedFields": owners, "resourceVersion": version}})
-        result = await self._cluster.apply(manifest)
-        self._applied[key] = wanted, _digest(result)
-        if last_result not in (None, before) and _digest(result) != before:
-            what = f"changed by {_editors(live)}" if live else "deleted"
-            events.append(Event("Warning", "Restored", f"the {key[0]} {key[1]} was {what}; change the pool instead"))
-        return result
+
+
+def _is_refusal(error: ApiError) -> bool:
+    """Whether the object itself is at fault, so that trying again would not help."""
+    return error.status in (400, 403, 422) or "failed to create typed patch" in str(error)
 
 
 def _digest(manifest: Object) -> str:
@@ -86,16 +164,18 @@ def _claim_edits(live: Object) -> list[Object] | None:
     edits = [
         entry
         for entry in entries
-        if entry["manager"].startswith("kubectl") and not entry.get("subresource") and _content(entry["fieldsV1"])
+        if entry["manager"].startswith("kubectl")
+        and not entry.get("subresource")
+        and _without_metadata(entry["fieldsV1"])
     ]
     if not (own and edits):
         return None
     fields = own["fieldsV1"]
     for edit in edits:
-        fields = merge(fields, _content(edit["fieldsV1"]))
+        fields = merge(fields, _without_metadata(edit["fieldsV1"]))
     return [{**own, "fieldsV1": fields}, *(entry for entry in entries if entry is not own and entry not in edits)]
 
 
-def _content(fields: Object) -> Object:
-    kept = {key: _content(value) for key, value in fields.items() if key != "f:metadata"}
+def _without_metadata(fields: Object) -> Object:
+    kept = {key: _without_metadata(value) for key, value in fields.items() if key != "f:metadata"}
     return {key: value for key, value in kept.items() if value or not fields[key]}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from baton_core.pool.autoscaling import Autoscaling, AutoscalingStatus, Decision, RoleScale
+from baton_core.pool.autoscaling import Autoscaling, AutoscalingStatus, Decision, Hold, RoleScale
 from baton_core.pool.names import ROLES, Role
 from baton_core.pool.spec import PoolSpec
 from baton_core.schema import format_duration
@@ -53,25 +53,28 @@ class Autoscaler:
         assert settings, "only a pool with spec.autoscaling has an autoscaler"
         if status is None or status.in_effect == settings.recommend_only:
             status = _first_status(spec, snapshot, status.decisions if status else ())
-        limits, now = Limits(spec, settings), datetime.fromtimestamp(int(snapshot.now), UTC)
+        limits = Limits(spec, settings)
+        now = datetime.fromtimestamp(int(snapshot.now), UTC)
         current = {role: status.role(role).target for role in ROLES}
         startups = {role: status.role(role).startup_seconds for role in ROLES} | self._startup.observe(snapshot)
         period = self._history.add(snapshot)
         fault = _metrics_fault(snapshot)
 
-        asleep = _sleeps(settings, status, snapshot, period, blind=fault is not None)
+        asleep = _sleeps(settings, status, snapshot, period, metrics_missing=fault is not None)
+        holds: dict[Role, tuple[Hold, ...]]
         if asleep:
             reason = f"there has been no request for {format_duration(settings.idle_timeout)}"
             needs = dict.fromkeys(ROLES, Need(0, 0, reason))
+            wanted = dict.fromkeys(ROLES, 0)
+            holds = dict.fromkeys(ROLES, ())
         else:
             needs = self._needs(spec, settings, status, snapshot, period, startups)
             if fault:  # what cannot be seen may be busy
                 needs = {role: _at_least(need, current[role]) for role, need in needs.items()}
-        wanted = {role: 0 if asleep else max(needs[role].replicas, limits.floor(role)) for role in ROLES}
-        window_seconds = settings.scale_down_window
-        holds = {
-            role: () if asleep else holds_after(status.role(role), wanted[role], now, window_seconds) for role in ROLES
-        }
+            wanted = {role: max(needs[role].replicas, limits.floor(role)) for role in ROLES}
+            window_seconds = settings.scale_down_window
+            holds = {role: holds_after(status.role(role), wanted[role], now, window_seconds) for role in ROLES}
+
         held = {role: holds[role][0].replicas if holds[role] else 0 for role in ROLES}
         if len(self._history.periods) < RECENT_PERIODS:
             held = current  # a new process measures before it shrinks, since the status may be hours old
@@ -137,8 +140,8 @@ def _first_status(spec: PoolSpec, snapshot: Snapshot, decisions: tuple[Decision,
     """A pool that is already running starts from the size that it has, and a new one from the size in its spec."""
     running = {role: len(snapshot.of(role, "starting", "ready")) for role in ROLES}
     counts = running if any(running.values()) else spec.counts()
-    prefill, decode = (RoleScale(target=counts[role], wanted=counts[role]) for role in ROLES)
-    return AutoscalingStatus(prefill=prefill, decode=decode, decisions=decisions)
+    scales = {role: RoleScale(target=counts[role], wanted=counts[role]) for role in ROLES}
+    return AutoscalingStatus(prefill=scales["prefill"], decode=scales["decode"], decisions=decisions)
 
 
 def _metrics_fault(snapshot: Snapshot) -> Verdict | None:
@@ -155,13 +158,13 @@ def _metrics_fault(snapshot: Snapshot) -> Verdict | None:
 
 
 def _sleeps(
-    settings: Autoscaling, status: AutoscalingStatus, snapshot: Snapshot, period: Period | None, blind: bool
+    settings: Autoscaling, status: AutoscalingStatus, snapshot: Snapshot, period: Period | None, metrics_missing: bool
 ) -> bool:
     demand = demand_of(snapshot)
     if settings.min_replicas or demand.active_requests or (period and period.requests):
         return False
     was_asleep = not any(status.role(role).wanted for role in ROLES)
-    return was_asleep or (not blind and demand.idle_seconds >= settings.idle_timeout)
+    return was_asleep or (not metrics_missing and demand.idle_seconds >= settings.idle_timeout)
 
 
 def _at_least(need: Need, replicas: int) -> Need:
@@ -170,7 +173,8 @@ def _at_least(need: Need, replicas: int) -> Need:
 
 def _why(role: Role, needs: Mapping[Role, Need], wanted: Counts, held: Counts, goal: Counts, limits: Limits) -> str:
     reason = needs[role].reason
-    if goal[role] < max(wanted[role], held[role]) and (obstacle := limits.obstacle(goal, role)):
+    obstacle = limits.obstacle(goal, role)
+    if obstacle and goal[role] < max(wanted[role], held[role]):
         split = " and ".join(f"{each} wants {wanted[each]}" for each in ROLES if wanted[each])
         return f"{reason}. Now {split}, and {obstacle}"
     if goal[role] > max(wanted[role], held[role]):

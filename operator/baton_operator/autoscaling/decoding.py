@@ -37,6 +37,7 @@ def fit_step_cost(steps: Sequence[Steps]) -> StepCost:
     weights = np.sqrt([step.tokens / total for step in steps] + [_GUESS_WEIGHT])
     fixed, token, _ = np.linalg.lstsq(terms * weights[:, None], seconds * weights, rcond=None)[0]
     decoding_seconds = min(max(0.0, float(fixed + token * mean_decoding)), mean_seconds)
-    least, most = decoding_seconds / (1 / _LEAST_SHARE + mean_decoding), decoding_seconds / mean_decoding
+    least = decoding_seconds / (1 / _LEAST_SHARE + mean_decoding)
+    most = decoding_seconds / mean_decoding
     token_seconds = min(max(float(token), least), most)
     return StepCost(decoding_seconds - token_seconds * mean_decoding, token_seconds, mean_seconds)

@@ -28,7 +28,8 @@ class Forecast(NamedTuple):
 
 def forecast(periods: Sequence[Period], measure: Measure, startup_periods: float, window_periods: float) -> Forecast:
     """A rise is carried on until a new engine would be ready, and a fall until a surplus one would go."""
-    recent = max(measure(span) / _noise(span) for span in (periods[-RECENT_PERIODS:], periods[-STEADY_PERIODS // 2 :]))
+    short_spans = (periods[-RECENT_PERIODS:], periods[-STEADY_PERIODS // 2 :])
+    recent = max(measure(span) / _noise(span) for span in short_spans)
     level = max(measure(periods[-STEADY_PERIODS:]), recent)
 
     # Each change is measured over about as long as it is carried on, or its noise would be multiplied.
@@ -36,14 +37,17 @@ def forecast(periods: Sequence[Period], measure: Measure, startup_periods: float
     levels = _levels(periods, measure, length)
     rise = min((later - earlier for earlier, later in pairwise(levels)), default=0)
     if rise > 0 and levels[-1] > levels[0] * _noise(periods[-length:]) ** 2:
-        return Forecast(level, max(level, levels[-1] + rise * (0.5 + min(startup_periods / length, 1.5))))
+        spans_ahead = 0.5 + min(startup_periods / length, 1.5)  # from the middle of the last one
+        return Forecast(level, max(level, levels[-1] + rise * spans_ahead))
 
     # There is no hurry over a fall, so it is measured over longer spans.
     levels = _levels(periods, measure, STEADY_PERIODS)
-    if levels and all(a > b for a, b in pairwise(levels)) and levels[0] > levels[-1] * noise_margin(periods):
+    keeps_falling = all(earlier > later for earlier, later in pairwise(levels))
+    if levels and keeps_falling and levels[0] > levels[-1] * noise_margin(periods):
         fall = (levels[0] - levels[-1]) / 3
         now = max(levels[-1] - fall / 2, recent)
-        return Forecast(now, max(now - fall * min(window_periods / STEADY_PERIODS, 0.5), 0), falling=True)
+        spans_ahead = min(window_periods / STEADY_PERIODS, 0.5)
+        return Forecast(now, max(now - fall * spans_ahead, 0), falling=True)
     return Forecast(level, level)
 
 
@@ -54,7 +58,9 @@ def noise_margin(periods: Sequence[Period]) -> float:
 
 def _levels(periods: Sequence[Period], measure: Measure, length: int) -> list[float]:
     """The load in each of the last four spans of this length, or nothing if the history is too short."""
-    return [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)] if len(periods) >= 4 * length else []
+    if len(periods) < 4 * length:
+        return []
+    return [measure(periods[-back * length :][:length]) for back in (4, 3, 2, 1)]
 
 
 def _noise(periods: Sequence[Period]) -> float:

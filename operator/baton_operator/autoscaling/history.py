@@ -59,7 +59,8 @@ class History:
 
     def add(self, snapshot: Snapshot) -> Period | None:
         """Returns the period that this snapshot ends, if some router answered at both of its ends."""
-        before, self._last = self._last, snapshot
+        before = self._last
+        self._last = snapshot
         if before is None or snapshot.now <= before.now:
             return None
         period = _between(before, snapshot)
@@ -69,11 +70,15 @@ class History:
 
 
 def _between(before: Snapshot, after: Snapshot) -> Period | None:
-    routers = [(old, new) for name, new in after.routers.items() if new and (old := before.routers.get(name))]
+    routers = []
+    for name, demand in after.routers.items():
+        earlier_demand = before.routers.get(name)
+        if earlier_demand and demand:
+            routers.append((earlier_demand, demand))
     if not routers:
         return None
     seconds = after.now - before.now
-    requests = sum(_rise(old.requests, new.requests) for old, new in routers)
+    requests = sum(_increase(old.requests, new.requests) for old, new in routers)
     queues = {role: queued(after, role) for role in ROLES}
     earlier = {engine.id: engine.samples for engine in before.engines}
     ranks = [
@@ -81,14 +86,15 @@ def _between(before: Snapshot, after: Snapshot) -> Period | None:
         for engine in after.engines
         for old, new in zip(earlier.get(engine.id, ()), engine.samples, strict=False)
     ]
+    decode_steps = [_steps(old, new, seconds) for role, old, new in ranks if role == "decode"]
     decoders = [engine.samples for engine in after.of("decode", "ready", "draining") if engine.samples]
     return Period(
         seconds=seconds,
         requests=requests,
         admitted=requests - sum(queues[role] - queued(before, role) for role in ROLES),
-        prefill_seconds=sum(_rise(old.prefill_seconds, new.prefill_seconds) for old, new in routers),
-        generated_tokens=sum(_rise(old.token_gaps, new.token_gaps) for _, old, new in ranks),
-        steps=tuple(steps for role, old, new in ranks if role == "decode" and (steps := _steps(old, new, seconds))),
+        prefill_seconds=sum(_increase(old.prefill_seconds, new.prefill_seconds) for old, new in routers),
+        generated_tokens=sum(_increase(old.token_gaps, new.token_gaps) for _, old, new in ranks),
+        steps=tuple(steps for steps in decode_steps if steps),
         queued=queues,
         starting=frozenset(role for role in ROLES if after.of(role, "starting")),
         decoding=sum(sample.running or 0 for samples in decoders for sample in samples),
@@ -97,16 +103,16 @@ def _between(before: Snapshot, after: Snapshot) -> Period | None:
 
 
 def _steps(old: Sample, new: Sample, seconds: float) -> Steps | None:
-    tokens = _rise(old.token_gaps, new.token_gaps)
-    request_seconds = _rise(old.token_gap_seconds, new.token_gap_seconds)
+    tokens = _increase(old.token_gaps, new.token_gaps)
+    request_seconds = _increase(old.token_gap_seconds, new.token_gap_seconds)
     if not tokens or not request_seconds:
         return None
-    count = _rise(old.steps, new.steps) or tokens / max(1.0, request_seconds / seconds)
-    prompt_tokens = _rise(old.computed_prompt_tokens, new.computed_prompt_tokens)
+    count = _increase(old.steps, new.steps) or tokens / max(1.0, request_seconds / seconds)
+    prompt_tokens = _increase(old.computed_prompt_tokens, new.computed_prompt_tokens)
     return Steps(request_seconds / tokens, max(1.0, tokens / count), prompt_tokens / count, tokens)
 
 
-def _rise(old: float | None, new: float | None) -> float:
+def _increase(old: float | None, new: float | None) -> float:
     """How much a counter has risen. One that fell has started again from zero."""
     if old is None or new is None:
         return 0.0

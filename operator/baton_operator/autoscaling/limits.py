@@ -11,7 +11,7 @@ from baton_operator.autoscaling.snapshot import Snapshot
 Counts = Mapping[Role, int]
 
 # An engine changes role only for one that is this much busier, since the move costs a drain and a start-up.
-_INCUMBENT = 1.25
+_ROLE_CHANGE_MARGIN = 1.25
 
 
 class Limits:
@@ -45,7 +45,9 @@ class Limits:
         counts = {role: self.floor(role) for role in ROLES}
 
         def busyness(role: Role) -> float:
-            return (loads[role] + 0.01) / counts[role] * (_INCUMBENT if counts[role] < current[role] else 1)
+            load_per_engine = (loads[role] + 0.01) / counts[role]
+            already_running = counts[role] < current[role]
+            return load_per_engine * _ROLE_CHANGE_MARGIN if already_running else load_per_engine
 
         def hand_out(caps: Counts, total: float = math.inf) -> None:
             while sum(counts.values()) < total:
@@ -70,7 +72,8 @@ class Limits:
         for role in ROLES:
             while counts[role] < goal[role]:
                 more = counts | {role: counts[role] + 1}
-                if self._gpus({each: max(more[each], kept[each]) + draining[each] for each in ROLES}) > budget:
+                holding_gpus = {each: max(more[each], kept[each]) + draining[each] for each in ROLES}
+                if self._gpus(holding_gpus) > budget:
                     break
                 counts = more
         return counts

@@ -16,8 +16,9 @@ def queue_rule(situation: Situation, role: Role) -> Need:
 
 
 def thresholds_rule(situation: Situation, role: Role) -> Need:
-    """Add an engine above the high mark. Remove one below the low mark, unless the rest would then pass the high."""
-    marks, demand = situation.settings.thresholds, demand_of(situation.snapshot)
+    """Add an engine above the high threshold. Remove one below the low, unless the rest would then pass the high."""
+    thresholds = situation.settings.thresholds
+    demand = demand_of(situation.snapshot)
     ranks = [sample for engine in situation.snapshot.of(role, "ready") for sample in engine.samples]
     ready = len(situation.snapshot.of(role, "ready"))
     if not ranks:
@@ -25,16 +26,21 @@ def thresholds_rule(situation: Situation, role: Role) -> Need:
     low: float
     high: float
     if role == "prefill":
-        low, high = marks.prefill_low_tokens, marks.prefill_high_tokens
+        low = thresholds.prefill_low_tokens
+        high = thresholds.prefill_high_tokens
         loads = _spread(demand.prefill_waiting_tokens, ranks)
     else:
-        low, high = marks.decode_low_usage, marks.decode_high_usage
+        low = thresholds.decode_low_usage
+        high = thresholds.decode_high_usage
         loads = [_kv_needed(rank, demand.decode_queued_tokens / len(ranks)) for rank in ranks]
-    load = max(loads) if marks.load == "max" else fmean(loads)
+    load = max(loads) if thresholds.load == "max" else fmean(loads)
     can_shrink = load < low and load * ready < high * (ready - 1)
     figure = f"{load:,.0f} prompt tokens waiting" if role == "prefill" else f"{load:.0%} of its KV cache needed"
-    engine = "busiest" if marks.load == "max" else "average"
-    return _step(situation, role, 1 if load >= high else -1 if can_shrink else 0, f"the {engine} engine has {figure}")
+    engine = "busiest" if thresholds.load == "max" else "average"
+    reason = f"the {engine} engine has {figure}"
+    if load >= high:
+        return _step(situation, role, 1, reason)
+    return _step(situation, role, -1 if can_shrink else 0, reason)
 
 
 def _spread(tokens: float, ranks: list[Sample]) -> list[float]:
@@ -47,11 +53,13 @@ def _kv_needed(rank: Sample, queued_tokens: float) -> float:
     """The share of a rank's KV cache that its running and waiting requests need."""
     usage = rank.kv_usage or 0
     waiting = usage * (rank.waiting or 0) / max(rank.running or 0, 1)
-    return usage + waiting + (queued_tokens / rank.kv_capacity_tokens if rank.kv_capacity_tokens else 0)
+    queued = queued_tokens / rank.kv_capacity_tokens if rank.kv_capacity_tokens else 0
+    return usage + waiting + queued
 
 
 def _step(situation: Situation, role: Role, change: int, reason: str) -> Need:
-    replicas, ready = situation.replicas[role], len(situation.snapshot.of(role, "ready"))
+    replicas = situation.replicas[role]
+    ready = len(situation.snapshot.of(role, "ready"))
     # An engine that is still starting is the answer to this shortage already.
     wanted = max(replicas, ready + 1) if change > 0 else replicas + change
     return Need(wanted, wanted, reason)

@@ -34,9 +34,13 @@ async def take_snapshot(pods: Sequence[Pod], replicas: Mapping[Role, int] | None
         # A terminating engine still answers, and what it generates meanwhile is load.
         answers = is_leader(first.manifest) and first.has("Ready") and first.address
         surplus = index >= replicas[role] if replicas else first.terminating
-        state: State = "draining" if surplus else "ready" if answers and first.ready else "starting"
+        state: State = "starting"
+        if surplus:
+            state = "draining"
+        elif answers and first.ready:
+            state = "ready"
         samples = _samples(await fetch(first.address, ENGINE_PORTS[role])) if answers else ()
-        return EngineView(first.manifest["metadata"]["uid"], role, state, samples)
+        return EngineView(first.uid, role, state, samples)
 
     views = (view(role, index, own[0]) for role in ROLES for index, own in by_engine(pods, role).items())
     routers, engines = await asyncio.gather(read_routers(pods, fetch), asyncio.gather(*views))

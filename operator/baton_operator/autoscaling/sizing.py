@@ -21,14 +21,14 @@ from baton_operator.autoscaling.forecast import (
 from baton_operator.autoscaling.history import Period, demand_of
 from baton_operator.autoscaling.policy import Need, Situation
 
-_FULL = 0.8  # the share of a decode engine's KV cache or batch that is planned for
+_TARGET_UTILIZATION = 0.8  # the share of a decode engine's KV cache or batch that is planned for
 _STEP_TARGET = 0.9  # of the TPOT objective
 _LEAST_STEP_SHARE = 0.2  # bounds the answer when even an empty step misses the objective
 _QUEUE_MARGIN = 4.0  # waits fall off exponentially with spare engines; exp(-4) of requests wait too long
 _LENT_SHARE = 0.8  # of a decode engine's spare time; a long prompt does not fit in it
-_MOST_HIDDEN = 4.0  # the most by which decode load is scaled up for requests that have not reached it
+_MAX_SCALE_UP_FACTOR = 4.0  # the most by which decode load is scaled up for requests that have not reached it
 _STUCK_PERIODS = 2 * RECENT_PERIODS
-_LESSON_PERIODS = 360
+_CORRECTION_PERIODS = 360
 
 
 class _Estimate(NamedTuple):
@@ -41,34 +41,48 @@ class _Estimate(NamedTuple):
     step_share: float = 1.0  # of an engine's time, what is left for work
 
 
+class _Correction(NamedTuple):
+    """How far a role's estimate lately fell short."""
+
+    factor: float
+    until: float
+
+
 class DemandPolicy:
     def __init__(self) -> None:
-        self._lessons: dict[Role, tuple[float, float]] = {}  # how far a role's estimate fell short, and until when
+        self._corrections: dict[Role, _Correction] = {}
 
     def __call__(self, situation: Situation, role: Role) -> Need:
-        load, backlog, falling, reason, _ = _prefill(situation) if role == "prefill" else _decode(situation)
+        estimate = _prefill(situation) if role == "prefill" else _decode(situation)
+        load = estimate.load
+        reason = estimate.reason
         lent = min(_lendable(situation), load) if role == "prefill" else 0
-        now, ready = situation.snapshot.now, len(situation.snapshot.of(role, "ready"))
-        if load - lent + backlog <= ready and (wait_seconds := _stuck_seconds(situation, role)):
+        now = situation.snapshot.now
+        ready = len(situation.snapshot.of(role, "ready"))
+
+        looks_enough = load - lent + estimate.backlog <= ready
+        wait_seconds = _stuck_seconds(situation, role)
+        if looks_enough and wait_seconds:
             # The estimate is wrong. Remember by how much, or the new engine would soon look surplus.
             if load:
-                self._lessons[role] = (ready + lent + 0.5) / load, now + _LESSON_PERIODS * situation.settings.interval
+                until = now + _CORRECTION_PERIODS * situation.settings.interval
+                self._corrections[role] = _Correction((ready + lent + 0.5) / load, until)
             waiting = situation.periods[-1].queued[role]
             return Need(ready + 1, ready + 1, f"{waiting:.0f} requests are queued, for {wait_seconds:.1f} s each")
+
         if lent >= 0.05:
             reason += f", while decode engines can take on {lent:.1f}"
-        factor, until = self._lessons.get(role, (1.0, now))
-        if now < until:
-            load *= min(factor, _MOST_HIDDEN)
+        correction = self._corrections.get(role)
+        if correction and now < correction.until:
+            load *= min(correction.factor, _MAX_SCALE_UP_FACTOR)
             reason += ", and requests have lately queued at such a load"
-        engines = load - lent + backlog
+        engines = load - lent + estimate.backlog
         # Unless the load is clearly falling, an engine goes only if neither noise nor the end of lending would bring
         # it back.
-        kept = math.ceil(engines if falling else (load + backlog) * noise_margin(situation.periods))
-        replicas = max(math.ceil(engines), min(situation.wanted[role], kept))
-        return Need(
-            replicas, load - lent, f"{reason}; with headroom, that takes {math.ceil(engines * 10) / 10} engines"
-        )
+        kept = engines if estimate.falling else (load + estimate.backlog) * noise_margin(situation.periods)
+        replicas = max(math.ceil(engines), min(situation.wanted[role], math.ceil(kept)))
+        reason += f"; with headroom, that takes {math.ceil(engines * 10) / 10} engines"
+        return Need(replicas, load - lent, reason)
 
 
 def _prefill(situation: Situation) -> _Estimate:
@@ -98,17 +112,20 @@ def _lendable(situation: Situation) -> float:
 
 
 def _decode(situation: Situation) -> _Estimate:
-    spec, periods = situation.spec, situation.periods[-STEADY_PERIODS:]
+    spec = situation.spec
+    periods = situation.periods[-STEADY_PERIODS:]
     cost = fit_step_cost([steps for period in periods for steps in period.steps])
     share = max(1 - cost.fixed_seconds / (_STEP_TARGET * spec.objectives.tpot), _LEAST_STEP_SHARE)
-    seats = (spec.decode.max_sequences or math.inf) * spec.decode.data_parallel
+    max_sequences = (spec.decode.max_sequences or math.inf) * spec.decode.data_parallel
 
     def served(span: Sequence[Period]) -> float:
         work = cost.token_seconds * sum(period.generated_tokens for period in span) / _seconds(span)
-        work = work / spec.decode.data_parallel + (0 if spec.disaggregated else _prefill_engines(span))
+        work /= spec.decode.data_parallel
+        if not spec.disaggregated:
+            work += _prefill_engines(span)
         kv_engines = sum(period.kv_engines for period in span) / len(span)
         decoding = sum(period.decoding for period in span) / len(span)
-        return max(work / share, kv_engines / _FULL, decoding / seats / _FULL)
+        return max(work / share, kv_engines / _TARGET_UTILIZATION, decoding / max_sequences / _TARGET_UTILIZATION)
 
     def offered(span: Sequence[Period]) -> float:
         requests = sum(period.requests for period in span)
@@ -125,7 +142,9 @@ def _decode(situation: Situation) -> _Estimate:
         f"{_trend(situation, 'decode', need)}"
     )
     estimate = _Estimate(need.ahead, backlog, need.falling, reason, share)
-    return estimate if spec.disaggregated else max(estimate, _prefill(situation), key=lambda e: e.load + e.backlog)
+    if spec.disaggregated:
+        return estimate
+    return max(estimate, _prefill(situation), key=lambda each: each.load + each.backlog)
 
 
 def _stuck_seconds(situation: Situation, role: Role) -> float:
@@ -139,7 +158,8 @@ def _stuck_seconds(situation: Situation, role: Role) -> float:
 
 
 def _forecast(situation: Situation, role: Role, measure: Measure) -> Forecast:
-    interval, window = situation.settings.interval, situation.settings.scale_down_window
+    interval = situation.settings.interval
+    window = situation.settings.scale_down_window
     return forecast(situation.periods, measure, situation.startup_seconds[role] / interval + 1, window / interval)
 
 
@@ -160,7 +180,9 @@ def _prefill_engines(span: Sequence[Period]) -> float:
 
 
 def _admitted(span: Sequence[Period]) -> float:
-    return max(sum(period.admitted for period in span), sum(period.requests for period in span) / _MOST_HIDDEN, 1.0)
+    admitted = sum(period.admitted for period in span)
+    arrived = sum(period.requests for period in span)
+    return max(admitted, arrived / _MAX_SCALE_UP_FACTOR, 1.0)
 
 
 def _seconds(span: Sequence[Period]) -> float:

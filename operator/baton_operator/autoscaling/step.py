@@ -1,6 +1,7 @@
 """The autoscaling step of a pool's reconcile."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -31,28 +32,31 @@ class PoolScaler:
         self, pool: InferencePool, status: AutoscalingStatus | None, pods: Sequence[Pod], now: float
     ) -> Scaling:
         """Each event is returned once. `status` is read only the first time, since a cached copy may be behind."""
-        spec, last, self._pods = pool.spec, self._last, pods
+        spec = pool.spec
+        last = self._last
+        self._pods = pods
         assert spec.autoscaling, "only a pool with spec.autoscaling has an autoscaler"
         if last and spec == self._spec and now < self._due_at:
             return replace(last, events=[])
         status = last.status if last else status
         replicas = {role: status.role(role).target for role in ROLES} if status and status.in_effect else None
-        scaling = self._autoscaler.decide(spec, status, await take_snapshot(pods, replicas, now, self._fetch))
+        snapshot = await take_snapshot(pods, replicas, now, self._fetch)
+        scaling = self._autoscaler.decide(spec, status, snapshot)
         if scaling.condition.reason == "MetricsMissing" and not (last and last.condition == scaling.condition):
             scaling.events.append(Event("Warning", scaling.condition.reason, scaling.condition.message))
-        self._last, self._spec, self._due_at = scaling, spec, now + spec.autoscaling.interval
+        self._last = scaling
+        self._spec = spec
+        self._due_at = now + spec.autoscaling.interval
         return scaling
 
     async def until_due(self, now: float) -> None:
-        """Returns when `step` has a decision to make: after the interval, or as soon as a sleeping pool is called."""
-        try:
+        """Returns when `step` has a decision to make: after the interval, or once a sleeping pool has a request."""
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(max(self._due_at - now, _WAKE_POLL_SECONDS)):
-                await self._until_called()
-        except TimeoutError:
-            pass
+                await self._until_request_arrives()
         self._due_at = -math.inf
 
-    async def _until_called(self) -> None:
+    async def _until_request_arrives(self) -> None:
         while True:
             await asyncio.sleep(_WAKE_POLL_SECONDS)
             if self._last and self._last.asleep:

@@ -1,106 +1,100 @@
-"""Reads a role's engines from its StatefulSet and pods, and compares them with what the spec asks for."""
+"""Compares each role's StatefulSet and pods with what the spec asks for."""
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from baton_core.pool.names import Role
+from baton_core.pool.names import ROLES, Role
 from baton_core.pool.spec import InferencePool
-from baton_operator.decide import rollout
+from baton_operator.decide.rollout import EngineState, RoleState
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
-from baton_operator.manifests import engines
-from baton_operator.manifests.identity import IMAGE_ANNOTATION, TEMPLATE_LABEL, child_name
+from baton_operator.manifests.engines import pod_template
+from baton_operator.manifests.identity import IMAGE_ANNOTATION, child_name, template_hash
 from baton_operator.observe import problems
+from baton_operator.observe.engine import EnginePods
 from baton_operator.observe.observation import Observation
-from baton_operator.observe.pod import Pod, by_engine
-from baton_operator.observe.problems import Problem
-
-# A new engine counts as a replacement only once routers have had time to find it.
-WARM_UP_SECONDS = 4
+from baton_operator.observe.pod import Pod
 
 
 @dataclass(frozen=True)
-class Engine:
-    name: str  # its leader's
-    nodes: int
-    pods: tuple[Pod, ...]  # those that exist, in order
-    problem: Problem | None
-
-    @property
-    def complete(self) -> bool:
-        return len(self.pods) == self.nodes and not any(pod.terminating for pod in self.pods)
-
-    @property
-    def ready(self) -> bool:
-        return self.complete and all(pod.ready and not pod.drained for pod in self.pods)
-
-    def warming(self, now: float) -> bool:
-        return self.ready and any(now < pod.since("Ready") + WARM_UP_SECONDS for pod in self.pods)
-
-    def runs(self, template: Object) -> bool:
-        return self.complete and all(pod.template == _hash(template) for pod in self.pods)
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """One role of a pool."""
+class EngineSet:
+    """The engines of one role, which one StatefulSet runs."""
 
     role: Role
     template: Object  # the wanted one
     nodes: int  # pods to an engine, as the pods now are
-    engines: tuple[Engine, ...]
+    engines: tuple[EnginePods, ...]
     pods: tuple[Pod, ...]  # those of engines that are being scaled away too
-    group: rollout.Group
+    state: RoleState  # what a rollout is planned from
 
 
-def survey(
+def compare(
+    pool: InferencePool, counts: Mapping[Role, int], image: str, installation: Installation, seen: Observation
+) -> list[EngineSet]:
+    """A pool that has become aggregated keeps its prefill role until the last of those pods has drained."""
+    roles = [role for role in ROLES if role in pool.spec.roles or seen.pods_of(role)]
+    return [_compare_role(pool, role, counts[role], image, installation, seen) for role in roles]
+
+
+def all_engines(engine_sets: Sequence[EngineSet]) -> list[EnginePods]:
+    return [engine for engine_set in engine_sets for engine in engine_set.engines]
+
+
+def _compare_role(
     pool: InferencePool, role: Role, wanted: int, image: str, installation: Installation, seen: Observation
-) -> Fleet:
-    name = child_name(pool, role)
-    live = seen.children.get(("StatefulSet", name))
-    own = tuple(sorted((pod for pod in seen.pods if pod.role == role), key=lambda pod: pod.ordinal))
-    template = _wanted_template(pool, role, image, installation, live, own)
-    nodes = pool.spec.role(role).nodes
-    if live is None:
-        return Fleet(role, template, nodes, (), own, rollout.Group(role, wanted))
+) -> EngineSet:
+    stateful_set = seen.children.get(("StatefulSet", child_name(pool, role)))
+    pods = tuple(sorted(seen.pods_of(role), key=lambda pod: pod.ordinal))
+    template = _wanted_template(pool, role, image, installation, stateful_set, pods)
+    wanted_nodes = pool.spec.role(role).nodes
+    if stateful_set is None:
+        return EngineSet(role, template, wanted_nodes, (), pods, RoleState(role, wanted))
 
-    shape = max({pod.nodes for pod in own} - {nodes}, default=nodes)
-    found = []
-    for index in range(math.ceil(live["spec"]["replicas"] / shape)):
-        members = tuple(pod for pod in own if pod.ordinal // shape == index)
-        problem = problems.of_engine(members, shape, live, seen)
-        found.append(Engine(f"{name}-{index * shape}", shape, members, problem))
-
-    partition = live["spec"]["updateStrategy"].get("rollingUpdate", {}).get("partition")
-    fallback = live.get("status", {}).get("currentRevision")
-    settled = any(pod.template == _hash(template) and pod.label("controller-revision-hash") == fallback for pod in own)
-    applied = _hash(live["spec"]["template"]) == _hash(template)
+    nodes = max({pod.nodes for pod in pods} - {wanted_nodes}, default=wanted_nodes)
+    engines = _engines(stateful_set, pods, nodes, seen)
+    partition = stateful_set["spec"]["updateStrategy"].get("rollingUpdate", {}).get("partition")
+    settled = _is_settled(stateful_set, pods, template)
+    applied = template_hash(stateful_set["spec"]["template"]) == template_hash(template)
     states = []
-    for index, engine in enumerate(found):
-        returns_current = settled or (applied and index * shape >= (partition or 0))
-        states.append(_state(role, index, engine, template, returns_current, seen.now))
-    group = rollout.Group(role, wanted, tuple(states), settled, shape != nodes, unpartitioned=partition is None)
-    return Fleet(role, template, shape, tuple(found), own, group)
+    for index, engine in enumerate(engines):
+        above_partition = index * nodes >= (partition or 0)
+        returns_updated = settled or (applied and above_partition)
+        updated = engine.runs(template) if engine.complete else returns_updated
+        states.append(_engine_state(role, index, engine, updated, seen.now))
+    state = RoleState(
+        role, wanted, tuple(states), settled, reshaping=nodes != wanted_nodes, unpartitioned=partition is None
+    )
+    return EngineSet(role, template, nodes, engines, pods, state)
 
 
-def count_ready(pods: Iterable[Pod], role: Role) -> int:
-    """The role's ready engines, from its pods alone."""
-    return sum(Engine(own[0].name, own[0].nodes, tuple(own), None).ready for own in by_engine(pods, role).values())
+def _engines(stateful_set: Object, pods: Sequence[Pod], nodes: int, seen: Observation) -> tuple[EnginePods, ...]:
+    """One for each place in the StatefulSet, whether or not its pods exist."""
+    engines = []
+    for index in range(math.ceil(stateful_set["spec"]["replicas"] / nodes)):
+        leader_name = f"{stateful_set['metadata']['name']}-{index * nodes}"
+        own = tuple(pod for pod in pods if pod.ordinal // nodes == index)
+        engines.append(EnginePods(leader_name, nodes, own, problems.of_engine(own, nodes, stateful_set, seen)))
+    return tuple(engines)
 
 
-def _state(
-    role: Role, index: int, engine: Engine, template: Object, returns_current: bool, now: float
-) -> rollout.Engine:
-    current = engine.runs(template) if engine.complete else returns_current
+def _is_settled(stateful_set: Object, pods: Sequence[Pod], template: Object) -> bool:
+    """Whether the wanted template is the StatefulSet's current revision, the one below the partition."""
+    current_revision = stateful_set.get("status", {}).get("currentRevision")
+    updated = [pod for pod in pods if pod.template_hash == template_hash(template)]
+    return any(pod.label("controller-revision-hash") == current_revision for pod in updated)
+
+
+def _engine_state(role: Role, index: int, engine: EnginePods, updated: bool, now: float) -> EngineState:
     # Pods that cannot even be created are not on their way back, so there is nothing to wait for.
-    refused = not engine.pods and engine.problem is not None and not current
-    return rollout.Engine(
+    refused = not engine.pods and engine.problem is not None and not updated
+    warming = updated and engine.is_warming(now)
+    return EngineState(
         role,
         index,
-        current=current,
-        ready=engine.ready and not (current and engine.warming(now)),
+        updated=updated,
+        ready=engine.ready and not warming,
         failed=engine.problem is not None,
         gone=not engine.complete and not refused,
         routes=any(pod.routes for pod in engine.pods),
@@ -108,18 +102,22 @@ def _state(
 
 
 def _wanted_template(
-    pool: InferencePool, role: Role, image: str, installation: Installation, live: Object | None, own: tuple[Pod, ...]
+    pool: InferencePool,
+    role: Role,
+    image: str,
+    installation: Installation,
+    stateful_set: Object | None,
+    pods: Sequence[Pod],
 ) -> Object:
     """Pods that run Baton's image keep the one that they have until something else about them changes."""
-    template = engines.pod_template(pool, role, image, installation)
-    for existing in [*([live["spec"]["template"]] if live else []), *(pod.manifest for pod in own)]:
-        if _hash(existing) == _hash(template):
-            kept = existing["metadata"].get("annotations", {}).get(IMAGE_ANNOTATION, installation.image)
-            if kept != installation.image:
-                return engines.pod_template(pool, role, image, dataclasses.replace(installation, image=kept))
-            break
-    return template
-
-
-def _hash(template: Object) -> str:
-    return str(template["metadata"].get("labels", {}).get(TEMPLATE_LABEL, ""))
+    template = pod_template(pool, role, image, installation)
+    existing = [pod.manifest for pod in pods]
+    if stateful_set:
+        existing.insert(0, stateful_set["spec"]["template"])
+    unchanged = [each for each in existing if template_hash(each) == template_hash(template)]
+    if not unchanged:
+        return template
+    baton_image = unchanged[0]["metadata"].get("annotations", {}).get(IMAGE_ANNOTATION, installation.image)
+    if baton_image == installation.image:
+        return template
+    return pod_template(pool, role, image, dataclasses.replace(installation, image=baton_image))

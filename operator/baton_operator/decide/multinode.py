@@ -9,50 +9,57 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from baton_core.pool.names import ENGINE_CONTAINER
-from baton_operator.decide.engine_sets import Engine
 from baton_operator.kinds import Object
+from baton_operator.observe.engine import EnginePods
 from baton_operator.observe.pod import Pod, seconds
 
-MAX_PATIENCE_SECONDS = 600.0  # enough for a cluster autoscaler to add a node
+MAX_SCHEDULING_SECONDS = 600.0  # enough for a cluster autoscaler to add a node
 # Deleting pods resets the kubelet's back-off and loses their logs, so an engine's pods are kept at least this long.
 CRASH_BACKOFF_SECONDS = 120.0
 
 
 @dataclass
 class Actions:
-    restart: list[tuple[Engine, str]] = field(default_factory=list)  # with the reason
-    admit: Engine | None = None
-    rest: dict[str, float] = field(default_factory=dict)  # engines to keep behind the gate, and until when
+    restart: list[tuple[EnginePods, str]] = field(default_factory=list)  # with the reason
+    admit: EnginePods | None = None
+    backoff_until: dict[str, float] = field(default_factory=dict)  # of engines to keep behind the gate
 
 
-def tend(engines: Sequence[Engine], resting: Container[str], startup_timeout: float, now: float) -> Actions:
-    patience = min(startup_timeout, MAX_PATIENCE_SECONDS)
+def plan(engines: Sequence[EnginePods], backing_off: Container[str], startup_timeout: float, now: float) -> Actions:
+    timeout_seconds = min(startup_timeout, MAX_SCHEDULING_SECONDS)
     actions = Actions()
-    waiting, scheduler_is_busy = [], False
+    waiting = []
+    scheduler_is_busy = False
     for engine in engines:
         if engine.nodes == 1:
             continue
         admitted = [pod for pod in engine.pods if not pod.gated and not pod.terminating]
         placed = [pod for pod in admitted if pod.node]
+        partly_placed = 0 < len(placed) < engine.nodes
         if 0 < len(admitted) < engine.nodes:
             actions.restart.append((engine, "it lost one of its pods"))
-        elif engine.complete and len({pod.template for pod in engine.pods}) > 1:
+        elif engine.complete and len({pod.template_hash for pod in engine.pods}) > 1:
             actions.restart.append((engine, "its pods were made from different templates"))
-        elif 0 < len(placed) < engine.nodes and now > min(pod.since("PodScheduled") for pod in placed) + patience:
+        elif partly_placed and now > min(pod.since("PodScheduled") for pod in placed) + timeout_seconds:
             actions.restart.append((engine, f"only {len(placed)} of its {engine.nodes} pods found a node"))
-            actions.rest[engine.name] = now + patience
-        elif admitted and _broken(engine, now):
+            actions.backoff_until[engine.name] = now + timeout_seconds
+        elif admitted and _is_broken(engine, now):
             actions.restart.append((engine, "one of its processes died"))
         elif admitted:
-            scheduler_is_busy |= any(not (pod.node or pod.unschedulable or pod.gates) for pod in admitted)
-        elif engine.complete and engine.name not in resting:
+            if any(_awaits_scheduler(pod) for pod in admitted):
+                scheduler_is_busy = True
+        elif engine.complete and engine.name not in backing_off:
             waiting.append(engine)
     if waiting and not scheduler_is_busy:
         actions.admit = waiting[0]
     return actions
 
 
-def _broken(engine: Engine, now: float) -> bool:
+def _awaits_scheduler(pod: Pod) -> bool:
+    return not (pod.node or pod.unschedulable or pod.gates)
+
+
+def _is_broken(engine: EnginePods, now: float) -> bool:
     leader = engine.pods[0]
     died = [pod for pod in engine.pods if _deaths(pod)]
     if not died:
@@ -72,7 +79,8 @@ def _deaths(pod: Pod) -> int:
     process = _process(pod)
     state = process.get("state", {})
     down = "terminated" in state or ("waiting" in state and "terminated" in process.get("lastState", {}))
-    return int(process.get("restartCount", 0)) + down
+    restarts = int(process.get("restartCount", 0))
+    return restarts + 1 if down else restarts
 
 
 def _process(pod: Pod) -> Object:

@@ -13,10 +13,12 @@ from baton_core.pool.names import Role
 
 
 @dataclass(frozen=True, slots=True)
-class Engine:
+class EngineState:
+    """What a rollout needs to know of one engine."""
+
     role: Role
     index: int
-    current: bool = True  # it runs the wanted template or, if it is gone, will come back on it
+    updated: bool = True  # it runs the wanted template or, if it is gone, will come back on it
     ready: bool = False
     failed: bool = False  # it is not ready, for a known cause
     gone: bool = False  # its pods are terminating or missing
@@ -24,12 +26,12 @@ class Engine:
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
-    """The engines of one role."""
+class RoleState:
+    """What a rollout needs to know of one role."""
 
     role: Role
     wanted: int
-    engines: tuple[Engine, ...] = ()  # one for each place in the StatefulSet, in order
+    engines: tuple[EngineState, ...] = ()  # one for each place in the StatefulSet, in order
     settled: bool = True  # the wanted template is also the one below the partition
     reshaping: bool = False  # its pods were made for another `nodes`, so all must go before any is made again
     unpartitioned: bool = False
@@ -37,80 +39,101 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    sizes: dict[Role, int]
+    sizes: dict[Role, int]  # in engines, like the partitions
     partitions: dict[Role, int | None]
-    replace: tuple[Engine, ...]
-    halted_by: Engine | None
+    replace: tuple[EngineState, ...]  # to be deleted now, and come back updated
+    halted_by: EngineState | None  # an updated engine that has failed
 
 
-def plan(groups: Sequence[Group], *, max_unavailable: int, routers_ready: bool) -> Plan:
+def plan(roles: Sequence[RoleState], *, max_unavailable: int, routers_ready: bool) -> Plan:
     """`routers_ready` says that the pool has a ready router outside its engine pods."""
-    sizes = _sizes(groups, routers_ready)
-    kept = {group.role: group.engines[: sizes[group.role]] for group in groups}
-    on_trial = [e for g in groups if not g.settled for e in kept[g.role] if e.current and not e.ready]
+    sizes = _sizes(roles, routers_ready)
+    kept = {state.role: state.engines[: sizes[state.role]] for state in roles}
     serving = [engine for engines in kept.values() for engine in engines if engine.ready]
-    halted_by = next((engine for engine in on_trial if engine.failed), None)
-    rolling = [group for group in groups if not group.reshaping]
+    unsettled = [engine for state in roles if not state.settled for engine in kept[state.role]]
+    unproven = [engine for engine in unsettled if engine.updated and not engine.ready]
+    halted_by = next((engine for engine in unproven if engine.failed), None)
+    rolling = [state for state in roles if not state.reshaping]
 
     # An old engine that is down costs nothing to replace, unless the new template may turn out worse.
-    replace = [
-        engine
-        for group in rolling
-        if group.settled or not on_trial or not serving
-        for engine in kept[group.role]
-        if not (engine.current or engine.ready or engine.gone)
-    ]
+    replace: list[EngineState] = []
+    for state in rolling:
+        if state.settled or not unproven or not serving:
+            replace += [engine for engine in kept[state.role] if _is_outdated_and_down(engine)]
 
-    while not halted_by and sum(sizes.values()) - len(serving) < max_unavailable:
-        in_turn = [_next_in_turn(kept[group.role], replace) for group in rolling]
-        only_engine = sum(group.wanted for group in groups) == sum(sizes.values()) == 1
-        spare = [e for e in in_turn if e and (only_engine or _can_spare(e, serving, routers_ready))]
-        if not spare:
+    total = sum(sizes.values())
+    only_engine = total == 1 and sum(state.wanted for state in roles) == 1
+    while not halted_by and total - len(serving) < max_unavailable:
+        candidates = []
+        for state in rolling:
+            engine = _next_in_turn(kept[state.role], replace)
+            if engine and (only_engine or _can_spare(engine, serving, routers_ready)):
+                candidates.append(engine)
+        if not candidates:
             break
         # The role that is furthest behind goes next, so that each revision has both roles for as long as it can.
-        engine = max(spare, key=lambda e: (e.index + 1) / sizes[e.role])
-        replace.append(engine)
-        serving.remove(engine)
+        chosen = max(candidates, key=lambda engine: (engine.index + 1) / sizes[engine.role])
+        replace.append(chosen)
+        serving.remove(chosen)
 
-    partitions = {group.role: _partition(group, sizes[group.role], replace) for group in groups}
+    partitions = {state.role: _partition(state, sizes[state.role], replace) for state in roles}
     return Plan(sizes, partitions, tuple(replace), halted_by)
 
 
-def held(step: Plan, groups: Sequence[Group]) -> Plan:
+def resize_only(step: Plan, roles: Sequence[RoleState]) -> Plan:
     """The step's changes of size alone, with no engine taken down for an update."""
-    sizes = {group.role: len(group.engines) if group.reshaping else step.sizes[group.role] for group in groups}
-    partitions = {group.role: _partition(group, sizes[group.role], ()) for group in groups}
+    sizes = {state.role: len(state.engines) if state.reshaping else step.sizes[state.role] for state in roles}
+    partitions = {state.role: _partition(state, sizes[state.role], ()) for state in roles}
     return Plan(sizes, partitions, (), step.halted_by)
 
 
-def _sizes(groups: Sequence[Group], routers_ready: bool) -> dict[Role, int]:
-    """The wanted sizes, except that the last ready engine and the last ready router stay until they are relieved."""
-    sizes = {group.role: 0 if group.reshaping else group.wanted for group in groups}
-    ready = sorted((e for group in groups for e in group.engines if e.ready), key=lambda e: e.role != "decode")
-    can_relieve = {group.role for group in groups if group.wanted}
-    for group in groups:
-        if group.reshaping and can_relieve == {group.role}:
-            ready = [engine for engine in ready if engine.role != group.role]
-    routers = [] if routers_ready or any(g.reshaping for g in groups if g.role == "decode") else ready
-    for needed in ([engine for engine in routers if engine.routes], ready):
-        if can_relieve and needed and not any(engine.index < sizes[engine.role] for engine in needed):
-            sizes[needed[0].role] = needed[0].index + 1
+def _sizes(roles: Sequence[RoleState], routers_ready: bool) -> dict[Role, int]:
+    """The wanted sizes, except that the last ready engine and the last ready router stay until another is ready."""
+    sizes = {state.role: 0 if state.reshaping else state.wanted for state in roles}
+    wanted_roles = {state.role for state in roles if state.wanted}
+    if not wanted_roles:
+        return sizes
+    reshaping = {state.role for state in roles if state.reshaping}
+    ready = [engine for state in roles for engine in state.engines if engine.ready]
+    ready.sort(key=lambda engine: engine.role != "decode")
+    if len(wanted_roles) == 1 and wanted_roles <= reshaping:
+        # No other role could serve meanwhile, so keeping one of these engines would stall the change for good.
+        ready = [engine for engine in ready if engine.role not in wanted_roles]
+    if not routers_ready and "decode" not in reshaping:
+        _keep_one([engine for engine in ready if engine.routes], sizes)
+    _keep_one(ready, sizes)
     return sizes
 
 
-def _next_in_turn(engines: Sequence[Engine], replace: Sequence[Engine]) -> Engine | None:
-    return next((e for e in reversed(engines) if e.ready and not e.current and e not in replace), None)
+def _keep_one(engines: Sequence[EngineState], sizes: dict[Role, int]) -> None:
+    """If the sizes leave out all of these engines, raises one of them to take in the first."""
+    if engines and not any(engine.index < sizes[engine.role] for engine in engines):
+        sizes[engines[0].role] = engines[0].index + 1
 
 
-def _can_spare(engine: Engine, serving: Sequence[Engine], routers_ready: bool) -> bool:
+def _is_outdated_and_down(engine: EngineState) -> bool:
+    return not (engine.updated or engine.ready or engine.gone)
+
+
+def _next_in_turn(engines: Sequence[EngineState], replace: Sequence[EngineState]) -> EngineState | None:
+    for engine in reversed(engines):
+        if engine.ready and not engine.updated and engine not in replace:
+            return engine
+    return None
+
+
+def _can_spare(engine: EngineState, serving: Sequence[EngineState], routers_ready: bool) -> bool:
     others = [other for other in serving if other != engine]
-    return bool(others) and (routers_ready or not engine.routes or any(other.routes for other in others))
+    if not others:
+        return False
+    return routers_ready or not engine.routes or any(other.routes for other in others)
 
 
-def _partition(group: Group, size: int, replace: Sequence[Engine]) -> int | None:
-    if group.settled or (group.reshaping and size):
+def _partition(state: RoleState, size: int, replace: Sequence[EngineState]) -> int | None:
+    if state.settled or (state.reshaping and size):
         return size  # which also keeps an edit of the StatefulSet from rolling any pod
-    engines = group.engines[:size]
-    partition = max((e.index + 1 for e in engines if not e.current and e not in replace), default=0)
-    out_of_turn = any(e in replace or (e.gone and group.unpartitioned) for e in engines[:partition])
+    engines = state.engines[:size]
+    left_outdated = [engine for engine in engines if not engine.updated and engine not in replace]
+    partition = max((engine.index + 1 for engine in left_outdated), default=0)
+    out_of_turn = any(engine in replace or (engine.gone and state.unpartitioned) for engine in engines[:partition])
     return None if out_of_turn else partition

@@ -32,17 +32,22 @@ def children(
     deployment: bool,
 ) -> list[Object]:
     """All of a pool's objects, in the order to apply them. It has both kinds of router while it changes mode."""
-    workloads = [*stateful_sets, *([router.deployment(pool, installation)] if deployment else [])]
-    spare = (counts["decode"] if sidecars else sum(counts.values())) - 1
+    workloads = list(stateful_sets)
+    if deployment:
+        workloads.append(router.deployment(pool, installation))
+    # One engine must stay, and with sidecars it must be a decode engine, since those have the routers.
+    able_to_serve = counts["decode"] if sidecars else sum(counts.values())
     objects = [
         *router.access(pool, [workload["spec"]["template"] for workload in workloads]),
         router.settings(pool),
         *router.services(pool),
         engines.hooks(pool),
         engines.service(pool),
-        policies.engine_budget(pool, spare),
-        *([policies.router_budget(pool)] if deployment else []),
-        *([policies.network_policy(pool, installation, sidecars=sidecars)] if pool.spec.network_policy else []),
+        policies.engine_budget(pool, spare=able_to_serve - 1),
         *workloads,
     ]
+    if deployment:
+        objects.append(policies.router_budget(pool))
+    if pool.spec.network_policy:
+        objects.append(policies.network_policy(pool, installation, sidecars=sidecars))
     return sorted(objects, key=lambda manifest: list(CHILDREN).index(manifest["kind"]))

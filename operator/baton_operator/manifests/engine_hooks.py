@@ -1,5 +1,7 @@
 """Runs inside an engine's container, from a ConfigMap, so it may use only the standard library.
 
+That container runs vLLM's image or the user's own, where neither Baton nor httpx can be counted on.
+
 `drain` is the preStop hook. After SIGTERM vLLM refuses new requests, among them those that move a stream to another
 engine, so the signal must wait until the engine is no longer needed. `health` is the probe of a multi-node engine.
 """
@@ -16,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 POLL_SECONDS = 0.25
@@ -26,11 +29,16 @@ WORK = re.compile(rb"^vllm:(?:num_requests_running|num_requests_waiting|kv_cache
 UNANSWERED = (OSError, http.client.HTTPException)
 
 
-def get(host: str, port: int, path: str) -> tuple[int, bytes]:
+class Response(NamedTuple):
+    status: int
+    body: bytes
+
+
+def get(host: str, port: int, path: str) -> Response:
     with contextlib.closing(http.client.HTTPConnection(host, port, timeout=5)) as connection:
         connection.request("GET", path)
         response = connection.getresponse()
-        return response.status, response.read()
+        return Response(response.status, response.read())
 
 
 def addresses(name: str) -> set[str]:
@@ -43,16 +51,24 @@ def addresses(name: str) -> set[str]:
 def alive(host: str, port: int) -> bool:
     """An engine that is too busy to answer in time is alive."""
     try:
-        return get(host, port, "/health")[0] == 200
+        return get(host, port, "/health").status == 200
     except UNANSWERED as error:
         return isinstance(error, TimeoutError)
 
 
+def is_healthy(port: int) -> bool:
+    try:
+        return get("127.0.0.1", port, "/health").status == 200
+    except UNANSWERED:
+        return False
+
+
 def has_work(port: int) -> bool:
     try:
-        return any(float(value) > 0 for value in WORK.findall(get("127.0.0.1", port, "/metrics")[1]))
+        page = get("127.0.0.1", port, "/metrics").body
     except UNANSWERED:
         return True
+    return any(float(value) > 0 for value in WORK.findall(page))
 
 
 def is_awaited(routers: str, pod_ip: str) -> bool:
@@ -60,7 +76,7 @@ def is_awaited(routers: str, pod_ip: str) -> bool:
     name, _, port = routers.rpartition(":")
     for address in addresses(name):
         with contextlib.suppress(*UNANSWERED, ValueError, KeyError):
-            engines = json.loads(get(address, int(port), "/engines")[1])["engines"]
+            engines = json.loads(get(address, int(port), "/engines").body)["engines"]
             if any(engine["in_flight"] for engine in engines if urlsplit(engine["url"]).hostname == pod_ip):
                 return True
     return False
@@ -77,7 +93,9 @@ def would_miss_sigterm(pid: int) -> bool:
     except (OSError, IndexError):
         return False
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(started_ticks) / os.sysconf("SC_CLK_TCK")
-    return age < IMPORT_SECONDS and not int(caught, 16) & 1 << (signal.SIGTERM - 1)
+    sigterm_bit = 1 << (signal.SIGTERM - 1)
+    handles_sigterm = int(caught, 16) & sigterm_bit
+    return age < IMPORT_SECONDS and not handles_sigterm
 
 
 def wait_while(condition: Callable[[], bool], timeout_seconds: float) -> None:
@@ -119,9 +137,7 @@ def main() -> int:
     rank = int(ordinal) % options.nodes
 
     if options.action == "health":
-        with contextlib.suppress(*UNANSWERED):
-            return 0 if rank or get("127.0.0.1", options.port, "/health")[0] == 200 else 1
-        return 1
+        return 0 if rank > 0 or is_healthy(options.port) else 1
     if rank:
         outlast(f"{stateful_set}-{int(ordinal) - rank}.{options.service}", options.port, options.timeout)
     else:

@@ -23,7 +23,7 @@ from baton_operator.manifests import engine_hooks, identity, pods, router
 from baton_operator.manifests.overlay import merge, overlaid
 
 GPU = "nvidia.com/gpu"
-_SHARED = "engines"  # the suffix of the headless Service and of the hooks' ConfigMap
+_ENGINES_SUFFIX = "engines"  # of the headless Service and of the hooks' ConfigMap
 _HOOKS_MOUNT = "/etc/baton/hooks"
 _HOOKS_FILE = "hooks.py"
 _HOOKS_SOURCE = inspect.getsource(engine_hooks)
@@ -33,7 +33,7 @@ _STARTUP_PERIOD_SECONDS = 2
 def stateful_set(pool: InferencePool, role: Role, template: Object, *, replicas: int, partition: int | None) -> Object:
     partitioned = {"type": "RollingUpdate", "rollingUpdate": {"partition": partition}}
     spec = {
-        "serviceName": identity.child_name(pool, _SHARED),
+        "serviceName": identity.child_name(pool, _ENGINES_SUFFIX),
         "replicas": replicas,
         "podManagementPolicy": "Parallel",
         "updateStrategy": {"type": "OnDelete"} if partition is None else partitioned,
@@ -46,26 +46,28 @@ def stateful_set(pool: InferencePool, role: Role, template: Object, *, replicas:
 def service(pool: InferencePool) -> Object:
     """Gives each pod a DNS name, before it is ready: a multi-node engine's workers need their leader's to start."""
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": identity.labels(pool)}
-    return identity.child(pool, "Service", _SHARED, spec=spec)
+    return identity.child(pool, "Service", _ENGINES_SUFFIX, spec=spec)
 
 
 def hooks(pool: InferencePool) -> Object:
-    return identity.child(pool, "ConfigMap", _SHARED, data={_HOOKS_FILE: _HOOKS_SOURCE})
+    return identity.child(pool, "ConfigMap", _ENGINES_SUFFIX, data={_HOOKS_FILE: _HOOKS_SOURCE})
 
 
 def pod_template(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
     """`image` is the engine image. The template's hash leaves out Baton's own, which an upgrade changes."""
-    anonymous = _unmarked(pool, role, image, dataclasses.replace(installation, image="baton"))
-    digest = hashlib.sha256(json.dumps(anonymous, sort_keys=True).encode()).hexdigest()[:10]
-    template = _unmarked(pool, role, image, installation)
-    marks: Object = {"labels": {identity.TEMPLATE_LABEL: digest}}
-    if template != anonymous:
-        marks["annotations"] = {identity.IMAGE_ANNOTATION: installation.image}
-    return {**template, "metadata": merge(template["metadata"], marks)}
+    without_baton_image = _unhashed_template(pool, role, image, dataclasses.replace(installation, image="baton"))
+    digest = hashlib.sha256(json.dumps(without_baton_image, sort_keys=True).encode()).hexdigest()[:10]
+    template = _unhashed_template(pool, role, image, installation)
+    metadata: Object = {"labels": {identity.TEMPLATE_LABEL: digest}}
+    if template != without_baton_image:
+        metadata["annotations"] = {identity.IMAGE_ANNOTATION: installation.image}
+    return {**template, "metadata": merge(template["metadata"], metadata)}
 
 
-def _unmarked(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
-    spec, engine, own = pool.spec, pool.spec.engine, pool.spec.role(role)
+def _unhashed_template(pool: InferencePool, role: Role, image: str, installation: Installation) -> Object:
+    spec = pool.spec
+    engine = pool.spec.engine
+    own = pool.spec.role(role)
     labels = {names.REVISION_LABEL: revision(spec, image), NODES_LABEL: str(own.nodes)}
     volumes, mounts = _volumes(pool, role)
     container = _container(pool, role) | {"image": image, "volumeMounts": mounts}
@@ -78,9 +80,8 @@ def _unmarked(pool: InferencePool, role: Role, image: str, installation: Install
         additions = {"containers": [simulated | {"securityContext": pods.RESTRICTED}]}
         template = merge(template, {"spec": additions | pods.pull_secrets(installation.pull_secrets)})
     if _uses_gpus(spec):
-        template = merge(
-            template, {"spec": {"tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}]}}
-        )
+        toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
+        template = merge(template, {"spec": {"tolerations": [toleration]}})
     if engine.rdma and engine.rdma.networks:
         networks = {"k8s.v1.cni.cncf.io/networks": ",".join(engine.rdma.networks)}
         template = merge(template, {"metadata": {"annotations": networks}})
@@ -101,18 +102,15 @@ def _container(pool: InferencePool, role: Role) -> Object:
         *("--routers", f"{identity.child_name(pool, router.DISCOVERY_SERVICE)}:{names.ADMIN_PORT}"),
         *("--timeout", str(math.ceil(spec.drain_timeout))),
     )
-    # Workers serve no HTTP, and share their leader's template.
-    check = (
-        _hook(pool, role, "health")
-        if spec.role(role).nodes > 1
-        else {"httpGet": {"path": "/health", "port": location.port}}
-    )
+    check: Object = {"httpGet": {"path": "/health", "port": location.port}}
+    if spec.role(role).nodes > 1:
+        check = _hook(pool, role, "health")  # workers serve no HTTP, and share their leader's template
     # An engine that failed its probe has nothing to drain.
     fatal = {"terminationGracePeriodSeconds": pods.EXIT_SECONDS}
     startup_failures = math.ceil(spec.engine.startup_timeout / _STARTUP_PERIOD_SECONDS)
     return pods.present(
         name=names.ENGINE_CONTAINER,
-        command=launch.pod_command(spec, role, identity.child_name(pool, _SHARED)),
+        command=launch.pod_command(spec, role, identity.child_name(pool, _ENGINES_SUFFIX)),
         args=launch.engine_args(spec, role, location),
         env=[
             pods.from_field("POD_IP", "status.podIP"),
@@ -131,8 +129,9 @@ def _container(pool: InferencePool, role: Role) -> Object:
 
 def _hook(pool: InferencePool, role: Role, action: str, *arguments: str) -> Object:
     command = ["python3", "-I", f"{_HOOKS_MOUNT}/{_HOOKS_FILE}", action, "--port", str(names.ENGINE_PORTS[role])]
-    if (nodes := pool.spec.role(role).nodes) > 1:
-        command += ["--nodes", str(nodes), "--service", identity.child_name(pool, _SHARED)]
+    nodes = pool.spec.role(role).nodes
+    if nodes > 1:
+        command += ["--nodes", str(nodes), "--service", identity.child_name(pool, _ENGINES_SUFFIX)]
     return {"exec": {"command": [*command, *arguments]}}
 
 
@@ -145,7 +144,8 @@ def _uses_gpus(spec: PoolSpec) -> bool:
 
 
 def _resources(spec: PoolSpec, role: Role) -> Object:
-    own, rdma = spec.role(role), spec.engine.rdma
+    own = spec.role(role)
+    rdma = spec.engine.rdma
     limits = pods.present(memory=own.memory)
     if _uses_gpus(spec):
         limits[GPU] = str(own.gpus // own.nodes)
@@ -159,18 +159,20 @@ def _volumes(pool: InferencePool, role: Role) -> tuple[list[Object], list[Object
     model = pool.spec.model
     volumes: list[Object] = [
         {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.spec.role(role).shared_memory}},
-        {"name": "hooks", "configMap": {"name": identity.child_name(pool, _SHARED)}},
+        {"name": "hooks", "configMap": {"name": identity.child_name(pool, _ENGINES_SUFFIX)}},
     ]
     mounts: list[Object] = [
         {"name": "shm", "mountPath": "/dev/shm"},
         {"name": "hooks", "mountPath": _HOOKS_MOUNT, "readOnly": True},
     ]
-    if weights := model.weights:
+    weights = model.weights
+    if weights:
         volumes.append({"name": "weights", **_source(weights, host_type="Directory")})
         mounts.append(
             pods.present(name="weights", mountPath=launch.WEIGHTS_MOUNT, subPath=weights.sub_path, readOnly=True)
         )
-    if cache := model.cache:
+    cache = model.cache
+    if cache:
         volumes.append({"name": "cache", **_source(cache, host_type="DirectoryOrCreate")})
         mounts.append(pods.present(name="cache", mountPath=launch.CACHE_MOUNT, subPath=cache.sub_path))
     return volumes, mounts

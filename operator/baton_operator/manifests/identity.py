@@ -34,12 +34,20 @@ def child_name(pool: Owner, suffix: str = "") -> str:
     return f"{pool.metadata.name}-{suffix}" if suffix else pool.metadata.name
 
 
+def template_hash(template: Object) -> str:
+    """The hash with which a pod template, or a pod made from one, is labelled."""
+    return str(template["metadata"].get("labels", {}).get(TEMPLATE_LABEL, ""))
+
+
 def reference(pool: InferencePool) -> Object:
     return {"apiVersion": pool.api_version, "kind": pool.kind, "name": pool.metadata.name, "uid": pool.metadata.uid}
 
 
 def labels(pool: InferencePool, role: str | None = None) -> dict[str, str]:
-    return {names.POOL_LABEL: pool.metadata.name, **({names.ROLE_LABEL: role} if role else {})}
+    selected = {names.POOL_LABEL: pool.metadata.name}
+    if role:
+        selected[names.ROLE_LABEL] = role
+    return selected
 
 
 def engine_selector(pool: InferencePool) -> Object:

@@ -23,7 +23,8 @@ def overlaid(template: Object, **overlays: Object | None) -> Object:
     for field in _MERGED_BY.keys() & template["spec"].keys():
         own["spec"][field] = [{"name": each["name"], "ports": each["ports"]} for each in template["spec"][field]]
     for part, overlay in overlays.items():
-        template = merge(merge(template, overlay or {}, f"spec.{part}.podTemplate"), own)
+        template = merge(template, overlay or {}, f"spec.{part}.podTemplate")
+        template = merge(template, own)
     labels = template["metadata"]["labels"]
     labels = {key: labels[key] for key in labels if key in own["metadata"]["labels"] or not key.startswith(f"{GROUP}/")}
     return {**template, "metadata": {**template["metadata"], "labels": labels}}
@@ -64,4 +65,6 @@ def _merge_lists(under: list[Any], over: list[Any], path: str) -> list[Any]:
 
 
 def _shape(value: object) -> str:
-    return "a mapping of fields" if isinstance(value, dict) else "a list" if isinstance(value, list) else "one value"
+    if isinstance(value, dict):
+        return "a mapping of fields"
+    return "a list" if isinstance(value, list) else "one value"

@@ -27,7 +27,9 @@ def network_policy(pool: InferencePool, installation: Installation, *, sidecars:
         "podSelector": {"matchLabels": _OPERATOR_LABELS},
     }
     routers = {"podSelector": {"matchLabels": identity.labels(pool, names.ROUTER)}}
-    http = [*names.ENGINE_PORTS.values(), *([names.ADMIN_PORT] if sidecars else [])]
+    http = list(names.ENGINE_PORTS.values())
+    if sidecars:
+        http.append(names.ADMIN_PORT)
     ingress: list[Object] = [
         # UCX and NCCL listen on ports of their own choosing.
         {"from": [{"podSelector": engines}]},

@@ -65,13 +65,14 @@ def settings(pool: InferencePool) -> Object:
 
 def services(pool: InferencePool) -> list[Object]:
     """The pool's address, and a headless Service by which a terminating engine finds every router."""
-    wanted, selector = pool.spec.router.service, identity.router_labels(pool)
+    wanted = pool.spec.router.service
+    selector = identity.router_labels(pool)
     scheme = "https" if pool.spec.router.tls_secret else "http"
     port = {"name": "http", "port": names.ROUTER_PORT, "targetPort": names.ROUTER_PORT, "appProtocol": scheme}
-    front = identity.child(pool, "Service", spec={"type": wanted.type, "selector": selector, "ports": [port]})
-    front["metadata"] |= pods.present(annotations=wanted.annotations)
+    address = identity.child(pool, "Service", spec={"type": wanted.type, "selector": selector, "ports": [port]})
+    address["metadata"] |= pods.present(annotations=wanted.annotations)
     headless = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
-    return [front, identity.child(pool, "Service", DISCOVERY_SERVICE, spec=headless)]
+    return [address, identity.child(pool, "Service", DISCOVERY_SERVICE, spec=headless)]
 
 
 def access(pool: InferencePool, templates: Iterable[Object]) -> list[Object]:
@@ -94,11 +95,13 @@ def access(pool: InferencePool, templates: Iterable[Object]) -> list[Object]:
 
 
 def _pod_template(pool: InferencePool, installation: Installation) -> Object:
-    router, name = pool.spec.router, identity.child_name(pool, names.ROUTER)
+    router = pool.spec.router
+    name = identity.child_name(pool, names.ROUTER)
     secrets, files = _secrets(pool)
     variables = {variable: f"{_ROOT}/{path}" for variable, path in files.items()}
     # A router reads this only as it starts, so a change has to replace the pod.
-    variables |= {"BATON_OTLP_ENDPOINT": router.otlp_endpoint} if router.otlp_endpoint else {}
+    if router.otlp_endpoint:
+        variables["BATON_OTLP_ENDPOINT"] = router.otlp_endpoint
     volumes = {"settings": {"configMap": {"name": name}}, **secrets, "token": _TOKEN}
     container = pods.present(
         name=names.ROUTER_CONTAINER,

@@ -24,28 +24,31 @@ class Observation:
     pods: list[Pod] = field(default_factory=list)
     warnings: list[Object] = field(default_factory=list)  # events, read only when a pod gives no cause itself
     crash_logs: dict[str, str] = field(default_factory=dict)  # by container id
-    resting: dict[str, float] = field(default_factory=dict)  # multi-node engines that are held back, and until when
+    backoff_until: dict[str, float] = field(default_factory=dict)  # of multi-node engines that are held back, by name
+
+    def pods_of(self, role: str) -> list[Pod]:
+        return [pod for pod in self.pods if pod.role == role]
 
 
 async def observe(cluster: Cluster, pool: Owner, last: Observation | None = None) -> Observation:
-    namespace, selector = pool.metadata.namespace, f"{names.POOL_LABEL}={pool.metadata.name}"
+    namespace = pool.metadata.namespace
+    selector = f"{names.POOL_LABEL}={pool.metadata.name}"
     listings = await asyncio.gather(*(cluster.list(kind, namespace, labels=selector) for kind in CHILDREN))
-    pods = map(Pod, await cluster.list("Pod", namespace, labels=selector))
+    children = [child for listing in listings for child in listing if owns(pool, child)]
+    pods = [Pod(manifest) for manifest in await cluster.list("Pod", namespace, labels=selector)]
     seen = Observation(
-        time.time(),
-        {
-            (each["kind"], each["metadata"]["name"]): each
-            for listing in listings
-            for each in listing
-            if owns(pool, each)
-        },
-        [pod for pod in pods if _belongs(pod, pool)],
+        now=time.time(),
+        children={(child["kind"], child["metadata"]["name"]): child for child in children},
+        pods=[pod for pod in pods if _belongs(pod, pool)],
     )
-    seen.resting = {name: until for name, until in (last.resting if last else {}).items() if until > seen.now}
+    if last:
+        seen.backoff_until = {name: until for name, until in last.backoff_until.items() if until > seen.now}
     if _needs_events(seen):
         seen.warnings = await cluster.list("Event", namespace, fields="type=Warning")
+    known_logs = last.crash_logs if last else {}
     for pod in seen.pods:
-        await _read_crash_logs(cluster, pod, last.crash_logs if last else {}, seen)
+        if not pod.terminating:
+            seen.crash_logs |= await _read_crash_logs(cluster, pod, known_logs)
     return seen
 
 
@@ -76,14 +79,19 @@ def _needs_events(seen: Observation) -> bool:
     return slow or sum(pod.role != names.ROUTER for pod in seen.pods) < wanted
 
 
-async def _read_crash_logs(cluster: Cluster, pod: Pod, known: dict[str, str], seen: Observation) -> None:
-    for container in [] if pod.terminating else pod.containers:
-        if (ended := crash(container)) and (key := ended.get("containerID")):
-            # The pod's own record has the last 2 KB, but vLLM gives the root cause well before its last words.
-            log = known.get(key)
-            if log is None:
-                with contextlib.suppress(ApiError):
-                    namespace, previous = pod.manifest["metadata"]["namespace"], "terminated" not in container["state"]
-                    log = await cluster.logs(namespace, pod.name, container["name"], previous=previous)
-            if log is not None:
-                seen.crash_logs[key] = log
+async def _read_crash_logs(cluster: Cluster, pod: Pod, known: dict[str, str]) -> dict[str, str]:
+    """The pod's own record has the last 2 KB, but vLLM gives the root cause well before its last words."""
+    logs = {}
+    for container in pod.containers:
+        ended = crash(container)
+        container_id = ended.get("containerID") if ended else None
+        if not container_id:
+            continue
+        if container_id in known:
+            logs[container_id] = known[container_id]
+            continue
+        namespace = pod.manifest["metadata"]["namespace"]
+        restarted = "terminated" not in container["state"]
+        with contextlib.suppress(ApiError):
+            logs[container_id] = await cluster.logs(namespace, pod.name, container["name"], previous=restarted)
+    return logs

@@ -21,11 +21,15 @@ class Pod:
         return str(self.manifest["metadata"]["name"])
 
     @property
+    def uid(self) -> str:
+        return str(self.manifest["metadata"]["uid"])
+
+    @property
     def role(self) -> str:
         return self.label(names.ROLE_LABEL)
 
     @property
-    def template(self) -> str:
+    def template_hash(self) -> str:
         return self.label(TEMPLATE_LABEL)
 
     @property
@@ -95,16 +99,19 @@ class Pod:
         overruled = self.has("ContainersReady") and not self.has("Ready")
         return overruled and not self.manifest["spec"].get("readinessGates")
 
-    def stuck(self, now: float) -> bool:
+    def is_stuck(self, now: float) -> bool:
         """It was deleted, and no kubelet is left to confirm that. Until it goes, its StatefulSet makes no other."""
         if not self.terminating:
             return False
         metadata = self.manifest["metadata"]
+        grace_seconds = metadata.get("deletionGracePeriodSeconds", 0)
+        if not grace_seconds:
+            return False
         deadline = seconds(metadata["deletionTimestamp"])
-        grace = metadata.get("deletionGracePeriodSeconds", 0)
         evicted = self.condition("DisruptionTarget").get("reason") == "DeletionByTaintManager"
-        abandoned = self.unreachable or (evicted and not self.has("Ready"))
-        return bool(grace and now > (deadline - grace if abandoned else deadline) + _UNANSWERED_SECONDS)
+        if self.unreachable or (evicted and not self.has("Ready")):
+            deadline -= grace_seconds  # nothing is draining, so the grace period is not waited out
+        return now > deadline + _UNANSWERED_SECONDS
 
     def label(self, key: str) -> str:
         return str(self.manifest["metadata"].get("labels", {}).get(key, ""))

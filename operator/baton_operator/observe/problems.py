@@ -16,6 +16,8 @@ from baton_operator.observe.pod import Pod, seconds
 
 _PULL_FAILURES = {"ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"}
 _START_FAILURES = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+_CRASH_REASONS = {names.ENGINE_CONTAINER: "EngineCrashed", names.ROUTER_CONTAINER: "RouterCrashed"}
+_STOPPED_EXIT_CODES = (0, 137, 143)  # a clean exit, SIGKILL and SIGTERM
 _SETUP_EVENTS = {"FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"}
 _MISSING_SECRET = re.compile(r'secrets? "[^"]+" not found|key \S+ in Secret \S+|non-existent secret key: \S+')
 _DENIED = re.compile(
@@ -31,14 +33,16 @@ class Problem:
 
 
 def of_engine(pods: Sequence[Pod], nodes: int, stateful_set: Object, seen: Observation) -> Problem | None:
-    if pods and pods[0].gated and pods[0].name in seen.resting:
+    if pods and pods[0].gated and pods[0].name in seen.backoff_until:
         message = f"the {nodes} pods of {pods[0].name} did not all fit, so it gave its GPUs back and will try again"
         return Problem("PartlyScheduled", message)
-    found = next((problem for pod in pods if (problem := of_pod(pod, seen))), None)
-    placed = sum(bool(pod.node) for pod in pods)
+    pod_problems = (of_pod(pod, seen) for pod in pods)
+    found = next((problem for problem in pod_problems if problem), None)
+    placed = len([pod for pod in pods if pod.node])
     if found and placed and any(pod.unschedulable for pod in pods):
         return Problem("PartlyScheduled", f"only {placed} of the {nodes} pods of {pods[0].name} fit: {found.message}")
-    if len(pods) < nodes and (refusal := _latest_warning(stateful_set, {"FailedCreate"}, seen)):
+    refusal = _latest_warning(stateful_set, {"FailedCreate"}, seen) if len(pods) < nodes else None
+    if refusal:
         cause = refusal.partition(" failed error: ")[2] or refusal
         return Problem("Refused", f"the StatefulSet {stateful_set['metadata']['name']} cannot make a pod: {cause}")
     return found
@@ -59,28 +63,29 @@ def of_pod(pod: Pod, seen: Observation) -> Problem | None:
     if pod.unschedulable:
         return _unschedulable(pod)
     for container in pod.containers:
-        if problem := _not_started(pod, container) or _crashed(pod, container, seen):
+        problem = _not_started(pod, container) or _crashed(pod, container, seen)
+        if problem:
             return problem
     setting_up = not pod.has("PodReadyToStartContainers") and pod.manifest["status"].get("phase") == "Pending"
-    if setting_up and (warning := _latest_warning(pod.manifest, _SETUP_EVENTS, seen)):
-        return _cannot_start(pod, warning)
-    return None
+    warning = _latest_warning(pod.manifest, _SETUP_EVENTS, seen) if setting_up else None
+    return _cannot_start(pod, warning) if warning else None
 
 
 def _unschedulable(pod: Pod) -> Problem:
-    verdict = re.split(r"\.? (?:no new claims|preemption:)", pod.condition("PodScheduled").get("message", ""))[0]
-    if f"Insufficient {GPU}" not in verdict:
-        return Problem("Unschedulable", f"{pod.name} is Pending: {verdict}")
-    gpus = sum(
-        int(each.get("resources", {}).get("limits", {}).get(GPU, 0)) for each in pod.manifest["spec"]["containers"]
-    )
+    message = pod.condition("PodScheduled").get("message", "")
+    cause = re.split(r"\.? (?:no new claims|preemption:)", message)[0]
+    if f"Insufficient {GPU}" not in cause:
+        return Problem("Unschedulable", f"{pod.name} is Pending: {cause}")
+    limits = [container.get("resources", {}).get("limits", {}) for container in pod.manifest["spec"]["containers"]]
+    gpus = sum(int(each.get(GPU, 0)) for each in limits)
     needed = "a free GPU" if gpus == 1 else f"{gpus} free GPUs"
-    return Problem("InsufficientGPUs", f"{pod.name} is Pending: no node has {needed} ({verdict})")
+    return Problem("InsufficientGPUs", f"{pod.name} is Pending: no node has {needed} ({cause})")
 
 
 def _not_started(pod: Pod, container: Object) -> Problem | None:
     waiting = container.get("state", {}).get("waiting", {})
-    reason, message = waiting.get("reason"), waiting.get("message", "")
+    reason = waiting.get("reason")
+    message = waiting.get("message", "")
     if reason in _PULL_FAILURES:
         cause = re.sub(r'^Back-off pulling image "[^"]*"(: ErrImagePull: )?', "", message)
         return Problem(
@@ -90,20 +95,20 @@ def _not_started(pod: Pod, container: Object) -> Problem | None:
 
 
 def _cannot_start(pod: Pod, cause: str) -> Problem:
-    return Problem(
-        "MissingSecret" if _MISSING_SECRET.search(cause) else "CannotStart", f"{pod.name} cannot start: {cause}"
-    )
+    reason = "MissingSecret" if _MISSING_SECRET.search(cause) else "CannotStart"
+    return Problem(reason, f"{pod.name} cannot start: {cause}")
 
 
 def _crashed(pod: Pod, container: Object, seen: Observation) -> Problem | None:
-    ended, name = crash(container), container["name"]
+    name = container["name"]
+    ended = crash(container)
     if ended is None:
         return None
     spec = pod.manifest["spec"]
     own = next(each for each in [*spec.get("initContainers", []), *spec["containers"]] if each["name"] == name)
     if ended["exitCode"] == 0 and own not in spec["containers"] and "restartPolicy" not in own:
         return None  # an init container that has done its work
-    reason = {names.ENGINE_CONTAINER: "EngineCrashed", names.ROUTER_CONTAINER: "RouterCrashed"}.get(name, "CannotStart")
+    reason = _CRASH_REASONS.get(name, "CannotStart")
     if ended.get("reason") == "OOMKilled":
         return Problem(reason, f"{pod.name} ran out of memory: raise its memory limit")
     if name == names.ENGINE_CONTAINER and _ran_out_of_time(own, ended):
@@ -117,10 +122,12 @@ def _crashed(pod: Pod, container: Object, seen: Observation) -> Problem | None:
 
 
 def _ran_out_of_time(container: Object, ended: Object) -> bool:
-    probe = container.get("startupProbe", {})
-    allowed = probe.get("periodSeconds", 0) * (probe.get("failureThreshold", 0) - 1)
-    ran = seconds(ended.get("finishedAt")) - seconds(ended.get("startedAt"))
-    return bool(probe and ended["exitCode"] in (0, 137, 143) and allowed <= ran <= allowed + _KILL_SECONDS)
+    probe = container.get("startupProbe")
+    if not probe or ended["exitCode"] not in _STOPPED_EXIT_CODES:
+        return False
+    allowed_seconds = probe.get("periodSeconds", 0) * (probe.get("failureThreshold", 0) - 1)
+    ran_seconds = seconds(ended.get("finishedAt")) - seconds(ended.get("startedAt"))
+    return bool(allowed_seconds <= ran_seconds <= allowed_seconds + _KILL_SECONDS)
 
 
 def _latest_warning(about: Object, reasons: set[str], seen: Observation) -> str | None:
@@ -128,4 +135,7 @@ def _latest_warning(about: Object, reasons: set[str], seen: Observation) -> str 
     events = [
         event for event in seen.warnings if event["involvedObject"].get("uid") == uid and event["reason"] in reasons
     ]
-    return str(max(events, key=lambda event: event.get("lastTimestamp") or "")["message"]) if events else None
+    if not events:
+        return None
+    latest = max(events, key=lambda event: event.get("lastTimestamp") or "")
+    return str(latest["message"])

@@ -24,7 +24,7 @@ def pool(autoscaling=None, **spec):
 
 
 @dataclass
-class Engine:
+class FluidEngine:
     id: str
     ready_at: float
     sample: Sample = field(default_factory=lambda: Sample(0, 0, 0, 1e6, token_gaps=0, token_gap_seconds=0, steps=0))
@@ -76,7 +76,7 @@ class World:
                 engine.gone_at = self.now + (self.drain if engine.ready_at <= self.now else 0)
             for _ in range(counts[role] - len(kept)):
                 pending = sum(map(len, self.engines.values())) >= self.gpus
-                engines.append(Engine(str(next(self._ids)), np.inf if pending else self.now + startup))
+                engines.append(FluidEngine(str(next(self._ids)), np.inf if pending else self.now + startup))
         self.most_engines = max(self.most_engines, sum(map(len, self.engines.values())))
 
     def _ready(self, role):

@@ -6,7 +6,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from baton_core.pool.names import ROLES
-from baton_operator.decide.rollout import Engine, Group, held, plan
+from baton_operator.decide.rollout import EngineState, RoleState, plan, resize_only
 
 BAD = "bad"
 
@@ -49,13 +49,13 @@ class StatefulSet:
         for index in range(self.size):
             pod = self.pods.get(index)
             if pod is None or pod.state == "terminating":
-                engines.append(Engine(self.role, index, self.comes_back_as(index) == self.spec, gone=True))
+                engines.append(EngineState(self.role, index, self.comes_back_as(index) == self.spec, gone=True))
             else:
                 ready, failed = pod.state == "ready", pod.state == "failed"
                 routes = sidecars and self.role == "decode"
-                engines.append(Engine(self.role, index, pod.template == self.spec, ready, failed, routes=routes))
+                engines.append(EngineState(self.role, index, pod.template == self.spec, ready, failed, routes=routes))
         settled = self.fallback == self.spec
-        return Group(self.role, self.wanted, tuple(engines), settled, unpartitioned=self.partition is None)
+        return RoleState(self.role, self.wanted, tuple(engines), settled, unpartitioned=self.partition is None)
 
 
 class World:
@@ -80,7 +80,7 @@ class World:
         before, routers_before = self.ready(), self.ready(["decode"])
         groups = [each.observe(self.sidecars) for each in self.sets.values()]
         self.plan = plan(groups, max_unavailable=self.max_unavailable, routers_ready=not self.sidecars)
-        self.apply(held(self.plan, groups))
+        self.apply(resize_only(self.plan, groups))
         for each in self.sets.values():
             each.control()  # which finds no pod to roll
         self.apply(self.plan)
@@ -186,15 +186,17 @@ def test_a_pool_can_be_stopped():
 
 def test_roles_change_their_node_count_one_after_the_other():
     def old(role):
-        return Group(role, 2, tuple(Engine(role, index, False, True) for index in range(2)), False, reshaping=True)
+        return RoleState(
+            role, 2, tuple(EngineState(role, index, False, True) for index in range(2)), False, reshaping=True
+        )
 
     def sizes(*groups):
         return plan(groups, max_unavailable=1, routers_ready=True).sizes
 
     assert sizes(old("prefill"), old("decode")) == {"prefill": 0, "decode": 1}
-    relieved = Group("prefill", 2, (Engine("prefill", 0, ready=True), Engine("prefill", 1)))
+    relieved = RoleState("prefill", 2, (EngineState("prefill", 0, ready=True), EngineState("prefill", 1)))
     assert sizes(relieved, old("decode")) == {"prefill": 2, "decode": 0}
-    assert sizes(Group("prefill", 0), old("decode")) == {"prefill": 0, "decode": 0}
+    assert sizes(RoleState("prefill", 0), old("decode")) == {"prefill": 0, "decode": 0}
 
 
 roles, indexes = st.sampled_from(ROLES), st.integers(0, 3)
