@@ -127,10 +127,12 @@ class MemoryCluster:
 
     def _control(self):
         for name in ("p-prefill", "p-decode"):
-            if stateful_set := self.objects.get(("StatefulSet", name)):
+            stateful_set = self.objects.get(("StatefulSet", name))
+            if stateful_set:
                 self._control_stateful_set(name, stateful_set)
         self.objects.pop(("Pod", "p-router-a-a"), None)
-        if deployment := self.objects.get(("Deployment", "p-router")):
+        deployment = self.objects.get(("Deployment", "p-router"))
+        if deployment:
             run_well(self._add_pod("p-router-a-a", deployment["spec"]["template"], "ReplicaSet", "p-router-a"))
             deployment["status"] = dict.fromkeys(
                 ["observedGeneration", "replicas", "updatedReplicas", "readyReplicas"], 1

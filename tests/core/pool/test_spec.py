@@ -82,7 +82,8 @@ def test_a_slip_that_yaml_reads_as_an_empty_field_is_refused(spec, message, tmp_
 
 def quoted(node, path="spec"):
     """For each number or boolean under a schema's node: its path, and a value in which it is text."""
-    if text := {"integer": "1", "number": "0.5", "boolean": "true"}.get(node.get("type")):
+    text = {"integer": "1", "number": "0.5", "boolean": "true"}.get(node.get("type"))
+    if text:
         yield path, text
     if "items" in node:
         yield from ((field, [value]) for field, value in quoted(node["items"], f"{path}[0]"))

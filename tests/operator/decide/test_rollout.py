@@ -221,8 +221,10 @@ def test_it_converges_through_failures_and_never_removes_the_last_ready_engine(
             world.sets[first].wanted = max(second, 2) if sidecars and first == "decode" else second
         elif what == "progress":
             world.sets[first].progress(second)
-        elif what != "reconcile" and (pod := world.sets[first].pods.get(second)) and pod.state != "terminating":
-            pod.state = what
+        elif what != "reconcile":
+            pod = world.sets[first].pods.get(second)
+            if pod and pod.state != "terminating":
+                pod.state = what
         if what in ("change", "reconcile", "progress"):
             world.reconcile()
 
