@@ -41,7 +41,8 @@ _streams: dict[asyncio.Transport, Iterator[bytes]] = {}
 
 class _Connection(asyncio.Protocol):
     def __init__(self, role: str, port: int) -> None:
-        self._role, self._port = role, port
+        self._role = role
+        self._port = port
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._body: list[bytes] = []
@@ -62,8 +63,10 @@ class _Connection(asyncio.Protocol):
         self._body.append(body)
 
     def on_message_complete(self) -> None:
-        url, body = self._url, b"".join(self._body)
-        self._url, self._body = b"", []
+        url = self._url
+        body = b"".join(self._body)
+        self._url = b""
+        self._body = []
         if url == b"/v1/chat/completions":
             self._generate(msgspec.json.decode(body))
         else:
@@ -75,9 +78,11 @@ class _Connection(asyncio.Protocol):
 
     def _generate(self, request: dict[str, Any]) -> None:
         prompt = "".join(message["content"] for message in request["messages"]).encode()
-        checksum, prompt_tokens = f"{zlib.crc32(prompt):08x}", len(prompt) // 4 + 1
+        checksum = f"{zlib.crc32(prompt):08x}"
+        prompt_tokens = len(prompt) // 4 + 1
         count = request.get("max_completion_tokens") or request["max_tokens"]
-        given, handoff = request.get("kv_transfer_params") or {}, None
+        given = request.get("kv_transfer_params") or {}
+        handoff = None
         if self._role == "prefill":
             good = given.get("do_remote_decode") and count == 1 and not request.get("stream")
             handoff = {
@@ -114,7 +119,8 @@ def _stream(head: dict[str, Any], count: int, prompt_ids: int) -> Iterator[bytes
         last = index == count - 1
         opening = b',"prompt_token_ids":' + encode(list(range(prompt_ids))) if prompt_ids and not index else b""
         ids = b"[%d]" % index if prompt_ids else b"null"
-        data = _frame(event % (index, b'"length"' if last else b"null", ids, time.monotonic_ns(), opening))
+        finish_reason = b'"length"' if last else b"null"
+        data = _frame(event % (index, finish_reason, ids, time.monotonic_ns(), opening))
         yield data + _frame(b"[DONE]") + _STREAM_END if last else data
 
 
@@ -124,12 +130,14 @@ def _frame(data: bytes) -> bytes:
 
 async def _serve(step_ms: str, *engines: str) -> None:
     loop = asyncio.get_running_loop()
-    for role, _, port in (engine.partition(":") for engine in engines):
+    for engine in engines:
+        role, port = engine.split(":")
         await loop.create_server(functools.partial(_Connection, role, int(port)), "127.0.0.1", int(port), backlog=8192)
     while True:
         await asyncio.sleep(float(step_ms) / 1000)
         for transport, writes in list(_streams.items()):
-            transport.write(data := next(writes))
+            data = next(writes)
+            transport.write(data)
             if data.endswith(b"\r\n" + _STREAM_END):
                 del _streams[transport]
 

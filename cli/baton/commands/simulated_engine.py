@@ -67,7 +67,9 @@ def command(
         raise click.UsageError("MODEL comes first, as it does for `vllm serve`.")
     timing = load_profile(profile or DEFAULT_PROFILE)
     if step_seconds is not None:
-        timing = timing.model_copy(update={"step": steady_profile(max(step_seconds, 1e-6)).step, "request_ms": 0.0})
+        steady = steady_profile(max(step_seconds, 1e-6))
+        timing = timing.model_copy(update={"step": steady.step, "request_ms": 0.0})
     args = read_args(vllm_args)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(serve(build_server(model, args, os.environ, timing), args, startup_seconds, fault))
+    server = build_server(model, args, os.environ, timing)
+    uvloop.run(serve(server, args, startup_seconds, fault))

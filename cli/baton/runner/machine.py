@@ -33,7 +33,8 @@ class Ports:
         while True:
             if len(self._left) < count:
                 self._left = self._claim()
-            ports, self._left = self._left[:count], self._left[count:]
+            ports = self._left[:count]
+            self._left = self._left[count:]
             if all(map(is_free, ports)):
                 return ports.start
 
@@ -64,19 +65,25 @@ def is_free(port: int) -> bool:
 
 def find_gpus(count: int, first: int) -> list[str]:
     """The ids of this many GPUs. Within a job's allocation, `first` counts from the start of CUDA_VISIBLE_DEVICES."""
-    if (allocation := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        visible = allocation.replace(",", " ").split()
-    elif shutil.which("nvidia-smi"):
-        listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
-        visible = [str(index) for index in range(sum(line.startswith("GPU ") for line in listing.splitlines()))]
-    else:
-        visible = []
+    visible = _visible_gpus()
     if len(visible) < first + count:
+        offset = f" from number {first} on" if first else ""
         raise BatonError(
-            f"the pool needs {count} GPUs{f' from number {first} on' if first else ''}, but {len(visible)} are visible"
+            f"the pool needs {count} GPUs{offset}, but {len(visible)} are visible"
             " (by CUDA_VISIBLE_DEVICES or nvidia-smi). With no GPU, set spec.engine.device to CPU, or use --simulate"
         )
     return visible[first : first + count]
+
+
+def _visible_gpus() -> list[str]:
+    allocation = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allocation is not None:
+        return allocation.replace(",", " ").split()
+    if not shutil.which("nvidia-smi"):
+        return []
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, timeout=60).stdout
+    gpus = [line for line in listing.splitlines() if line.startswith("GPU ")]
+    return [str(index) for index in range(len(gpus))]
 
 
 def find_vllm(given: Path | str | None) -> Path:

@@ -42,7 +42,9 @@ class Generation:
         self._settings = settings
         self._faults = faults
         self._on_misuse = on_misuse
-        self._params = (settings.role and reply.body.kv_transfer_params) or {}
+        self._transfer_params: Json = {}  # an engine with no KV connector ignores them
+        if settings.role:
+            self._transfer_params = reply.body.kv_transfer_params or {}
         adapter = reply.model if reply.model in settings.adapters else ""
         self._cache_seed = xxhash.xxh3_64_intdigest(repr((adapter, reply.body.cache_salt)).encode())
         self._sequences: list[Sequence] = []
@@ -72,8 +74,10 @@ class Generation:
             self._rank.remove(sequence)
             if not self._finished(sequence):
                 generated = self._rank.model.generated(sequence)
-                del output.tokens[generated:], output.texts[generated:]
-                output.finish_reason, output.stop_reason = "abort", None
+                del output.tokens[generated:]
+                del output.texts[generated:]
+                output.finish_reason = "abort"
+                output.stop_reason = None
         self._woken.set()
 
     async def _whole(self) -> Json:
@@ -89,7 +93,7 @@ class Generation:
     async def _stream(self, send: Send) -> None:
         reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self._send_events(send, reply.headed())
+        await self._send_events(send, reply.after_headers())
         opening = reply.begin()  # an iterator, so its events are sent only once
         try:
             await self._start()
@@ -115,10 +119,11 @@ class Generation:
         size = self._faults.tokens_per_event
         for index, (sequence, output) in enumerate(zip(self._sequences, self._reply.outputs, strict=True)):
             while index not in ended:
-                end = min(sent[index] + size, len(output.tokens))
+                start = sent[index]
+                end = min(start + size, len(output.tokens))
                 if end > self._rank.model.generated(sequence):
                     break
-                start, sent[index] = sent[index], end
+                sent[index] = end
                 if end == len(output.tokens):
                     ended.add(index)
                 yield from self._reply.tokens(index, start, end)
@@ -132,30 +137,41 @@ class Generation:
     async def _start(self) -> None:
         try:
             self._check_handoff()
-            if self._params.get("do_remote_prefill"):
-                self._claim = await Claim.open(self._params, self._digest, self._settings.revision, self._faults)
+            if self._transfer_params.get("do_remote_prefill"):
+                self._claim = await Claim.open(
+                    self._transfer_params, self._digest, self._settings.revision, self._faults
+                )
         except MisuseError as error:
             self._on_misuse(str(error))
             raise ApiError(500, f"Misuse of the handoff (docs/vllm.md, section 1), {error}") from None
         except TransferError as error:
-            if failure := self._transfer_failed(str(error)):
+            failure = self._transfer_failed(str(error))
+            if failure:
                 raise failure from None
 
-        settings, stream = self._settings, bool(self._reply.body.stream)
+        settings = self._settings
         for output in self._reply.outputs:
             tokens = output.prompt + output.tokens if settings.prefix_caching else []
             sequence = Sequence(
                 len(output.prompt),
                 len(output.tokens),
                 block_hashes(tokens, settings.block_tokens, self._cache_seed),
-                lease=bool(self._params.get("do_remote_decode")),
+                lease=bool(self._transfer_params.get("do_remote_decode")),
                 pull=self._claim is not None,
             )
             self._sequences.append(sequence)
-            self._rank.add(sequence, Watcher(self._woken, stream, output.finish_reason, self._pulled, self._expired))
+            watcher = Watcher(
+                self._woken,
+                every_token=bool(self._reply.body.stream),
+                finish_reason=output.finish_reason,
+                on_pulled=self._pulled,
+                on_expired=self._expired,
+            )
+            self._rank.add(sequence, watcher)
 
     def _check_handoff(self) -> None:
-        body, params = self._reply.body, self._params
+        body = self._reply.body
+        params = self._transfer_params
         if "kv_transfer_params" in (body.vllm_xargs or {}):
             raise MisuseError("rule 1: vllm_xargs holds kv_transfer_params")
         if not (params.get("do_remote_prefill") or params.get("do_remote_decode")):
@@ -171,14 +187,15 @@ class Generation:
             raise MisuseError("rule 8: a handoff with a remote media URL")
 
     def _pulled(self) -> None:
-        if claim := self._claim:
-            if claim.broken:
-                self._error = self._transfer_failed("the source went away during the transfer")
-                if self._error:
-                    self._woken.set()
-            else:
-                self._rank.metrics.pulled(self._sequences[0])
-            claim.close(notify=True)
+        if not self._claim:
+            return
+        if self._claim.broken:
+            self._error = self._transfer_failed("the source went away during the transfer")
+            if self._error:
+                self._woken.set()
+        else:
+            self._rank.metrics.pulled(self._sequences[0])
+        self._claim.close(notify=True)
 
     def _expired(self) -> None:
         if self._leased:
@@ -194,18 +211,22 @@ class Generation:
         return ApiError(500, "Internal server error")
 
     def _count_cached_tokens(self) -> None:
-        if self._settings.report_cached_tokens:
-            first = self._sequences[0]
-            cached = self._params.get("remote_prefill_cached_tokens") if first.pull else first.cached_tokens
-            self._reply.cached_tokens = cached
+        if not self._settings.report_cached_tokens:
+            return
+        first = self._sequences[0]
+        if first.pull:
+            self._reply.cached_tokens = self._transfer_params.get("remote_prefill_cached_tokens")
+        else:
+            self._reply.cached_tokens = first.cached_tokens
 
     def _finished(self, sequence: Sequence) -> bool:
         return self._rank.model.generated(sequence) == sequence.output_tokens
 
     @property
     def _over(self) -> bool:
-        pairs = zip(self._sequences, self._reply.outputs, strict=True)
-        return not self._error and all(self._rank.model.generated(s) == len(output.tokens) for s, output in pairs)
+        """Whether every output is complete, or has been cut short by `abort`."""
+        generated = [self._rank.model.generated(sequence) for sequence in self._sequences]
+        return not self._error and generated == [len(output.tokens) for output in self._reply.outputs]
 
     @property
     def _digest(self) -> int:

@@ -58,29 +58,34 @@ def expected_reply(path: str, body: Json, *, adapter: str = "", choice: int = 0,
 
 @refusing_bad_types()
 def generate(path: str, body: Body, prompt: list[int], adapter: str, choice: int, max_length: int) -> Output:
-    stops = [body.stop] if isinstance(body.stop, str) and body.stop else [*(body.stop or body.stop_sequences or [])]
+    stops = _stop_strings(body)
     longest_stop = max(map(len, stops), default=1)
     held_characters = 0 if body.include_stop_str_in_output else longest_stop - 1
     limit = max_length - len(prompt) if body.limit is None else max(body.limit, 1)
 
-    output, detokenizer = Output(prompt), Detokenizer(prompt)
-    held = recent = ""
+    output = Output(prompt)
+    detokenizer = Detokenizer(prompt)
+    held = ""  # back from the stream, as it may be the start of a stop string
+    recent = ""
     for token in itertools.islice(_tokens(path, body, prompt, adapter, choice), limit):
         output.tokens.append(token)
         may_stop = len(output.tokens) > body.min_tokens
         if token == EOS or (may_stop and token in (body.stop_token_ids or ())):
             output.texts.append("")
-            output.finish_reason, output.stop_reason = "stop", token or None
+            output.finish_reason = "stop"
+            output.stop_reason = None if token == EOS else token
             break
         text = detokenizer.add(token)
         held += text
         recent = recent[-longest_stop:] + text
-        if may_stop and stops and (found := _first_stop(recent, len(text), stops)):
+        found = _first_stop(recent, len(text), stops) if may_stop and stops else None
+        if found:
             stop, characters_after = found
             dropped = characters_after + (0 if body.include_stop_str_in_output else len(stop))
             held = held[: len(held) - dropped]
             output.texts.append("")
-            output.finish_reason, output.stop_reason = "stop", stop
+            output.finish_reason = "stop"
+            output.stop_reason = stop
             break
         sent = max(0, len(held) - held_characters)
         output.texts.append(held[:sent])
@@ -93,32 +98,54 @@ def logprob(token: int) -> float:
     return -(token * 2654435761 % 4001) / 1000
 
 
+def _stop_strings(body: Body) -> list[str]:
+    if not body.stop:
+        return body.stop_sequences or []
+    return [body.stop] if isinstance(body.stop, str) else body.stop
+
+
 def _first_stop(text: str, new_characters: int, stops: list[str]) -> tuple[str, int] | None:
     """The stop string that ends earliest in the new characters, and how many characters follow it."""
-    starts = [(stop, text.find(stop, max(0, len(text) - new_characters - len(stop) + 1))) for stop in stops]
-    found = [(stop, len(text) - start - len(stop)) for stop, start in starts if start >= 0]
+    found = []
+    for stop in stops:
+        earliest_start = max(0, len(text) - new_characters - len(stop) + 1)
+        start = text.find(stop, earliest_start)
+        if start >= 0:
+            found.append((stop, len(text) - start - len(stop)))
     return max(found, key=lambda match: match[1], default=None)
 
 
 def _tokens(path: str, body: Body, prompt: list[int], adapter: str, choice: int) -> Iterator[int]:
     state = zlib.crc32(pack(prompt), zlib.crc32(adapter.encode()))
     noise = _noise(body, choice)
-    if (schema := _schema(path, body)) is not None:
+    schema = _schema(path, body)
+    if schema is not None:
         rng = random.Random(state ^ next(noise))
-        yield from encode(rng.choice(schema) if isinstance(schema, list) else json.dumps(_instance(schema, rng)))
+        text = rng.choice(schema) if isinstance(schema, list) else json.dumps(_instance(schema, rng))
+        yield from encode(text)
         yield EOS
     recent = prompt[-_SHORTEST_REPLY_TOKENS:]
     # Tests and benchmarks that give a limit want that many tokens.
     endless = body.ignore_eos or body.limit is not None
     for count in itertools.count():
-        draw = ((state ^ next(noise)) * 0x9E3779B1 & 0xFFFFFFFF) >> 12
-        may_end = not endless and count >= body.min_tokens and recent[-1] == _FULL_STOP and draw % 3 == 0
-        if may_end and len(recent) == _SHORTEST_REPLY_TOKENS and _VOCABULARY.issuperset(recent):
+        draw = _scramble(state ^ next(noise))
+        may_end = not endless and count >= body.min_tokens
+        if may_end and draw % 3 == 0 and _ends_a_reply(recent):
             yield EOS
         token = _FOLLOWS.get(recent[-1]) or _STARTS[draw % len(_STARTS)]
         yield token
         state = zlib.crc32(token.to_bytes(4, "little"), state)
         recent = [*recent[1 - _SHORTEST_REPLY_TOKENS :], token]
+
+
+def _scramble(value: int) -> int:
+    """Fibonacci hashing, of which the high bits are the good ones."""
+    return (value * 0x9E3779B1 & 0xFFFFFFFF) >> 12
+
+
+def _ends_a_reply(recent: list[int]) -> bool:
+    """Judged by the tokens alone, since a resumed request cannot tell which of them were its prompt."""
+    return recent[-1] == _FULL_STOP and len(recent) == _SHORTEST_REPLY_TOKENS and _VOCABULARY.issuperset(recent)
 
 
 def _noise(body: Body, choice: int) -> Iterator[int]:
@@ -134,12 +161,16 @@ def _noise(body: Body, choice: int) -> Iterator[int]:
 
 def _schema(path: str, body: Body) -> Json | list[str] | None:
     """The JSON schema or the choices that guide the output, if any do."""
-    if path == CHAT and (tool := body.tool):
-        return tool.get("parameters") or {}
-    if guide := body.structured_outputs:
-        return guide.get("choice") or (guide["json"] if isinstance(guide.get("json"), dict) else {})
-    form: Any = body.response_format or (body.text or {}).get("format") or {}
-    return None if form.get("type", "text") == "text" else form.get("json_schema", form).get("schema") or {}
+    if path == CHAT and body.tool:
+        return body.tool.get("parameters") or {}
+    guide = body.structured_outputs
+    if guide:
+        schema = guide["json"] if isinstance(guide.get("json"), dict) else {}
+        return guide.get("choice") or schema
+    response_format: Any = body.response_format or (body.text or {}).get("format") or {}
+    if response_format.get("type", "text") == "text":
+        return None
+    return response_format.get("json_schema", response_format).get("schema") or {}
 
 
 def _instance(schema: Any, rng: random.Random) -> object:

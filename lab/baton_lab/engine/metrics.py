@@ -86,8 +86,12 @@ class Metrics:
             self._histograms[name].observe(value)
 
     def lines(self) -> Iterator[Line]:
-        model, totals = self._model, self._model.totals
+        model = self._model
+        totals = model.totals
         computed = totals.computed_tokens
+        successes = [
+            ("request_success_total", f',finished_reason="{reason}"', count) for reason, count in self.outcomes.items()
+        ]
         for name, labels, value in [
             ("num_requests_running", "", model.running),
             ("num_requests_waiting", "", model.waiting),
@@ -106,13 +110,14 @@ class Metrics:
             ("prompt_tokens_by_source_total", ',source="local_cache_hit"', totals.cached_tokens),
             ("prompt_tokens_by_source_total", ',source="external_kv_transfer"', totals.pulled_tokens),
             ("generation_tokens_total", "", totals.generated_tokens),
-            *(("request_success_total", f',finished_reason="{why}"', n) for why, n in self.outcomes.items()),
+            *successes,
             ("nixl_num_failed_transfers_total", "", self.failed_transfers),
             ("nixl_num_failed_notifications_total", "", 0),
             ("nixl_num_kv_expired_reqs_total", "", totals.expired_leases),
             ("nixl_num_notifications_after_expiry_total", "", self.late_notifications),
         ]:
-            yield name, "counter" if name.endswith("_total") else "gauge", "", labels, value
+            kind = "counter" if name.endswith("_total") else "gauge"
+            yield name, kind, "", labels, value
 
         yield "iteration_tokens_total", "histogram", "_bucket", ',le="+Inf"', totals.steps
         yield "iteration_tokens_total", "histogram", "_count", "", totals.steps

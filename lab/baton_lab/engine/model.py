@@ -1,8 +1,8 @@
 """vLLM's scheduler and KV cache as a timing model. It has no clock: every call is told the time.
 
 The simulator runs it hundreds of times to find one capacity, so it never visits the requests that are decoding. They
-all gain a token at each step, so one step counter gives their progress. Steps in which nothing else happens form a
-`Stretch`, which is advanced in closed form.
+all gain a token at each step, so one step counter gives their progress. Steps in which nothing else happens are
+scheduled together, as `ScheduledSteps`, and advanced in closed form.
 """
 
 import bisect
@@ -16,7 +16,7 @@ from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_core.vllm.metrics import Sample
 from baton_lab.engine.cache import KVCache
 from baton_lab.engine.sequence import Event, Sequence
-from baton_lab.engine.stretch import Stretch
+from baton_lab.engine.steps import ScheduledSteps
 from baton_lab.timing import Profile
 
 
@@ -62,19 +62,21 @@ class EngineModel:
         self._context_tokens = 0  # of all that are decoding
         self._leases: dict[Sequence, float] = {}
         self._events: list[tuple[Event, Sequence]] = []
-        self._stretch = Stretch()
+        self._scheduled = ScheduledSteps()
         self._chunks: list[Sequence] = []  # the prompts that its step reads
 
     @property
     def next_event(self) -> float:
         """The earliest time at which `advance` may have something to report. It is infinite when nothing is to do."""
-        return self._stretch.start if self._events else self._stretch.end
+        return self._scheduled.start if self._events else self._scheduled.end
 
     @property
     def next_step(self) -> float:
         """Like `next_event`, for a caller who wants every token."""
-        stretch = self._stretch
-        return stretch.start + stretch.first_seconds if stretch.steps > 1 and not self._events else self.next_event
+        scheduled = self._scheduled
+        if scheduled.steps > 1 and not self._events:
+            return scheduled.start + scheduled.first_seconds
+        return self.next_event
 
     @property
     def running(self) -> int:
@@ -95,7 +97,8 @@ class EngineModel:
     def advance(self, now: float) -> list[tuple[Event, Sequence]]:
         """Run until `now`, and return what has happened since the last call."""
         self._catch_up(now)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def sample(self, now: float) -> Sample:
@@ -117,7 +120,7 @@ class EngineModel:
         """The tokens that a sequence had produced at the time of the last call."""
         if sequence in self._decoding:
             return sequence.output_tokens - (sequence.last_step - self.totals.steps)
-        return sequence.settled_tokens
+        return sequence.generated_tokens
 
     def add(self, sequence: Sequence, now: float) -> None:
         if sequence.prompt_tokens + sequence.output_tokens > self.cache.capacity_tokens:
@@ -125,7 +128,7 @@ class EngineModel:
         self._catch_up(now)
         sequence.added_at = now
         self._waiting.append(sequence)
-        self._stretch.interrupt(self._admissible_at(sequence))
+        self._scheduled.interrupt(self._admissible_at(sequence))
 
     def remove(self, sequence: Sequence, now: float) -> None:
         """Abort a sequence or release its lease. Nothing happens if it has neither work nor a lease left."""
@@ -144,7 +147,7 @@ class EngineModel:
         else:
             return
         self._free(sequence)
-        self._stretch.interrupt(now)
+        self._scheduled.interrupt(now)
 
     def renew(self, sequence: Sequence, now: float, seconds: float = math.inf) -> bool:
         """Extend a lease, as the heartbeats of the engine that will pull do. False if it is gone."""
@@ -171,60 +174,64 @@ class EngineModel:
         return step
 
     def _catch_up(self, now: float) -> None:
-        stretch = self._stretch
-        while stretch.end <= now and stretch.end != math.inf:
-            end = stretch.end
-            if stretch.steps:
-                self._complete_steps(stretch.steps)
-                self._end_stretch(end)
-            self._start_stretch(end)
-        if stretch.steps > 1 and (done := min(stretch.steps_done_at(now), stretch.steps - 1)):
-            self._complete_steps(done)
+        scheduled = self._scheduled
+        while scheduled.end <= now and scheduled.end != math.inf:
+            end = scheduled.end
+            if scheduled.steps:
+                self._complete_steps(scheduled.steps)
+                self._update_from_output(end)
+            self._schedule(end)
+        if scheduled.steps > 1:
+            done = min(scheduled.steps_done_at(now), scheduled.steps - 1)
+            if done:
+                self._complete_steps(done)
 
     def _complete_steps(self, steps: int) -> None:
-        seconds = self._stretch.take(steps)
+        seconds = self._scheduled.take(steps)
         totals = self.totals
         totals.steps += steps
         totals.busy_seconds += seconds
-        if tokens := steps * len(self._decoding):
+        tokens = steps * len(self._decoding)
+        if tokens:
             self._context_tokens += tokens
-            self.cache.take(tokens)
+            self.cache.allocate(tokens)
             totals.generated_tokens += tokens
             totals.token_gaps += tokens
             totals.token_gap_seconds += seconds * len(self._decoding)
-            totals.token_gaps_by_ms[round(seconds / steps * 1e4) / 10] += tokens
+            gap_ms = round(seconds / steps * 1e4) / 10
+            totals.token_gaps_by_ms[gap_ms] += tokens
 
-    def _end_stretch(self, now: float) -> None:
+    def _update_from_output(self, now: float) -> None:
         while self._by_last_step and self._by_last_step[0].last_step == self.totals.steps:
             sequence = self._by_last_step[0]
             self._stop_decoding(sequence)
             self._finish(sequence, now)
         for sequence in self._chunks:
-            if sequence.computed_tokens == sequence.prompt_tokens + sequence.settled_tokens:
+            if sequence.computed_tokens == sequence.prompt_tokens + sequence.generated_tokens:
                 self._prefilling.remove(sequence)
                 self._end_prefill(sequence, now)
         self._chunks = []
 
     def _end_prefill(self, sequence: Sequence, now: float) -> None:
-        sequence.settled_tokens += 1
+        sequence.generated_tokens += 1
         self.totals.generated_tokens += 1
-        if sequence.settled_tokens == 1:
+        if sequence.generated_tokens == 1:
             sequence.first_token_at = now
             self.totals.prompt_tokens += sequence.prompt_tokens
             self.totals.cached_tokens += sequence.cached_tokens
             self.totals.pulled_tokens += sequence.pulled_tokens
             self._events.append((Event.FIRST_TOKEN, sequence))
-        if sequence.settled_tokens >= sequence.output_tokens:
+        if sequence.generated_tokens >= sequence.output_tokens:
             self._finish(sequence, now)
             return
-        sequence.last_step = self.totals.steps + sequence.output_tokens - sequence.settled_tokens
+        sequence.last_step = self.totals.steps + sequence.output_tokens - sequence.generated_tokens
         self._decoding[sequence] = None
         bisect.insort(self._by_last_step, sequence, key=_LAST_STEP)
         self._context_tokens += sequence.held_tokens
 
     def _stop_decoding(self, sequence: Sequence) -> None:
-        sequence.settled_tokens = self.generated(sequence)
-        sequence.held_tokens = sequence.prompt_tokens + sequence.settled_tokens
+        sequence.generated_tokens = self.generated(sequence)
+        sequence.held_tokens = sequence.prompt_tokens + sequence.generated_tokens
         self._share(sequence, sequence.held_tokens - 1)
         self._context_tokens -= sequence.held_tokens
         del self._decoding[sequence]
@@ -244,16 +251,17 @@ class EngineModel:
         sequence.shared_blocks += len(blocks)
 
     def _free(self, sequence: Sequence) -> None:
-        self.cache.give_back(sequence.held_tokens, sequence.blocks[: sequence.shared_blocks])
+        self.cache.free(sequence.held_tokens, sequence.blocks[: sequence.shared_blocks])
         sequence.held_tokens = sequence.shared_blocks = sequence.computed_tokens = 0
 
-    def _start_stretch(self, now: float) -> None:
-        stretch, step = self._stretch, self.profile.step
-        stretch.start = now
+    def _schedule(self, now: float) -> None:
+        scheduled = self._scheduled
+        step = self.profile.step
+        scheduled.start = now
         self._expire_leases(now)
         self._end_transfers(now)
         preempted = self._preempt()
-        tokens, pairs = self._fill_step(now, admit=not preempted)
+        tokens, pairs = self._schedule_prefills(now, admit=not preempted)
         decoding = len(self._decoding)
         if tokens or decoding:
             steps = 1
@@ -261,16 +269,18 @@ class EngineModel:
                 until_finish = self._by_last_step[0].last_step - self.totals.steps
                 steps = min(until_finish, self.cache.free_tokens // decoding)
             first_seconds = step.seconds(tokens, pairs, decoding, self._context_tokens)
-            stretch.plan(steps, first_seconds, growth_seconds=step.decode_context_ms * decoding / 1000)
+            scheduled.plan(steps, first_seconds, growth_seconds=step.decode_context_ms * decoding / 1000)
         else:
-            stretch.end = now if preempted else math.inf
-        if stretch.steps != 1:
-            stretch.interrupt(self._next_deadline(now))
+            scheduled.end = now if preempted else math.inf
+        if scheduled.steps != 1:
+            scheduled.interrupt(self._next_deadline(now))
 
     def _next_deadline(self, now: float) -> float:
         deadline = min(itertools.chain(self._leases.values(), self._pulling.values()), default=math.inf)
-        if self._waiting and (admissible_at := self._admissible_at(self._waiting[0])) > now:
-            return min(deadline, admissible_at)
+        if self._waiting:
+            admissible_at = self._admissible_at(self._waiting[0])
+            if admissible_at > now:
+                return min(deadline, admissible_at)
         return deadline
 
     def _admissible_at(self, sequence: Sequence) -> float:
@@ -304,16 +314,16 @@ class EngineModel:
             self.totals.preemptions += 1
         return self.totals.preemptions > before
 
-    def _fill_step(self, now: float, admit: bool) -> tuple[int, float]:
+    def _schedule_prefills(self, now: float, admit: bool) -> tuple[int, float]:
         """Give the step's token budget to prompts in order of arrival. Returns their tokens and attention pairs."""
         budget = self.profile.max_batched_tokens - len(self._decoding)
-        tokens, pairs = 0, 0.0
+        tokens = 0
+        pairs = 0.0
         while tokens < budget:
             if len(self._chunks) < len(self._prefilling):
                 sequence = self._prefilling[len(self._chunks)]
-                chunk = min(
-                    budget - tokens, sequence.prompt_tokens + sequence.settled_tokens - sequence.computed_tokens
-                )
+                unread = sequence.prompt_tokens + sequence.generated_tokens - sequence.computed_tokens
+                chunk = min(budget - tokens, unread)
                 tokens += chunk
                 pairs += chunk * (sequence.computed_tokens + chunk / 2)
                 sequence.computed_tokens += chunk
@@ -325,20 +335,20 @@ class EngineModel:
 
     def _admit(self, now: float) -> bool:
         """Start the first waiting request, if the whole of its prompt fits."""
-        sequence, block_tokens = self._waiting[0], self.cache.block_tokens
+        sequence = self._waiting[0]
+        block_tokens = self.cache.block_tokens
         if self._admissible_at(sequence) > now or self.running + self.pulling >= self.profile.max_sequences:
             return False
-        tokens = sequence.prompt_tokens + sequence.settled_tokens
+        tokens = sequence.prompt_tokens + sequence.generated_tokens
         cached, in_use = self.cache.match(sequence.blocks[: (tokens - 1) // block_tokens])
-        if tokens + 1 - in_use * block_tokens + len(self._decoding) > self.cache.free_tokens:
+        needed_tokens = tokens + 1 - in_use * block_tokens
+        if needed_tokens + len(self._decoding) > self.cache.free_tokens:
             return False
         self._waiting.popleft()
-        sequence.held_tokens, sequence.shared_blocks, sequence.computed_tokens = (
-            tokens + 1,
-            cached,
-            cached * block_tokens,
-        )
-        self.cache.take(sequence.held_tokens, sequence.blocks[:cached])
+        sequence.held_tokens = tokens + 1
+        sequence.shared_blocks = cached
+        sequence.computed_tokens = cached * block_tokens
+        self.cache.allocate(sequence.held_tokens, sequence.blocks[:cached])
         if math.isnan(sequence.admitted_at):
             sequence.admitted_at = now
             sequence.cached_tokens = sequence.computed_tokens

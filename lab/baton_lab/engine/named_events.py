@@ -15,7 +15,7 @@ def _named(kind: str, **fields: object) -> bytes:
 
 class ResponsesReply(Reply):
     id_prefix = "resp_"
-    _events = 0
+    _sequence_number = -1  # of the latest event
 
     def whole(self) -> Json:
         cut_short = self.outputs[0].finish_reason == "length"
@@ -31,21 +31,22 @@ class ResponsesReply(Reply):
             },
         }
 
-    def headed(self) -> Iterator[bytes]:
+    def after_headers(self) -> Iterator[bytes]:
         yield self._event("created", response=self._response("in_progress"))
         yield self._event("in_progress", response=self._response("in_progress"))
 
     def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
         if start == 0:
             yield self._event("output_item.added", output_index=0, item=self._item("in_progress", []))
-            yield self._event("content_part.added", **self._place, part=self._part(""))
-        if text := "".join(self.outputs[index].texts[start:end]):
-            yield self._event("output_text.delta", **self._place, delta=text, logprobs=[])
+            yield self._event("content_part.added", **self._position, part=self._part(""))
+        text = "".join(self.outputs[index].texts[start:end])
+        if text:
+            yield self._event("output_text.delta", **self._position, delta=text, logprobs=[])
 
     def end(self) -> Iterator[bytes]:
         text = self.outputs[0].text
-        yield self._event("output_text.done", **self._place, text=text, logprobs=[])
-        yield self._event("content_part.done", **self._place, part=self._part(text))
+        yield self._event("output_text.done", **self._position, text=text, logprobs=[])
+        yield self._event("content_part.done", **self._position, part=self._part(text))
         yield self._event("output_item.done", output_index=0, item=self._item("completed", [self._part(text)]))
         yield self._event("completed", response=self.whole())
 
@@ -54,8 +55,8 @@ class ResponsesReply(Reply):
         raise ConnectionAbortedError
 
     def _event(self, kind: str, **fields: object) -> bytes:
-        self._events += 1
-        return _named(f"response.{kind}", sequence_number=self._events - 1, **fields)
+        self._sequence_number += 1
+        return _named(f"response.{kind}", sequence_number=self._sequence_number, **fields)
 
     def _response(self, status: str) -> Json:
         return {
@@ -72,21 +73,21 @@ class ResponsesReply(Reply):
         }
 
     def _item(self, status: str, parts: list[Json]) -> Json:
-        item_id = self._place["item_id"]
+        item_id = self._position["item_id"]
         return {"id": item_id, "content": parts, "role": "assistant", "status": status, "type": "message"}
 
     def _part(self, text: str) -> Json:
         return {"annotations": [], "text": text, "type": "output_text", "logprobs": None}
 
     @cached_property
-    def _place(self) -> Json:
+    def _position(self) -> Json:
         return {"item_id": f"msg_{secrets.token_hex(8)}", "output_index": 0, "content_index": 0}
 
 
 class MessagesReply(Reply):
     def whole(self) -> Json:
         content = [{"type": "text", "text": self.outputs[0].text}]
-        return self._message(content) | self._ending() | {"usage": self._usage(self.output_tokens)}
+        return self._message(content) | self._stop_fields() | {"usage": self._usage(self.output_tokens)}
 
     def begin(self) -> Iterator[bytes]:
         usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
@@ -95,12 +96,13 @@ class MessagesReply(Reply):
     def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
         if start == 0:
             yield _named("content_block_start", index=0, content_block={"type": "text", "text": ""})
-        if text := "".join(self.outputs[index].texts[start:end]):
+        text = "".join(self.outputs[index].texts[start:end])
+        if text:
             yield _named("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
     def end(self) -> Iterator[bytes]:
         yield _named("content_block_stop", index=0)
-        yield _named("message_delta", delta=self._ending(), usage=self._usage(self.output_tokens))
+        yield _named("message_delta", delta=self._stop_fields(), usage=self._usage(self.output_tokens))
         yield _named("message_stop")
 
     def fail(self, error: ApiError) -> Iterator[bytes]:
@@ -109,7 +111,7 @@ class MessagesReply(Reply):
     def _message(self, content: list[Json]) -> Json:
         return {"id": self.id, "type": "message", "role": "assistant", "content": content, "model": self.model}
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         output = self.outputs[0]
         if isinstance(output.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "decode"}
 # vLLM's handshake compares only the first three, but engines that differ in any of them must not be paired.
 _REVISION_FLAGS = ("dtype", "kv-cache-dtype", "revision", "quantization", "tokenizer", "chat-template")
+_SUFFIXES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -62,19 +63,21 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
         "kv_tokens": args.num_gpu_blocks_override and args.num_gpu_blocks_override * args.block_size,
     }
     names = args.served_model_name or [model]
+    revision = [model, *(getattr(args, name.replace("-", "_")) for name in _REVISION_FLAGS)]
+    extra_config = connector.get("kv_connector_extra_config", {})
     return SimulatedServer(
         _ROLES[connector["kv_role"]] if connector else None,
         model=names[0],
         aliases=tuple(names[1:]),
         adapters=tuple(args.lora_modules),
-        revision=json.dumps([model, *(getattr(args, name.replace("-", "_")) for name in _REVISION_FLAGS)]),
+        revision=json.dumps(revision),
         profile=profile.model_copy(update={name: limit for name, limit in limits.items() if limit}),
         ranks=args.data_parallel_size,
         max_length=args.max_model_len,
         block_tokens=args.block_size,
         prefix_caching=args.enable_prefix_caching,
         report_cached_tokens=args.enable_prompt_tokens_details,
-        lease_seconds=float(connector.get("kv_connector_extra_config", {}).get("kv_lease_duration", LEASE_SECONDS)),
+        lease_seconds=float(extra_config.get("kv_lease_duration", LEASE_SECONDS)),
         recompute=connector.get("kv_load_failure_policy") == "recompute",
         host=args.host,
         port=args.port,
@@ -121,7 +124,7 @@ def _count(text: str) -> int:
     match = re.fullmatch(r"([1-9][0-9]*)([kKmM]?)", text)
     if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number above zero")
-    return int(match[1]) * {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}[match[2]]
+    return int(match[1]) * _SUFFIXES[match[2]]
 
 
 def _whole_number(env: Mapping[str, str], name: str, default: int) -> int:

@@ -68,7 +68,8 @@ class Rank:
         self.step()
 
     def start_clock(self) -> None:
-        self._origin, self._stopped_at = time.monotonic() - self.now, None
+        self._origin = time.monotonic() - self.now
+        self._stopped_at = None
         self.step()
 
     def step(self) -> None:
@@ -76,7 +77,8 @@ class Rank:
         for event, sequence in self.model.advance(self.now):
             self._report(event, sequence, cast(Watcher, sequence.owner))
         for sequence, told in self._streams.items():
-            if (generated := self.model.generated(sequence)) > told:
+            generated = self.model.generated(sequence)
+            if generated > told:
                 self._streams[sequence] = generated
                 cast(Watcher, sequence.owner).woken.set()
         self._set_timer()
@@ -100,7 +102,8 @@ class Rank:
     def _set_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
-        delay = (self.model.next_step if self._streams else self.model.next_event) - self.now
+        due = self.model.next_step if self._streams else self.model.next_event
+        delay = due - self.now
         if self._stopped_at is not None or delay == math.inf:
             self._timer = None
         elif delay < _TIMER_SECONDS / 10:

@@ -13,7 +13,7 @@ from baton_router.http.sse import DONE, event_of
 
 
 class Reply:
-    """One request's reply. A stream is `headed`, `begin`, `tokens` many times, and `end` or `fail`."""
+    """One request's reply. A stream is `after_headers`, `begin`, `tokens` many times, and `end` or `fail`."""
 
     id_prefix = "chatcmpl-"
 
@@ -33,7 +33,7 @@ class Reply:
     def whole(self) -> Json:
         raise NotImplementedError
 
-    def headed(self) -> Iterator[bytes]:
+    def after_headers(self) -> Iterator[bytes]:
         """The events that follow the headers at once."""
         return iter(())
 
@@ -79,7 +79,7 @@ class _ChoicesReply(Reply):
     def _ids(self, tokens: list[int]) -> list[int] | None:
         return tokens if self.body.return_token_ids else None
 
-    def _spell(self, tokens: list[int]) -> list[str]:
+    def _token_texts(self, tokens: list[int]) -> list[str]:
         """Tokens as logprobs show them. A character belongs to the token that completes it."""
         if self.body.return_tokens_as_token_ids:
             return [f"token_id:{token}" for token in tokens]
@@ -103,7 +103,8 @@ class CompletionReply(_ChoicesReply):
         yield self._chunk(self._choice(index, start, end), end)
 
     def _choice(self, index: int, start: int, end: int) -> Json:
-        output, body = self.outputs[index], self.body
+        output = self.outputs[index]
+        body = self.body
         finished = end == len(output.tokens)
         text = "" if body.limit == 0 else "".join(output.texts[start:end])
         if body.echo and start == 0 and not body.return_token_ids:
@@ -120,15 +121,16 @@ class CompletionReply(_ChoicesReply):
 
     def _logprobs(self, index: int, start: int, end: int) -> Json:
         echoed = len(self.outputs[index].prompt) if self.body.echo else 0
-        window = slice(start and start + echoed, end + echoed)
-        return {name: column[window] for name, column in self._logprob_columns[index].items()}
+        first = 0 if start == 0 else start + echoed  # the echoed prompt goes with the first token
+        return {name: column[first : end + echoed] for name, column in self._logprob_columns[index].items()}
 
     @cached_property
     def _logprob_columns(self) -> list[Json]:
         columns = []
         for output in self.outputs:
             tokens = output.prompt + output.tokens if self.body.echo else output.tokens
-            texts, values = self._spell(tokens), [logprob(token) for token in tokens]
+            texts = self._token_texts(tokens)
+            values = [logprob(token) for token in tokens]
             skipped = [None] if self.body.echo else []  # nothing predicts a prompt's first token
             tops = [{text: value} for text, value in zip(texts, values, strict=True)]
             columns.append(
@@ -159,7 +161,9 @@ class ChatReply(_ChoicesReply):
         for index, output in enumerate(self.outputs):
             choice = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
             yield self._chunk(choice | {"finish_reason": None}, 0, prompt_token_ids=self._ids(output.prompt))
-        for index in range(len(self.outputs) if self._echo else 0):
+        if not self._echo:
+            return
+        for index in range(len(self.outputs)):
             choice = {"index": index, "delta": {"content": self._echo}, "logprobs": None}
             yield self._chunk(choice | {"finish_reason": None}, 0)
 
@@ -193,7 +197,9 @@ class ChatReply(_ChoicesReply):
     @cached_property
     def _echo(self) -> str:
         last = (self.body.messages or [{}])[-1]
-        return str(last.get("content") or "") if self.body.echo and last.get("role") == "assistant" else ""
+        if self.body.echo and last.get("role") == "assistant":
+            return str(last.get("content") or "")
+        return ""
 
     @cached_property
     def _logprobs(self) -> list[list[Json]]:
@@ -201,4 +207,4 @@ class ChatReply(_ChoicesReply):
             own = {"token": text, "logprob": logprob(token), "bytes": list(text.encode())}
             return own | {"top_logprobs": [own] if self.body.top_logprobs else []}
 
-        return [list(map(entry, output.tokens, self._spell(output.tokens))) for output in self.outputs]
+        return [list(map(entry, output.tokens, self._token_texts(output.tokens))) for output in self.outputs]

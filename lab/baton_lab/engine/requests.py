@@ -100,7 +100,9 @@ class Body(msgspec.Struct):
             name = self.tool_choice.get("function", self.tool_choice).get("name")
             return next((function for function in functions if function.get("name") == name), None)
         answered = not self.messages or self.messages[-1].get("role") == "tool"
-        return None if not functions or self.tool_choice == "none" or answered else functions[0]
+        if not functions or self.tool_choice == "none" or answered:
+            return None
+        return functions[0]
 
 
 _DECODER = msgspec.json.Decoder(Body, strict=False)
@@ -148,8 +150,11 @@ def read_prompts(path: str, body: Body, max_length: int) -> list[list[int]]:
         raise ApiError(400, f"{message} Please request fewer output tokens.", "max_tokens")
     _check_sampling(path, body)
     prompts = _prompts(path, body)
-    if keep := body.truncate_prompt_tokens:
-        prompts = [prompt[-(keep if keep > 0 else max_length - (body.limit or 1)) :] for prompt in prompts]
+    keep = body.truncate_prompt_tokens
+    if keep:
+        if keep < 0:  # as many as fit
+            keep = max_length - (body.limit or 1)
+        prompts = [prompt[-keep:] for prompt in prompts]
     for prompt in prompts:
         if not prompt:
             raise ApiError(400, "The decoder prompt cannot be empty", "prompt")
@@ -164,12 +169,16 @@ def read_prompts(path: str, body: Body, max_length: int) -> list[list[int]]:
 
 
 def check_vocabulary(tokens: list[Any]) -> None:
-    if tokens and (set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) >= VOCABULARY_SIZE):
+    if not tokens:
+        return
+    all_integers = set(map(type, tokens)) == {int}
+    if not all_integers or min(tokens) < 0 or max(tokens) >= VOCABULARY_SIZE:
         raise ApiError(400, "A token id is out of vocabulary", "prompt")
 
 
 def _check_sampling(path: str, body: Body) -> None:
-    if body.limit is not None and body.limit < (0 if body.echo and path == COMPLETIONS else 1):
+    lowest_limit = 0 if body.echo and path == COMPLETIONS else 1
+    if body.limit is not None and body.limit < lowest_limit:
         raise ApiError(400, f"max_tokens must be at least 1, got {body.limit}.", "max_tokens")
     if body.min_tokens < 0:
         raise ApiError(400, f"min_tokens must be greater than or equal to 0, got {body.min_tokens}.")
@@ -193,9 +202,10 @@ def _prompts(path: str, body: Body) -> list[list[int]]:
         return [resumed]
     if path == RESPONSES:
         items = body.input if isinstance(body.input, list) else [body.input]
-        return [_render(body, [item if isinstance(item, dict) else {"content": item} for item in items])]
+        messages = [item if isinstance(item, dict) else {"content": item} for item in items]
+        return [_apply_chat_template(body, messages)]
     if body.messages is not None and path != COMPLETIONS:
-        return [_render(body, body.messages)]
+        return [_apply_chat_template(body, body.messages)]
     given: Any = body.input if body.prompt is None else body.prompt
     if not isinstance(given, list) or not given or isinstance(given[0], int):
         given = [given or []]
@@ -204,14 +214,22 @@ def _prompts(path: str, body: Body) -> list[list[int]]:
     return [encode(prompt) if isinstance(prompt, str) else prompt for prompt in given]
 
 
-def _render(body: Body, messages: list[Json]) -> list[int]:
-    """The chat template. Each piece starts a token, so that a conversation's turns share their prefix."""
+def _apply_chat_template(body: Body, messages: list[Json]) -> list[int]:
+    """Each piece starts a token, so that a conversation's turns share their prefix."""
     preamble = (body.system, body.instructions, body.tools, body.chat_template_kwargs)
+    system_messages: list[Json] = [{"role": "system", "content": part} for part in preamble if part]
     tokens: list[int] = []
-    for message in [*({"role": "system", "content": part} for part in preamble if part), *messages]:
+    for message in system_messages + messages:
         content = message.get("content") or message.get("tool_calls") or ""
+        parts = content if isinstance(content, list) else [content]
         tokens += encode(f"\n<{message.get('role', 'user')}>\n")
-        for part in content if isinstance(content, list) else [content]:
-            text = part.get("text", part) if isinstance(part, dict) else part
-            tokens += encode(text if isinstance(text, str) else msgspec.json.encode(text, order="sorted").decode())
-    return tokens + encode("\n<assistant>\n" if body.add_generation_prompt else "")
+        for part in parts:
+            tokens += encode(_text_of(part))
+    if body.add_generation_prompt:
+        tokens += encode("\n<assistant>\n")
+    return tokens
+
+
+def _text_of(part: object) -> str:
+    text = part.get("text", part) if isinstance(part, dict) else part
+    return text if isinstance(text, str) else msgspec.json.encode(text, order="sorted").decode()

@@ -32,7 +32,7 @@ class Sequence:
     finished_at: float = math.nan
 
     # The rest is the model's own.
-    settled_tokens: int = 0  # those generated when it last began or stopped decoding; see `EngineModel.generated`
+    generated_tokens: int = 0  # stale while it decodes; see `EngineModel.generated`
     last_step: int = 0  # while it decodes, the step that will finish it
     computed_tokens: int = 0
     shared_blocks: int = 0  # how many of `blocks` it holds in the cache

@@ -1,7 +1,7 @@
 """Stands in for NIXL: one engine claims another's lease over TCP.
 
 No KV cache is sent. The source instead checks what vLLM takes on trust, that the lease is alive and holds the very
-prompt of the engine that pulls it (docs/vllm.md, section 1). A conversation is lines of JSON:
+prompt of the engine that pulls it (docs/vllm.md, section 1). A handshake is lines of JSON:
 
     puller: {"params": ..., "revision": ..., "prompt": a digest, or null to release the lease unread}
     source: {"port": its HTTP port}, or {"failure": why}, or {"misuse": which rule}
@@ -10,6 +10,7 @@ prompt of the engine that pulls it (docs/vllm.md, section 1). A conversation is 
 
 import asyncio
 import contextlib
+import math
 import secrets
 import uuid
 from dataclasses import dataclass
@@ -56,7 +57,7 @@ class SideChannel:
         self._engine_id = f"{uuid.uuid4()}_dp{index}" if settings.ranks > 1 else str(uuid.uuid4())
         self._leases: dict[str, _Lease] = {}
         self._listener: asyncio.Server | None = None
-        self._conversations: set[asyncio.Task[None]] = set()
+        self._handshakes: set[asyncio.Task[None]] = set()
 
     async def open(self, http_port: int) -> None:
         self._http_port = http_port
@@ -70,13 +71,13 @@ class SideChannel:
         self._listener = None
         if listener:
             await stop_listening(listener)
-        for conversation in self._conversations:
-            conversation.cancel()
-        await asyncio.gather(*self._conversations, return_exceptions=True)
+        for handshake in self._handshakes:
+            handshake.cancel()
+        await asyncio.gather(*self._handshakes, return_exceptions=True)
 
     def lease(self, sequence: Sequence, digest: int, reply_id: str) -> Json:
         """The `kv_transfer_params` with which to claim a finished prefill step."""
-        blocks = -(-sequence.prompt_tokens // self._settings.block_tokens)
+        blocks = math.ceil(sequence.prompt_tokens / self._settings.block_tokens)
         params: Json = {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -100,12 +101,12 @@ class SideChannel:
         self._leases.pop(params["remote_request_id"], None)
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        conversation = asyncio.create_task(self._converse(reader, writer))
-        self._conversations.add(conversation)
-        conversation.add_done_callback(self._conversations.discard)
-        conversation.add_done_callback(lambda _: writer.close())
+        handshake = asyncio.create_task(self._handshake(reader, writer))
+        self._handshakes.add(handshake)
+        handshake.add_done_callback(self._handshakes.discard)
+        handshake.add_done_callback(lambda _: writer.close())
 
-    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _handshake(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, msgspec.DecodeError):
             await self.answering.wait()
             writer.write(_GREETING)
@@ -114,12 +115,16 @@ class SideChannel:
             answer = self._check(claim) or {"port": self._http_port}
             lease = self._leases.get(claim["params"]["remote_request_id"])
             writer.write(msgspec.json.encode(answer) + b"\n")
-            if lease and "port" in answer and (claim["prompt"] is None or await self._transfer(lease, reader)):
+            if not lease or "port" not in answer:
+                return
+            if claim["prompt"] is None or await self._transfer(lease, reader):
                 self.forget(lease.params)
                 self._rank.remove(lease.sequence)
 
     def _check(self, claim: Json) -> Json | None:
-        params, reading = claim["params"], claim["prompt"] is not None
+        """Why the claim is refused, if it is."""
+        params = claim["params"]
+        reading = claim["prompt"] is not None
         if params["remote_engine_id"] != self._engine_id:
             return {"failure": "the engine that held the lease has restarted"}
         if claim["revision"] != self._settings.revision:
@@ -133,7 +138,9 @@ class SideChannel:
             return {"misuse": "rule 5: kv_transfer_params were changed on their way"}
         if reading and claim["prompt"] != lease.digest:
             return {"misuse": "rules 1, 5 and 8: the blocks hold another prompt, adapter or cache_salt"}
-        return {"failure": "transfers are switched off"} if reading and self._faults.transfers else None
+        if reading and self._faults.transfers:
+            return {"failure": "transfers are switched off"}
+        return None
 
     async def _transfer(self, lease: _Lease, reader: asyncio.StreamReader) -> bool:
         """Whether the puller gave notice. If it dies instead, the lease is left to expire."""
@@ -158,15 +165,15 @@ class Claim:
         needed = ("remote_engine_id", "remote_request_id", "remote_host", "remote_port")
         if not all(params.get(name) for name in needed):
             raise MisuseError("rule 5: kv_transfer_params are incomplete")
+        claim = {"params": params, "revision": revision, "prompt": digest}
         with contextlib.ExitStack() as on_error:
             try:
                 async with asyncio.timeout(HANDSHAKE_SECONDS):
                     reader, writer = await asyncio.open_connection(str(params["remote_host"]), params["remote_port"])
                     on_error.callback(writer.close)
-                    writer.write(
-                        msgspec.json.encode({"params": params, "revision": revision, "prompt": digest}) + b"\n"
-                    )
-                    answer = msgspec.json.decode((await reader.readline()).removeprefix(_GREETING))
+                    writer.write(msgspec.json.encode(claim) + b"\n")
+                    line = await reader.readline()
+                    answer = msgspec.json.decode(line.removeprefix(_GREETING))
             except (OSError, msgspec.DecodeError) as error:
                 raise TransferError(f"the side channel did not answer ({type(error).__name__})") from None
             if "misuse" in answer:

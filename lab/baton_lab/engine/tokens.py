@@ -26,9 +26,14 @@ def pack(tokens: Sequence[int]) -> bytes:
 
 
 def block_hashes(tokens: Sequence[int], block_tokens: int, seed: int) -> list[int]:
-    data, size, hashes = pack(tokens), 4 * block_tokens, []
-    for start in range(0, len(data) - size + 1, size):
-        hashes.append(seed := xxhash.xxh3_64_intdigest(data[start : start + size], seed))
+    """Each full block's hash, which covers all the tokens before it too."""
+    data = pack(tokens)
+    block_bytes = 4 * block_tokens
+    hashes = []
+    parent = seed
+    for start in range(0, len(data) - block_bytes + 1, block_bytes):
+        parent = xxhash.xxh3_64_intdigest(data[start : start + block_bytes], parent)
+        hashes.append(parent)
     return hashes
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Stretch:
-    """What is left of a row of steps in which nothing happens but decoding, so each is longer by the same amount.
+class ScheduledSteps:
+    """Steps that were scheduled together and have yet to run. They only decode, so each is longer by the same amount.
 
-    A step that reads a prompt is a stretch by itself. An idle engine has no steps, and looks for work again at `end`.
+    A step that reads a prompt is scheduled alone. An idle engine has no steps, and looks for work again at `end`.
     """
 
     steps: int = 0
@@ -18,7 +18,9 @@ class Stretch:
     growth_seconds: float = 0.0
 
     def plan(self, steps: int, first_seconds: float, growth_seconds: float) -> None:
-        self.steps, self.first_seconds, self.growth_seconds = steps, first_seconds, growth_seconds
+        self.steps = steps
+        self.first_seconds = first_seconds
+        self.growth_seconds = growth_seconds
         self.end = self.start + self._seconds(steps)
 
     def take(self, steps: int) -> float:
