@@ -30,7 +30,7 @@ from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.timing import steady_profile
-from baton_router.http.client import ConnectionPool, UpstreamError
+from baton_router.http.client import ConnectionPool, TransportError
 from baton_router.http.sse import Framer, data_of
 from benchmarks.router import rig
 
@@ -158,7 +158,7 @@ class Chaos:
             await exchange.wait()
             chunks = [msgspec.json.decode(data_of(event)) for event in events[:-1]] or [json.loads(exchange.body)]
             error = chunks[-1].get("error", {}).get("code")
-        except UpstreamError as cut:
+        except TransportError as cut:
             error = str(cut)
         sampled = "tools" in body
         outcome.sampled_tool_streams += sampled

@@ -14,7 +14,8 @@ import httpx
 
 from baton_core.prometheus import total
 from baton_core.vllm.handoff import release_step
-from baton_core.vllm.request import COMPLETIONS, read_request
+from baton_core.vllm.request import COMPLETIONS
+from baton_router.routes.completions import CompletionRequest
 from tests.router.harness import free_ports
 
 MONITORING = Path(__file__).parents[2] / "charts/baton/monitoring"
@@ -97,7 +98,7 @@ def test_a_prefill_engine_that_answers_health_with_an_unreachable_side_channel_i
     cause = f"prefill-0: answers /health, but its side channel at 127.0.0.1:{unreachable} is unreachable"
     assert status == 1 and failure["detail"].startswith(cause)
     # Other tests count blocks and expired leases, so the lease that nobody could claim must end first.
-    release = release_step(read_request(COMPLETIONS, b'{"prompt": "any"}'), handoffs[0])
+    release = release_step(CompletionRequest.parse(b'{"prompt": "any"}'), handoffs[0])
     httpx.post(decode.url + COMPLETIONS, json=json.loads(release), timeout=60, trust_env=False)
     pool.wait_for(lambda: not prefill.metric("kv_cache_usage_perc"), "the lease to end")
 

@@ -66,4 +66,4 @@ def test_an_engines_chunks_fit_the_mould_of_its_first(pool, path, ids):
     stream = httpx.post(url, json=body | {"return_token_ids": ids}, timeout=90, trust_env=False).content
     relay, relayed = relay_all(Counting, path, [stream])
     assert relayed == relay_all(Parsing, path, [stream])[1]
-    assert relay.parsed <= 4 < stream.count(b"data: ")  # the opening, the mould, the last token and [DONE]
+    assert relay.parsed <= 4 < stream.count(b"data: ")  # the opening, the template, the last token and [DONE]

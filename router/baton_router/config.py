@@ -15,7 +15,6 @@ from baton_core.errors import InputError
 from baton_core.keys import read_keys
 from baton_core.pool.names import ROLES
 from baton_core.pool.routing import RouterSettings
-from baton_router.endpoints.info import EndpointInfo
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +22,6 @@ class Config:
     settings: RouterSettings
     client_keys: list[bytes] | None = field(default=None, repr=False)
     engine_key: bytes | None = field(default=None, repr=False)
-
-    @property
-    def servers(self) -> list[EndpointInfo]:
-        """The engines that were given, as opposed to discovered."""
-        urls = {"prefill": self.settings.prefill, "decode": self.settings.decode}
-        return [EndpointInfo(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]
 
 
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
@@ -61,7 +54,9 @@ def _check(settings: RouterSettings) -> None:
         raise InputError("tlsCertFile and tlsKeyFile: give both or neither")
     for role, given in zip(ROLES, (settings.prefill, settings.decode), strict=True):
         for index, url in enumerate(given):
-            if problem := _url_problem(url) or (urls.count(url) > 1 and "is given twice"):
+            problem = "is given twice" if urls.count(url) > 1 else None
+            problem = _url_problem(url) or problem
+            if problem:
                 raise InputError(f"{role}[{index}]: {problem}")
 
 
@@ -72,4 +67,6 @@ def _url_problem(url: str) -> str | None:
     parts = urlsplit(url)
     if parts.username or parts.password:
         return "must not hold a password: put the engines' key in engineKeyFile"
-    return "must be the server's own URL, without /v1" if parts.path.rstrip("/").endswith("/v1") else None
+    if parts.path.rstrip("/").endswith("/v1"):
+        return "must be the server's own URL, without /v1"
+    return None

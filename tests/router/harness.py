@@ -137,17 +137,17 @@ class Pool:
         (await self.http.post(f"{self.admin_url}/engines/{name}/drain")).raise_for_status()
 
     def metric(self, name, **labels):
-        return total(self.router.dispatcher.telemetry.page(), f"baton_{name}", **labels) or 0
+        return total(self.router.metrics.page(), f"baton_{name}", **labels) or 0
 
     async def engine_metric(self, engine, name, **labels):
         return total((await self.http.get(f"{self[engine].url}/metrics")).content, f"vllm:{name}", **labels) or 0
 
     def state(self, name):
-        return self.router.dispatcher.fleet.members[name].state
+        return self.router.endpoints.by_name[name].state
 
     async def settle(self):
         """Wait until nothing is held anywhere: well within a lease, so an expiry cannot be what frees it."""
-        await until(lambda: not self.router.front.requests and not self.metric("engine_in_flight"), 20)
+        await until(lambda: not self.router.api.requests and not self.metric("engine_in_flight"), 20)
         await until(lambda: not any(e.held_blocks or e.in_flight for e in self.engines.values() if e.alive), 20)
 
 
@@ -177,7 +177,7 @@ async def pool_of(prefill=1, decode=1, *, engine=None, client_keys=None, engine_
         await stack.enter_async_context(pool.http)
         await until(lambda: all(pool.state(name) == "ready" for name in engines))
         yield pool
-        await until(lambda: not pool.router.front.requests)
+        await until(lambda: not pool.router.api.requests)
         assert pool.metric("engine_in_flight") == pool.metric("queued_requests") == 0
         misuses = [misuse for server in engines.values() for misuse in server.misuses]
         assert not misuses, misuses

@@ -20,9 +20,9 @@ from baton_core.errors import InputError
 from baton_core.vllm.request import CHAT
 from baton_lab.engine.language import expected_reply
 from baton_lab.engine.server import SimulatedServer
-from baton_router import app as process
+from baton_router import app
 from baton_router.config import load_config
-from baton_router.routes.admin import admin_app
+from baton_router.endpoints.info import listed_endpoints
 from tests.router.harness import Streamed, body_for, free_ports, paced, pool_of, until
 
 ENGINE = {"decode": ("http://127.0.0.1:8200",)}
@@ -30,7 +30,7 @@ ENGINE = {"decode": ("http://127.0.0.1:8200",)}
 
 @pytest.fixture(autouse=True)
 def _quick_reload(monkeypatch):
-    monkeypatch.setattr(process, "RELOAD_SECONDS", 0.02)
+    monkeypatch.setattr(app, "RELOAD_SECONDS", 0.02)
 
 
 async def test_clients_need_a_key_and_engines_get_another(capsys, caplog):
@@ -90,7 +90,7 @@ def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch)
     settings = config.settings
     assert (settings.policy, settings.ttft, settings.scrape_interval) == ("kv-cost", 5, 2)
     assert (settings.request_log, settings.port) == (False, 8000)
-    assert [server.name for server in config.servers] == ["prefill-0", "prefill-1"]
+    assert [server.name for server in listed_endpoints(config.settings)] == ["prefill-0", "prefill-1"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ async def test_settings_reload_live_and_a_bad_file_changes_nothing(caplog):
 
     async with pool_of() as pool:
         pool.configure(disaggregate="never")
-        await until(lambda: pool.router.dispatcher.settings.disaggregate == "never")
+        await until(lambda: pool.router.settings().disaggregate == "never")
         pool.router._load = broken
         await until(lambda: "keeping the settings as they were" in caplog.text)
         assert "x-baton-prefill" not in (await pool.http.post(CHAT, json=body_for(CHAT))).headers
@@ -152,7 +152,7 @@ async def test_each_request_logs_one_line_without_its_prompt(capsys):
         assert 0 < good["ttft_seconds"] <= good["total_seconds"]
         assert (bad["outcome"], bad["status"]) == ("rejected", 404)
         pool.configure(request_log=False)
-        await until(lambda: not pool.router.dispatcher.settings.request_log)
+        await until(lambda: not pool.router.settings().request_log)
         await pool.http.post(CHAT, json=body_for(CHAT))
     assert not capsys.readouterr().err
 
@@ -179,19 +179,17 @@ async def test_a_restarted_engine_is_known_to_have_an_empty_cache():
     body = body_for(CHAT, "the same long prompt " * 500, max_tokens=3)
     async with pool_of(0, 1) as pool:
         await pool.stream(CHAT, body)
-        (before,) = pool.router.dispatcher.scheduler.engines
+        (before,) = pool.router.scheduler.engines
         await pool["decode-0"].start()
-        await until(
-            lambda: before not in pool.router.dispatcher.scheduler.engines and pool.state("decode-0") == "ready"
-        )
+        await until(lambda: before not in pool.router.scheduler.engines and pool.state("decode-0") == "ready")
         explained = (await pool.http.post(f"{pool.admin_url}/explain", json=body)).json()
         assert explained["candidates"][0]["cached_tokens"] == 0
 
 
 async def test_only_the_routers_own_machine_may_drain():
     async with pool_of() as pool:
-        app = admin_app(pool.router.dispatcher, pool.router.front)
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=("192.0.2.1", 1))) as remote:
+        admin = pool.router.admin.application()
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(admin, client=("192.0.2.1", 1))) as remote:
             assert (await remote.post("http://router/engines/decode-0/drain")).status_code == 403
             assert (await remote.get("http://router/engines")).status_code == 200
         assert pool.state("decode-0") == "ready"

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from baton_core.vllm.request import CHAT, COMPLETIONS, RESPONSES, Fields, Request
+from baton_core.vllm.request import COMPLETIONS, Fields, Request
 
 LEASE_SECONDS = 30.0
 # Once a decode engine has the request, each of its heartbeats keeps the lease alive for this long.
@@ -83,11 +83,9 @@ class Reply(msgspec.Struct):
     def handoff(self) -> Handoff | None:
         """Incomplete params would kill the decode engine (rule 5), so they count as none."""
         params = self.kv_transfer_params
-        return (
-            params
-            if params and all(bytes(params.get(name, b"null")) not in _UNSET for name in _NEEDED_TO_PULL)
-            else None
-        )
+        if not params or any(bytes(params.get(name, b"null")) in _UNSET for name in _NEEDED_TO_PULL):
+            return None
+        return params
 
 
 read_reply = msgspec.json.Decoder(Reply).decode
@@ -118,16 +116,13 @@ def count_ids(ids: bytes) -> int:
 def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, bytes]:
     """The path and body that make an engine compute the prompt and lease its blocks."""
     if resume:
-        fields = _model_fields(request) | {"prompt": msgspec.Raw(resume.ids)}
         path = COMPLETIONS
+        fields = _model_fields(request) | {"prompt": msgspec.Raw(resume.ids), "max_tokens": 1}
     else:
-        fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
         path = request.path
-        # A thinking budget must be below the length limit. The budget has no part in the prompt.
-        if request.options.thinking and request.options.thinking.type == "enabled":
-            fields["thinking"] = {"type": "adaptive"}
-    limit = "max_output_tokens" if path == RESPONSES else "max_tokens"
-    return path, encode(fields | {limit: 1, "stream": False, "kv_transfer_params": _PREFILL_ONLY})
+        fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
+        fields |= request.prefill_overrides()
+    return path, encode(fields | {"stream": False, "kv_transfer_params": _PREFILL_ONLY})
 
 
 def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> bytes:
@@ -138,7 +133,7 @@ def decode_step(request: Request, handoff: Handoff | None, resume: Continuation 
         fields["return_token_ids"] = True
     if resume:
         _shorten(fields, request, len(resume.output_ids))
-        if request.path == CHAT:
+        if request.is_conversation:
             params["prompt_token_ids"] = msgspec.Raw(resume.ids)
         else:
             fields["prompt"] = msgspec.Raw(resume.ids)
@@ -163,5 +158,6 @@ def _shorten(fields: Fields, request: Request, generated: int) -> None:
         fields.pop(name, None)
     if request.max_tokens is not None:
         fields["max_tokens"] = request.max_tokens - generated
-    if (minimum := request.options.min_tokens or 0) > generated:
+    minimum = request.options.min_tokens or 0
+    if minimum > generated:
         fields["min_tokens"] = minimum - generated

@@ -77,11 +77,12 @@ async def watch_pool(
     failures = 0
     while True:
         try:
-            async for members in _follow(api, pool, own_pod):
+            async for pods in _follow(api, pool, own_pod):
                 failures = 0
-                if (servers := _servers(members)) != reported:
-                    on_change(servers)
-                    reported = servers
+                endpoints = _endpoints(pods)
+                if endpoints != reported:
+                    on_change(endpoints)
+                    reported = endpoints
         except Exception as error:  # whatever went wrong, listing again is the cure
             log.warning("cannot watch the pods of pool %s, and keeping the engines last seen: %r", pool, error)
         failures += 1
@@ -90,21 +91,21 @@ async def watch_pool(
 
 
 @dataclass(frozen=True, slots=True)
-class _Member:
+class _EnginePod:
     """The little that is kept of a pod."""
 
     leader: str  # the name of its engine's first pod
     leaving: bool
-    server: EndpointInfo | None
+    endpoint: EndpointInfo | None
 
 
-async def _follow(api: ApiServer, pool: str, own_pod: str | None) -> AsyncIterator[dict[str, _Member]]:
+async def _follow(api: ApiServer, pool: str, own_pod: str | None) -> AsyncIterator[dict[str, _EnginePod]]:
     """The pool's engine pods by name, after a list and after each event, until the watch breaks."""
     query: dict[str, Any] = {"labelSelector": f"{POOL_LABEL}={pool},{ROLE_LABEL} in ({','.join(ROLES)})"}
     async with api.connect() as client:
         listing = (await _accepted(await client.get("/pods", params=query))).json()
-    members = {pod["metadata"]["name"]: _member(pod, own_pod) for pod in listing.pop("items")}
-    yield members
+    pods = {pod["metadata"]["name"]: _summarize(pod, own_pod) for pod in listing.pop("items")}
+    yield pods
 
     version = listing["metadata"]["resourceVersion"]
     query |= {"watch": True, "allowWatchBookmarks": True, "timeoutSeconds": api.watch_seconds}
@@ -116,10 +117,10 @@ async def _follow(api: ApiServer, pool: str, own_pod: str | None) -> AsyncIterat
                 return
             version = pod["metadata"]["resourceVersion"]
             if event["type"] == "DELETED":
-                members.pop(pod["metadata"]["name"], None)
+                pods.pop(pod["metadata"]["name"], None)
             elif event["type"] != "BOOKMARK":
-                members[pod["metadata"]["name"]] = _member(pod, own_pod)
-            yield members
+                pods[pod["metadata"]["name"]] = _summarize(pod, own_pod)
+            yield pods
         if time.monotonic() - began < api.watch_seconds * 0.9:  # dropped, rather than ended on time
             return
 
@@ -142,31 +143,33 @@ async def _accepted(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def _servers(members: dict[str, _Member]) -> list[EndpointInfo]:
+def _endpoints(pods: dict[str, _EnginePod]) -> list[EndpointInfo]:
     # An engine cannot outlive any of its pods.
-    leaving = {member.leader for member in members.values() if member.leaving}
+    leaving = {pod.leader for pod in pods.values() if pod.leaving}
     return [
-        replace(member.server, draining=True) if name in leaving else member.server
-        for name, member in sorted(members.items())
-        if member.server
+        replace(pod.endpoint, draining=True) if name in leaving else pod.endpoint
+        for name, pod in sorted(pods.items())
+        if pod.endpoint
     ]
 
 
-def _member(pod: Pod, own_pod: str | None) -> _Member:
+def _summarize(pod: Pod, own_pod: str | None) -> _EnginePod:
     metadata = pod["metadata"]
     leader = metadata["name"]
     if not is_leader(pod):
         leader = f"{leader.rpartition('-')[0]}-{ordinal(pod) - ordinal(pod) % nodes(pod)}"
-    return _Member(leader, is_drained(pod) or "deletionTimestamp" in metadata, _server(pod, own_pod))
+    return _EnginePod(leader, is_drained(pod) or "deletionTimestamp" in metadata, _endpoint(pod, own_pod))
 
 
-def _server(pod: Pod, own_pod: str | None) -> EndpointInfo | None:
-    metadata, status = pod["metadata"], pod.get("status", {})
+def _endpoint(pod: Pod, own_pod: str | None) -> EndpointInfo | None:
+    metadata = pod["metadata"]
+    status = pod.get("status", {})
     # A finished pod still shows its address, which may be another pod's by now.
     if not is_leader(pod) or not status.get("podIP") or status.get("phase") in ("Succeeded", "Failed"):
         return None
     role = metadata["labels"][ROLE_LABEL]
-    engine: dict[str, Any] = next((c for c in status.get("containerStatuses", []) if c["name"] == ENGINE_CONTAINER), {})
+    containers = {container["name"]: container for container in status.get("containerStatuses", [])}
+    engine = containers.get(ENGINE_CONTAINER, {})
     return EndpointInfo(
         name=metadata["name"],
         url=f"http://{_netloc(status['podIP'], ENGINE_PORTS[role])}",

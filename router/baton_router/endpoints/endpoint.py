@@ -9,14 +9,15 @@ from typing import Literal, cast
 from baton_core.vllm.metrics import Sample, read_samples
 from baton_core.vllm.request import COMPLETIONS
 from baton_router.endpoints.info import EndpointInfo
-from baton_router.http.client import IDLE_SECONDS, ConnectionPool, SilenceError, UpstreamError
+from baton_router.http.client import IDLE_SECONDS, ConnectionPool, NoAnswerError, TransportError
 from baton_router.scheduling import Engine, Scheduler
 
 log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 4.0
 _HEALTH_INTERVAL_SECONDS = 2.0
-_STRIKES = 3
+_DEATH_CHECK_SECONDS = 1.0
+_CONSECUTIVE_FAILURES = 3
 _LONGEST_SUSPENSION_SECONDS = 60.0
 _PING = b'{"prompt":"ping","max_tokens":1}'
 
@@ -27,20 +28,20 @@ Health = Literal["starting", "ready", "down", "silent", "suspended"]
 class Rank(Engine):
     """An engine, with what it takes to reach it."""
 
-    member: "Endpoint" = field(kw_only=True)
+    endpoint: "Endpoint" = field(kw_only=True)
     index: int = field(kw_only=True)
     header: bytes = field(kw_only=True)
 
 
 def rank_of(engine: Engine) -> Rank:
-    """The scheduler only ever hands back the engines that members gave it."""
+    """The scheduler only ever hands back the engines that endpoints gave it."""
     return cast(Rank, engine)
 
 
 class Endpoint:
-    def __init__(self, server: EndpointInfo, scheduler: Scheduler) -> None:
-        self.server = server
-        self.origin = ConnectionPool(server.url)
+    def __init__(self, info: EndpointInfo, scheduler: Scheduler) -> None:
+        self.info = info
+        self.connections = ConnectionPool(info.url)
         self.health: Health = "starting"
         self.problem: str | None = None
         self.ranks: dict[int, Rank] = {}
@@ -51,27 +52,31 @@ class Endpoint:
         self._gone = False  # it refused a connection, so whatever answers next is a new process
         self._samples: dict[int, Sample] = {}
         self._checked_at = 0.0
-        self._strikes = 0
+        self._failures = 0
         self._suspensions = 0
         self._suspended_until = 0.0
-        self._renew({0})
+        self._replace_ranks({0})
 
     @property
     def draining(self) -> bool:
-        return self._drained or self.server.draining
+        return self._drained or self.info.draining
 
     @property
     def state(self) -> str:
         if self.draining:
             return "draining"
-        return "starting" if self.health == "ready" and not self.server.ready else self.health
+        return "starting" if self.health == "ready" and not self.info.ready else self.health
 
     @property
     def usable(self) -> bool:
         return self.state == "ready"
 
-    def update(self, server: EndpointInfo) -> None:
-        self.server = server
+    @property
+    def in_flight(self) -> int:
+        return sum(rank.in_flight for rank in self.ranks.values())
+
+    def update(self, info: EndpointInfo) -> None:
+        self.info = info
         self._publish()
 
     def set_drained(self, drained: bool) -> None:
@@ -79,13 +84,13 @@ class Endpoint:
         self._publish()
 
     def close(self) -> None:
-        self.origin.close()
-        self._renew(set())
+        self.connections.close()
+        self._replace_ranks(set())
 
     async def poll(self, authorization: bytes) -> None:
         """Read the metrics, and the health too when there is a doubt or it is due."""
-        self.origin.drop_idle(IDLE_SECONDS)
-        if not (self.server.ready or self.draining or any(rank.jobs for rank in self.ranks.values())):
+        self.connections.drop_idle(IDLE_SECONDS)
+        if not (self.info.ready or self.draining or any(rank.jobs for rank in self.ranks.values())):
             return
         scraped = await self._scrape()
         if scraped and self.health == "ready" and time.monotonic() < self._checked_at + _HEALTH_INTERVAL_SECONDS:
@@ -97,9 +102,9 @@ class Endpoint:
         """Ask whether the engine is alive, and take it out of use if it is not."""
         self._checked_at = time.monotonic()
         try:
-            status = (await self.origin.fetch("/health", None, seconds=seconds)).status
-        except UpstreamError as error:
-            self.lose(error)
+            status = (await self.connections.fetch("/health", None, seconds=seconds)).status
+        except TransportError as error:
+            self.record_unreachable(error)
             return False
         if status != 200:
             self._set_health("down", f"answers /health with {status}")
@@ -107,20 +112,29 @@ class Endpoint:
             self.progress_at = dict.fromkeys(self.progress_at, time.monotonic())
         return status == 200
 
-    def lose(self, error: UpstreamError) -> None:
-        silent = isinstance(error, SilenceError)
+    async def has_died(self) -> bool:
+        """Tells a crash from a broken connection or a failed request. Silence proves neither, and is not waited for."""
+        try:
+            async with asyncio.timeout(_DEATH_CHECK_SECONDS):
+                return not await self.check(PROBE_SECONDS)
+        except TimeoutError:
+            return False
+
+    def record_unreachable(self, error: TransportError) -> None:
+        silent = isinstance(error, NoAnswerError)
         self._gone |= not (silent or error.sent)
         self._set_health("silent" if silent else "down", str(error))
 
-    def blame(self) -> None:
+    def record_failure(self) -> None:
         """It failed a request that another attempt then served, so the fault was not the client's."""
-        self._strikes += 1
-        if self._strikes >= _STRIKES:
+        self._failures += 1
+        if self._failures >= _CONSECUTIVE_FAILURES:
             self.suspend("keeps failing requests")
 
-    def credit(self, index: int) -> None:
+    def record_success(self, index: int) -> None:
         """One of its ranks has served a request."""
-        self._strikes = self._suspensions = 0
+        self._failures = 0
+        self._suspensions = 0
         self.progress_at[index] = time.monotonic()
 
     def suspend(self, problem: str) -> None:
@@ -134,22 +148,23 @@ class Endpoint:
         if time.monotonic() < self._suspended_until:
             return False
         try:
-            return (await self.origin.fetch(COMPLETIONS, _PING, authorization, seconds=PROBE_SECONDS)).status < 500
-        except UpstreamError:
+            return (await self.connections.fetch(COMPLETIONS, _PING, authorization, seconds=PROBE_SECONDS)).status < 500
+        except TransportError:
             return False
 
     async def _scrape(self) -> bool:
         try:
-            page = await self.origin.fetch("/metrics", None, seconds=PROBE_SECONDS)
+            page = await self.connections.fetch("/metrics", None, seconds=PROBE_SECONDS)
             samples = read_samples(page.body) if page.status == 200 else {}
-        except (UpstreamError, ValueError):
+        except (TransportError, ValueError):
             return False
         if self._gone or any(_restarted(old, samples.get(index)) for index, old in self._samples.items()):
-            self._gone = self._drained = False
+            self._gone = False
+            self._drained = False
             self._suspended_until = 0.0
-            self._renew(set(samples) or {0})
+            self._replace_ranks(set(samples) or {0})
         elif not samples.keys() <= self.ranks.keys():
-            self._renew(set(samples))
+            self._replace_ranks(set(samples))
         for index, sample in samples.items():
             if _progress(sample) != _progress(self._samples.get(index)):
                 self.progress_at[index] = time.monotonic()
@@ -158,19 +173,20 @@ class Endpoint:
         self.counts_progress = any(sample.generated_tokens is not None for sample in samples.values())
         return True
 
-    def _renew(self, indexes: set[int]) -> None:
+    def _replace_ranks(self, indexes: set[int]) -> None:
         """Give the server new engines, so that the scheduler forgets what the old ones had cached."""
         for rank in self.ranks.values():
             self._scheduler.remove(rank)
-        server, several = self.server, len(indexes) > 1
+        info = self.info
+        several = len(indexes) > 1
         self.progress_at |= dict.fromkeys(indexes, time.monotonic())
         self.ranks = {
             index: Rank(
-                f"{server.name}.{index}" if several else server.name,
-                server.role,
-                server.revision,
-                server.local,
-                member=self,
+                f"{info.name}.{index}" if several else info.name,
+                info.role,
+                info.revision,
+                info.local,
+                endpoint=self,
                 index=index,
                 header=b"x-data-parallel-rank: %d\r\n" % index if several else b"",
             )
@@ -183,7 +199,7 @@ class Endpoint:
     def _set_health(self, health: Health, problem: str | None) -> None:
         if health != self.health and (health == "ready" or self.health != "starting"):
             level = logging.WARNING if problem else logging.INFO
-            log.log(level, "engine %s %s", self.server.name, problem or "is ready")
+            log.log(level, "engine %s %s", self.info.name, problem or "is ready")
         if health == "ready" or self.health != "starting":
             self.health = health
         self.problem = problem
@@ -191,20 +207,13 @@ class Endpoint:
 
     def _publish(self) -> None:
         """All ranks change before the scheduler hears of one, since it then places whatever is waiting."""
+        for rank in self.ranks.values():
+            rank.draining = self.draining
         changed = [rank for rank in self.ranks.values() if rank.usable != self.usable]
         for rank in changed:
             rank.usable = self.usable
         for rank in changed:
             self._scheduler.set_usable(rank, self.usable)
-
-
-async def has_died(member: Endpoint) -> bool:
-    """Tells a crash from a broken connection or a failed request. Silence proves neither, so it is not waited for."""
-    try:
-        async with asyncio.timeout(1.0):
-            return not await member.check(PROBE_SECONDS)
-    except TimeoutError:
-        return False
 
 
 def _restarted(old: Sample, new: Sample | None) -> bool:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from baton_core.pool.names import Role
+from baton_core.pool.names import ROLES, Role
+from baton_core.pool.routing import RouterSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +18,9 @@ class EndpointInfo:
     ready: bool = True
     draining: bool = False  # terminating or annotated: no new work, but still a source for migration
     local: bool = False  # in the same pod as this router
+
+
+def listed_endpoints(settings: RouterSettings) -> list[EndpointInfo]:
+    """The servers that the settings list, as opposed to those that are discovered."""
+    urls = {"prefill": settings.prefill, "decode": settings.decode}
+    return [EndpointInfo(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]

@@ -1,47 +1,55 @@
-"""The engine servers that a router knows."""
+"""The engine servers that a router knows, each with a task that polls it."""
 
 import asyncio
 import logging
 import random
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from urllib.parse import urlsplit
 
 from baton_router.endpoints.endpoint import Endpoint, Rank
 from baton_router.endpoints.info import EndpointInfo
+from baton_router.errors import HttpError
 from baton_router.scheduling import Scheduler
 
 log = logging.getLogger(__name__)
 
-_PAIR_STRIKES = 2
-_AVOID_SECONDS = (10.0, 300.0)  # doubling from the first to the second
+ENGINES_ASKED = 3  # in turn, for something that any engine could answer
+_NAMED_IN_ERRORS = 4
 
 
 class Endpoints:
     def __init__(self, scheduler: Scheduler, scrape_seconds: float) -> None:
         self.scrape_seconds = scrape_seconds
         self.authorization = b""  # the header line that carries the router's key, if it has one
-        self.members: dict[str, Endpoint] = {}
+        self.by_name: dict[str, Endpoint] = {}
         self.synced = False  # discovery has reported, and each server has been asked once how it is
         self._scheduler = scheduler
         self._pollers: dict[Endpoint, asyncio.Task[None]] = {}
         self._unpolled: set[Endpoint] = set()
-        self._failed_transfers: Counter[tuple[Rank, Rank]] = Counter()
 
-    def replace(self, servers: Iterable[EndpointInfo]) -> None:
+    def __iter__(self) -> Iterator[Endpoint]:
+        return iter(self.by_name.values())
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return [rank for endpoint in self for rank in endpoint.ranks.values()]
+
+    @property
+    def share_up(self) -> float:
+        return len(self.usable()) / max(len(self.by_name), 1)
+
+    def replace(self, infos: Iterable[EndpointInfo]) -> None:
         """Take the whole set from discovery."""
-        found = {server.name: server for server in servers}
-        for name, member in list(self.members.items()):
-            if name not in found or _identity(found[name]) != _identity(member.server):
-                self._remove(member)
-        for name, server in found.items():
-            if name in self.members:
-                self.members[name].update(server)
+        found = {info.name: info for info in infos}
+        for name, endpoint in list(self.by_name.items()):
+            if name not in found or _identity(found[name]) != _identity(endpoint.info):
+                self._remove(endpoint)
+        for name, info in found.items():
+            if name in self.by_name:
+                self.by_name[name].update(info)
             else:
-                member = self.members[name] = Endpoint(server, self._scheduler)
-                self._unpolled.add(member)
-                self._pollers[member] = asyncio.create_task(self._poll(member))
-        self.synced |= not self._unpolled
+                self._add(info)
+        self._note_synced()
 
     async def close(self) -> None:
         pollers = list(self._pollers.values())
@@ -50,73 +58,58 @@ class Endpoints:
 
     def usable(self, revision: str | None = None) -> list[Endpoint]:
         """The servers that take new work, the least busy first."""
-        members = [m for m in self.members.values() if m.usable and revision in (None, m.server.revision)]
-        return sorted(members, key=lambda member: sum(rank.in_flight for rank in member.ranks.values()))
+        found = [endpoint for endpoint in self if endpoint.usable and revision in (None, endpoint.info.revision)]
+        return sorted(found, key=lambda endpoint: endpoint.in_flight)
 
-    def can_serve(self, revision: str | None = None) -> bool:
-        return any(m.usable and revision in (None, m.server.revision) for m in self.members.values())
+    def can_serve(self) -> bool:
+        return any(endpoint.usable for endpoint in self)
 
-    def can_resume_on(self, revision: str) -> bool:
-        """Whether a reply should stay with its revision: it has an engine, or no other has."""
-        return self.can_serve(revision) or not self.can_serve()
-
-    def has_target(self, source: Rank) -> bool:
-        """Whether any engine could take over a reply from this one."""
-        return any(
-            rank.usable and rank.role == "decode" and rank.revision == source.revision and rank is not source
-            for rank in self._scheduler.engines
-        )
-
-    @property
-    def share_up(self) -> float:
-        return sum(member.usable for member in self.members.values()) / max(len(self.members), 1)
-
-    def why_none(self) -> str:
-        problems = [
-            f"{name} {member.problem}" if member.problem and not member.draining else f"{name} is {member.state}"
-            for name, member in list(self.members.items())[:4]
-        ]
-        return "No engine can serve: " + ("; ".join(problems) or "the pool has none") + "."
+    def no_engine_error(self) -> HttpError:
+        problems = [_why_unusable(endpoint) for endpoint in list(self)[:_NAMED_IN_ERRORS]]
+        cause = "; ".join(problems) or "the pool has none"
+        return HttpError(503, "no_engine", f"No engine can serve: {cause}.", retry_seconds=5)
 
     def prefill_at(self, host_port: str) -> Rank | None:
         """The engine that llm-d's endpoint picker names, but only a prefill engine that this router could choose."""
-        own = next((member.server.revision for member in self.members.values() if member.server.local), None)
-        for member in self.usable(own):
-            if member.server.role == "prefill" and urlsplit(member.server.url).netloc == host_port:
-                return min(member.ranks.values(), key=lambda rank: rank.in_flight)
+        own_revision = next((endpoint.info.revision for endpoint in self if endpoint.info.local), None)
+        for endpoint in self.usable(own_revision):
+            if endpoint.info.role == "prefill" and urlsplit(endpoint.info.url).netloc == host_port:
+                return min(endpoint.ranks.values(), key=lambda rank: rank.in_flight)
         return None
 
-    def blame_pair(self, prefill: Rank, decode: Rank) -> None:
-        """A transfer failed although both engines are alive and the request was good."""
-        self._failed_transfers = Counter(
-            {p: n for p, n in self._failed_transfers.items() if p[0].usable and p[1].usable}
-        )
-        self._failed_transfers[prefill, decode] += 1
-        if (excess := self._failed_transfers[prefill, decode] - _PAIR_STRIKES) >= 0:
-            seconds = min(_AVOID_SECONDS[0] * 2 ** min(excess, 8), _AVOID_SECONDS[1])
-            log.warning("transfers from %s to %s fail; avoiding the pair for %g s", prefill.name, decode.name, seconds)
-            self._scheduler.avoid_pair(prefill, decode, seconds)
+    def _add(self, info: EndpointInfo) -> None:
+        endpoint = Endpoint(info, self._scheduler)
+        self.by_name[info.name] = endpoint
+        self._unpolled.add(endpoint)
+        self._pollers[endpoint] = asyncio.create_task(self._poll(endpoint))
 
-    def credit_pair(self, prefill: Rank, decode: Rank) -> None:
-        self._failed_transfers.pop((prefill, decode), None)
+    def _remove(self, endpoint: Endpoint) -> None:
+        del self.by_name[endpoint.info.name]
+        self._unpolled.discard(endpoint)
+        self._pollers.pop(endpoint).cancel()
+        endpoint.close()
 
-    def _remove(self, member: Endpoint) -> None:
-        del self.members[member.server.name]
-        self._unpolled.discard(member)
-        self._pollers.pop(member).cancel()
-        member.close()
+    def _note_synced(self) -> None:
+        if not self._unpolled:
+            self.synced = True
 
-    async def _poll(self, member: Endpoint) -> None:
+    async def _poll(self, endpoint: Endpoint) -> None:
         while True:
             try:
-                await member.poll(self.authorization)
+                await endpoint.poll(self.authorization)
             except Exception:  # one odd server must not end its own monitoring
-                log.exception("could not poll engine %s", member.server.name)
-            self._unpolled.discard(member)
-            self.synced |= not self._unpolled
-            # The jitter spreads a large fleet's scrapes over the interval.
+                log.exception("could not poll engine %s", endpoint.info.name)
+            self._unpolled.discard(endpoint)
+            self._note_synced()
+            # The jitter spreads the scrapes of a large pool over the interval.
             await asyncio.sleep(self.scrape_seconds * random.uniform(0.9, 1.1))
 
 
-def _identity(server: EndpointInfo) -> tuple[object, ...]:
-    return server.uid, server.url, server.role, server.revision
+def _identity(info: EndpointInfo) -> tuple[object, ...]:
+    return info.uid, info.url, info.role, info.revision
+
+
+def _why_unusable(endpoint: Endpoint) -> str:
+    if endpoint.problem and not endpoint.draining:
+        return f"{endpoint.info.name} {endpoint.problem}"
+    return f"{endpoint.info.name} is {endpoint.state}"

@@ -16,14 +16,13 @@ from urllib.parse import urlsplit
 
 import httptools
 
-from baton_core.errors import BatonError
 from baton_router.http.writer import BatchedWriter
 
 CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
 
 
-class UpstreamError(BatonError):
+class TransportError(Exception):
     """The connection failed. If `sent` is false, the engine never saw the request."""
 
     def __init__(self, message: str, *, sent: bool) -> None:
@@ -31,7 +30,7 @@ class UpstreamError(BatonError):
         self.sent = sent
 
 
-class SilenceError(UpstreamError):
+class NoAnswerError(TransportError):
     """No answer came in time. The engine may be frozen or cut off, or only busy."""
 
 
@@ -74,7 +73,9 @@ class Exchange:
             self._connection.drop()
 
     def finish(self, error: BaseException | None = None) -> None:
-        self.done, self._error, self.on_stream = True, error, None
+        self.done = True
+        self._error = error
+        self.on_stream = None
         self.wake()
 
     def pause(self) -> None:
@@ -95,33 +96,33 @@ def _discard(piece: bytes) -> None:
 
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
-    outlet: BatchedWriter
+    writer: BatchedWriter
 
-    __slots__ = ("_deliver", "_origin", "_parser", "exchange", "idle_since", "loop", "outlet", "transport")
+    __slots__ = ("_deliver", "_parser", "_pool", "exchange", "idle_since", "loop", "transport", "writer")
 
-    def __init__(self, origin: "ConnectionPool") -> None:
+    def __init__(self, pool: "ConnectionPool") -> None:
         self.loop = asyncio.get_running_loop()
         self.exchange: Exchange | None = None
         self.idle_since = 0.0
-        self._origin = origin
+        self._pool = pool
         self._parser = httptools.HttpResponseParser(self)
         self._deliver: Callable[[bytes], None] = _discard
 
     def drop(self) -> None:
-        self.exchange, self._deliver = None, _discard
+        self._detach()
         self.transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
-        self.outlet = BatchedWriter(self.transport)
+        self.writer = BatchedWriter(self.transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         exchange = self.exchange
         if exchange:
             delimited = b"content-length" in exchange.headers or b"transfer-encoding" in exchange.headers
             complete = exchange.status and not delimited and exc is None
-            exchange.finish(None if complete else UpstreamError("closed the connection", sent=True))
-        self.exchange, self._deliver = None, _discard
+            exchange.finish(None if complete else TransportError("closed the connection", sent=True))
+        self._detach()
         del self._parser  # it refers back to this object, and would keep both until the next garbage collection
 
     def data_received(self, data: bytes) -> None:
@@ -130,7 +131,7 @@ class _Connection(asyncio.Protocol):
         except httptools.HttpParserCallbackError as error:
             self._fail(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self._fail(UpstreamError(f"sent something that is not HTTP ({error})", sent=True))
+            self._fail(TransportError(f"sent something that is not HTTP ({error})", sent=True))
 
     def _fail(self, error: BaseException) -> None:
         if self.exchange:
@@ -146,14 +147,17 @@ class _Connection(asyncio.Protocol):
             self.exchange.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
-        if exchange := self.exchange:
-            exchange.status = self._parser.get_status_code()
-            events = exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream")
-            on_stream = exchange.on_stream if events and exchange.status == 200 else None
-            exchange.streamed = on_stream is not None
-            self._deliver = on_stream or exchange.pieces.append
-            if on_stream:
-                self._delay_acknowledgements()
+        exchange = self.exchange
+        if not exchange:
+            return
+        exchange.status = self._parser.get_status_code()
+        has_events = exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream")
+        if exchange.on_stream and has_events and exchange.status == 200:
+            exchange.streamed = True
+            self._deliver = exchange.on_stream
+            self._delay_acknowledgements()
+        else:
+            self._deliver = exchange.pieces.append
 
     def _delay_acknowledgements(self) -> None:
         """Linux would acknowledge each token with a packet of its own, and this halves those.
@@ -168,13 +172,19 @@ class _Connection(asyncio.Protocol):
         self._deliver(body)
 
     def on_message_complete(self) -> None:
-        if exchange := self.exchange:
-            self.exchange, self._deliver = None, _discard
-            exchange.finish()
-            if self._parser.should_keep_alive() and not exchange.pauses and not self.transport.get_write_buffer_size():
-                self._origin.keep(self)
-            else:
-                self.drop()
+        exchange = self.exchange
+        if not exchange:
+            return
+        self._detach()
+        exchange.finish()
+        if self._parser.should_keep_alive() and not exchange.pauses and not self.transport.get_write_buffer_size():
+            self._pool.keep(self)
+        else:
+            self.drop()
+
+    def _detach(self) -> None:
+        self.exchange = None
+        self._deliver = _discard
 
 
 class ConnectionPool:
@@ -194,14 +204,15 @@ class ConnectionPool:
     ) -> Exchange:
         """POST a JSON body, or GET without one. `headers` is whole lines. The caller must close the exchange."""
         connection = self._take() or await self._connect()
-        exchange = connection.exchange = Exchange(connection, on_stream)
+        exchange = Exchange(connection, on_stream)
+        connection.exchange = exchange
         target = (self._prefix, path.encode(), self._host, headers)
         if body is None:
-            connection.outlet.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
+            connection.writer.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
         else:
             head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-            connection.outlet.write(head % (*target, len(body)))
-            connection.outlet.write(body)
+            connection.writer.write(head % (*target, len(body)))
+            connection.writer.write(body)
         return exchange
 
     async def fetch(self, path: str, body: bytes | None, headers: bytes = b"", *, seconds: float) -> Exchange:
@@ -209,12 +220,12 @@ class ConnectionPool:
         try:
             async with asyncio.timeout(seconds):
                 if self._idle:
-                    with contextlib.suppress(UpstreamError):  # the server may have just closed an idle connection
+                    with contextlib.suppress(TransportError):  # the server may have just closed an idle connection
                         return await self._fetch(path, body, headers)
                     self.drop_idle()
                 return await self._fetch(path, body, headers)
         except TimeoutError:
-            raise SilenceError(f"did not answer within {seconds:g} s", sent=True) from None
+            raise NoAnswerError(f"did not answer within {seconds:g} s", sent=True) from None
 
     async def _fetch(self, path: str, body: bytes | None, headers: bytes) -> Exchange:
         exchange = await self.send(path, body, headers)
@@ -259,11 +270,11 @@ class ConnectionPool:
                     lambda: _Connection(self), str(host), port, ssl=self._secure or None
                 )
         except ConnectionRefusedError:
-            raise UpstreamError("refused the connection", sent=False) from None
+            raise TransportError("refused the connection", sent=False) from None
         except TimeoutError:
-            raise SilenceError("did not accept a connection", sent=False) from None
+            raise NoAnswerError("did not accept a connection", sent=False) from None
         except OSError as error:
-            raise UpstreamError(f"cannot be reached ({error})", sent=False) from None
+            raise TransportError(f"cannot be reached ({error})", sent=False) from None
         if connection.transport.is_closing():
-            raise UpstreamError("closed the connection", sent=False)
+            raise TransportError("closed the connection", sent=False)
         return connection

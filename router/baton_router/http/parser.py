@@ -13,23 +13,23 @@ MAX_BODY_BYTES = 128 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # the bodies of all requests together
 
 
-def body_problem(size: int) -> HttpError | None:
+def body_size_error(size: int) -> HttpError | None:
     if size > MAX_BODY_BYTES:
         return HttpError(413, "body_too_large", f"The request body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
     return None
 
 
 @dataclass(slots=True)
-class Held:
+class BodyMemory:
     """What the bodies of all connections take."""
 
     size_bytes: int = 0
 
 
-class Incoming:
+class IncomingRequest:
     """As much of one request as has come."""
 
-    def __init__(self, held: Held) -> None:
+    def __init__(self, memory: BodyMemory) -> None:
         self.method = ""  # until the whole head has come
         self.target = b""
         self.path = ""
@@ -38,49 +38,53 @@ class Incoming:
         self.http_1_1 = False
         self.keep_alive = False
         self.complete = False
-        self.problem: HttpError | None = None
-        self._held = held
+        self.error: HttpError | None = None
+        self._memory = memory
         self._pieces: list[bytes] | None = []  # None once the body is not wanted
         self._body_bytes = 0
 
     def add(self, piece: bytes) -> None:
-        if self._pieces is None or self.problem:
+        if self._pieces is None or self.error:
             return
         self._pieces.append(piece)
         self._body_bytes += len(piece)
-        self._held.size_bytes += len(piece)
-        self.problem = body_problem(self._body_bytes)
-        if self._held.size_bytes > MAX_HELD_BYTES and not self.problem:
-            self.problem = HttpError(429, "router_full", "The router holds too many large requests.", retry_seconds=1)
+        self._memory.size_bytes += len(piece)
+        self.error = body_size_error(self._body_bytes)
+        if self._memory.size_bytes > MAX_HELD_BYTES and not self.error:
+            self.error = HttpError(429, "router_full", "The router holds too many large requests.", retry_seconds=1)
 
     def take_body(self) -> bytes:
         """It counts as held until `release`."""
-        body, self._pieces = b"".join(self._pieces or ()), None
+        body = b"".join(self._pieces or ())
+        self._pieces = None
         return body
 
     def release(self) -> None:
-        self._held.size_bytes -= self._body_bytes
-        self._body_bytes, self._pieces = 0, None
+        self._memory.size_bytes -= self._body_bytes
+        self._body_bytes = 0
+        self._pieces = None
 
 
 class RequestParser:
     """The `on_` methods are the parser's callbacks."""
 
-    def __init__(self, held: Held) -> None:
-        self.requests: deque[Incoming] = deque()  # the last is being read, and only a complete one may be removed
-        self._held = held
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+    def __init__(self, memory: BodyMemory) -> None:
+        self.requests: deque[IncomingRequest] = (
+            deque()
+        )  # the last is being read, and only a complete one may be removed
+        self._memory = memory
+        self._llhttp: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._unseen_bytes = 0  # fed since the last piece of a body; the parser keeps an unfinished header to itself
 
     @property
     def stopped(self) -> bool:
-        return self._parser is None
+        return self._llhttp is None
 
     def feed(self, data: bytes) -> None:
         self._unseen_bytes += len(data)
-        while data and self._parser:
+        while data and self._llhttp:
             try:
-                self._parser.feed_data(data)
+                self._llhttp.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
                 data = self._without_upgrade() + data[upgrade.args[0] :]
@@ -88,23 +92,23 @@ class RequestParser:
                 cause = error.__context__ or error
                 invalid = HttpError(400, "invalid_request", f"The request is not valid HTTP ({cause}).")
                 self.stop(cause if isinstance(cause, HttpError) else invalid)
-        if self._unseen_bytes > MAX_HEAD_BYTES and self._parser:
+        if self._unseen_bytes > MAX_HEAD_BYTES and self._llhttp:
             self.stop(_head_too_large())
 
-    def stop(self, problem: HttpError) -> None:
+    def stop(self, error: HttpError) -> None:
         """Read no more. The request in hand is to get this answer, after any that came before it."""
         if not self.requests or self.requests[-1].complete:
             self.on_message_begin()
-        self.requests[-1].problem = self.requests[-1].problem or problem
-        self._parser = None
+        self.requests[-1].error = self.requests[-1].error or error
+        self._llhttp = None
 
     def close(self) -> None:
-        self._parser = None  # it refers back to this object
+        self._llhttp = None  # it refers back to this object
         while self.requests:
             self.requests.pop().release()
 
     def on_message_begin(self) -> None:
-        self.requests.append(Incoming(self._held))
+        self.requests.append(IncomingRequest(self._memory))
 
     def on_url(self, piece: bytes) -> None:
         self.requests[-1].target += piece
@@ -116,7 +120,8 @@ class RequestParser:
             request.headers[name.lower()] = value.rstrip(b" \t")
 
     def on_headers_complete(self) -> None:
-        request, parser = self.requests[-1], self._parser
+        request = self.requests[-1]
+        parser = self._llhttp
         assert parser
         if request.head_bytes + len(request.target) > MAX_HEAD_BYTES:
             raise _head_too_large()
@@ -139,7 +144,7 @@ class RequestParser:
         if request.headers.pop(b"upgrade", None) is None:
             self.stop(HttpError(400, "invalid_request", "The router opens no tunnels."))
             return b""
-        self._parser = httptools.HttpRequestParser(self)
+        self._llhttp = httptools.HttpRequestParser(self)
         line = b"%b %b HTTP/1.%d\r\n" % (request.method.encode(), request.target, request.http_1_1)
         return line + b"".join(b"%b: %b\r\n" % header for header in request.headers.items()) + b"\r\n"
 

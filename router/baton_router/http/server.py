@@ -16,9 +16,9 @@ from email.utils import formatdate
 from http import HTTPStatus
 from typing import cast
 
-from baton_router.errors import Headers, HttpError
-from baton_router.http.parser import Held, Incoming, RequestParser, body_problem
-from baton_router.http.sink import BACKLOG_BYTES, Source
+from baton_router.errors import HttpError
+from baton_router.http.parser import BodyMemory, IncomingRequest, RequestParser, body_size_error
+from baton_router.http.sink import BACKLOG_BYTES, Headers, Source
 from baton_router.http.writer import BatchedWriter
 
 log = logging.getLogger(__name__)
@@ -32,68 +32,71 @@ _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
 
-class Client:
+class Responder:
     """One request, and the `Sink` for its reply."""
 
-    __slots__ = ("_chunked", "_connection", "_outlet", "reply_headers", "request")
+    __slots__ = ("_chunked", "_connection", "_writer", "reply_headers", "request")
 
-    def __init__(self, request: Incoming, connection: "_Connection") -> None:
+    def __init__(self, request: IncomingRequest, connection: "_Connection") -> None:
         self.request = request
         self.reply_headers: Headers = []  # added to whatever reply it gets
-        self._connection, self._outlet = connection, connection.outlet
+        self._connection = connection
+        self._writer = connection.writer
         self._chunked = request.http_1_1  # otherwise a stream ends with its connection
 
     async def read(self) -> bytes:
         """The body. Raises HttpError if it is too large, too slow or malformed."""
         request = self.request
         if not request.complete:
-            request.problem = request.problem or body_problem(int(request.headers.get(b"content-length", 0)))
-            if not request.problem and request.headers.get(b"expect", b"").lower() == b"100-continue":
-                self._outlet.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            await self._connection.until(lambda: request.complete or request.problem)
-        if request.problem:
-            raise request.problem
+            request.error = request.error or body_size_error(int(request.headers.get(b"content-length", 0)))
+            if not request.error and request.headers.get(b"expect", b"").lower() == b"100-continue":
+                self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await self._connection.until(lambda: request.complete or request.error)
+        if request.error:
+            raise request.error
         return request.take_body()
 
     def reply(self, status: int, headers: Headers, body: bytes) -> None:
         head = self._head(status, headers, b"content-length: %d\r\n" % len(body))
-        self._outlet.write(head if self.request.method == "HEAD" else head + body)
+        self._writer.write(head if self.request.method == "HEAD" else head + body)
 
-    def refuse(self, refusal: HttpError) -> None:
-        self.reply(refusal.status, refusal.headers, refusal.body)
+    def send_error(self, error: HttpError) -> None:
+        self.reply(error.status, error.headers, error.body)
 
     def start(self, headers: Headers) -> None:
         framing = b"transfer-encoding: chunked\r\n" if self._chunked else b""
-        self._outlet.write(self._head(200, headers, _UNBUFFERED + framing))
+        self._writer.write(self._head(200, headers, _UNBUFFERED + framing))
 
     def write(self, events: bytes, source: Source | None = None) -> None:
         if events:
-            self._outlet.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
-        if self._outlet.behind_since and source:
-            self._outlet.hold_back(source)
+            self._writer.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
+        if self._writer.behind_since and source:
+            self._writer.hold_back(source)
 
     def end(self) -> None:
         if self._chunked:
-            self._outlet.write(b"0\r\n\r\n")
+            self._writer.write(b"0\r\n\r\n")
 
     def _head(self, status: int, headers: Headers, framing: bytes) -> bytes:
-        request, listener = self.request, self._connection.listener
+        request = self.request
+        server = self._connection.server
         # A client that is told to close its connection cannot be caught reusing it as the router goes.
-        request.keep_alive &= request.complete and not listener.stopping
+        request.keep_alive &= request.complete and not server.stopping
         lines = b"".join([b"%b: %b\r\n" % header for header in headers + self.reply_headers]) + framing
-        lines += b"" if request.keep_alive else b"connection: close\r\n"
-        return b"HTTP/1.1 %d %b\r\ndate: %b\r\n%b\r\n" % (status, _PHRASES.get(status, b""), listener.date, lines)
+        if not request.keep_alive:
+            lines += b"connection: close\r\n"
+        return b"HTTP/1.1 %d %b\r\ndate: %b\r\n%b\r\n" % (status, _PHRASES.get(status, b""), server.date, lines)
 
 
 class _Connection(asyncio.Protocol):
-    outlet: BatchedWriter
+    writer: BatchedWriter
     _transport: asyncio.Transport
     _task: asyncio.Task[None]
 
-    def __init__(self, listener: "Listener") -> None:
-        self.listener = listener
+    def __init__(self, server: "HttpServer") -> None:
+        self.server = server
         self._loop = asyncio.get_running_loop()
-        self._intake = RequestParser(listener.held)
+        self._parser = RequestParser(server.body_memory)
         self._busy = False  # a request is with the handler
         self._deadline = time.monotonic() + KEEP_ALIVE_SECONDS  # for whatever the client is to send next
         self._expired = False
@@ -102,27 +105,27 @@ class _Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(BACKLOG_BYTES)
-        self.outlet = BatchedWriter(self._transport)
+        self.writer = BatchedWriter(self._transport)
         self._task = self._loop.create_task(self._serve())
-        self.listener.connections.add(self)
+        self.server.connections.add(self)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.listener.connections.discard(self)
-        self._intake.close()
+        self.server.connections.discard(self)
+        self._parser.close()
         self._task.cancel()
         del self._task  # its traceback would make a cycle, and keep a large request until the next garbage collection
 
     def data_received(self, data: bytes) -> None:
-        self._intake.feed(data)
-        if len(self._intake.requests) > 1 and not self._intake.stopped:  # the client does not wait for replies
+        self._parser.feed(data)
+        if len(self._parser.requests) > 1 and not self._parser.stopped:  # the client does not wait for replies
             self._transport.pause_reading()
         self._wake()
 
     def pause_writing(self) -> None:
-        self.outlet.fall_behind()
+        self.writer.fall_behind()
 
     def resume_writing(self) -> None:
-        self.outlet.catch_up()
+        self.writer.catch_up()
         self._wake()
 
     async def until(self, condition: Callable[[], object]) -> bool:
@@ -136,12 +139,13 @@ class _Connection(asyncio.Protocol):
 
     def watch(self, now: float) -> None:
         """Called once a round."""
-        requests, outlet = self._intake.requests, self.outlet
-        if outlet.paused and outlet.behind_since and now > outlet.behind_since + SLOW_CLIENT_SECONDS:
+        requests = self._parser.requests
+        writer = self.writer
+        if writer.paused and writer.behind_since and now > writer.behind_since + SLOW_CLIENT_SECONDS:
             self._transport.abort()
         elif now > self._deadline:
             if requests and not requests[0].complete:
-                self._intake.stop(
+                self._parser.stop(
                     HttpError(400, "slow_request", f"The request took over {REQUEST_SECONDS:g} s to come.")
                 )
             self._expire()
@@ -156,19 +160,20 @@ class _Connection(asyncio.Protocol):
                 pass
         except Exception:
             log.exception("could not serve a connection")
-        self.outlet.flush()
+        self.writer.flush()
         self._transport.close()
 
     async def _serve_next(self) -> bool:
         """False if the connection is to be closed."""
-        requests = self._intake.requests
-        self._deadline, self._expired = time.monotonic() + KEEP_ALIVE_SECONDS, False
-        if not await self.until(lambda: requests and not self.outlet.behind_since):
+        requests = self._parser.requests
+        self._allow(KEEP_ALIVE_SECONDS)
+        if not await self.until(lambda: requests and not self.writer.behind_since):
             return False
-        self._deadline, self._expired = time.monotonic() + REQUEST_SECONDS, False
-        if not await self.until(lambda: requests[0].method or requests[0].problem):
+        self._allow(REQUEST_SECONDS)
+        if not await self.until(lambda: requests[0].method or requests[0].error):
             return False
-        await self._answer(request := requests[0])
+        request = requests[0]
+        await self._answer(request)
         if not request.complete:
             await self._linger(request)
             return False
@@ -179,23 +184,27 @@ class _Connection(asyncio.Protocol):
             await asyncio.sleep(0)  # one read can hold thousands of requests, and other clients must have their turn
         return request.keep_alive
 
-    async def _answer(self, request: Incoming) -> None:
+    async def _answer(self, request: IncomingRequest) -> None:
         self._busy = True
-        if request.problem and not request.method:
-            Client(request, self).refuse(request.problem)
+        if request.error and not request.method:
+            Responder(request, self).send_error(request.error)
         else:
-            await self.listener.handle(Client(request, self))
+            await self.server.handle(Responder(request, self))
         self._busy = False
         request.release()
-        self.outlet.hold_back(None)
+        self.writer.hold_back(None)
 
-    async def _linger(self, request: Incoming) -> None:
-        """Closing on unread input resets the connection, and the client might never see its refusal."""
-        self.outlet.flush()
+    async def _linger(self, request: IncomingRequest) -> None:
+        """Closing on unread input resets the connection, and the client might never see its answer."""
+        self.writer.flush()
         if self._transport.can_write_eof():
             with contextlib.suppress(OSError):
                 self._transport.write_eof()
         await self.until(lambda: request.complete)
+
+    def _allow(self, seconds: float) -> None:
+        self._deadline = time.monotonic() + seconds
+        self._expired = False
 
     def _expire(self) -> None:
         self._expired = True
@@ -206,14 +215,14 @@ class _Connection(asyncio.Protocol):
             self._woken.set_result(None)
 
 
-class Listener:
+class HttpServer:
     """`handle` is given each request once its head has come, and must answer it."""
 
-    def __init__(self, handle: Callable[[Client], Awaitable[None]]) -> None:
+    def __init__(self, handle: Callable[[Responder], Awaitable[None]]) -> None:
         self.handle = handle
         self.stopping = False  # each reply then closes its connection
         self.date = b""
-        self.held = Held()
+        self.body_memory = BodyMemory()
         self.connections: set[_Connection] = set()
 
     @contextlib.asynccontextmanager
@@ -223,12 +232,12 @@ class Listener:
             port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SLOW_CLIENT_SECONDS * 1000))
         rounds = asyncio.create_task(self._watch())
         loop = asyncio.get_running_loop()
-        server = await loop.create_server(lambda: _Connection(self), sock=port, ssl=tls, backlog=4096)
+        listener = await loop.create_server(lambda: _Connection(self), sock=port, ssl=tls, backlog=4096)
         try:
             yield
         finally:
             self.stopping = True
-            server.close()
+            listener.close()
             while self.connections:
                 for connection in self.connections:
                     connection.close_if_idle()
@@ -237,7 +246,8 @@ class Listener:
 
     async def _watch(self) -> None:
         while True:
-            self.date, now = formatdate(usegmt=True).encode(), time.monotonic()
+            self.date = formatdate(usegmt=True).encode()
+            now = time.monotonic()
             for connection in self.connections:
                 connection.watch(now)
             await asyncio.sleep(ROUND_SECONDS)

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from baton_router.errors import Headers
-
+Headers = list[tuple[bytes, bytes]]
+JSON = (b"content-type", b"application/json")
 BACKLOG_BYTES = 64 * 1024  # unsent to one client, before the router stops reading from its engine
 
 

@@ -21,7 +21,8 @@ class Framer:
             return [piece]  # one line, as nearly always
         searched = max(len(rest) - 2, 0)
         rest += piece
-        events, start = [], 0
+        events = []
+        start = 0
         for end in [match.end() for match in _EVENT_END.finditer(rest, searched)]:
             events.append(bytes(rest[start:end]))
             start = end
@@ -35,4 +36,5 @@ def data_of(event: bytes) -> bytes:
 
 
 def event_of(data: object, name: str | None = None) -> bytes:
-    return (b"event: %b\n" % name.encode() if name else b"") + b"data: %b\n\n" % msgspec.json.encode(data)
+    event = b"data: %b\n\n" % msgspec.json.encode(data)
+    return b"event: %b\n%b" % (name.encode(), event) if name else event

@@ -41,7 +41,8 @@ class BatchedWriter:
         self._unsent += data
 
     def flush(self) -> None:
-        data, self._unsent = self._unsent, b""
+        data = self._unsent
+        self._unsent = b""
         if data and not self._transport.is_closing():
             self._transport.write(data)
 
@@ -64,7 +65,7 @@ class BatchedWriter:
 
 def _flush_all(due: list[BatchedWriter]) -> None:
     try:
-        for outlet in due:
-            outlet.flush()
+        for writer in due:
+            writer.flush()
     finally:
         due.clear()

@@ -1,1 +1,1 @@
-"""One request from its arrival to its end. Start at `RequestHandler.run` in handler.py."""
+"""One request from its arrival to its end. Start at handler.py."""

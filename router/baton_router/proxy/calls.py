@@ -6,14 +6,25 @@ from collections.abc import Callable
 import msgspec
 
 from baton_core.vllm.handoff import HEARTBEAT_SECONDS, Reply, read_reply
-from baton_router.endpoints.endpoint import Rank, has_died
-from baton_router.errors import JSON, Headers
-from baton_router.http.client import Exchange, SilenceError, UpstreamError
-from baton_router.scheduling.retries import AttemptError, Cause
+from baton_router.endpoints.endpoint import Rank
+from baton_router.http.client import Exchange, NoAnswerError, TransportError
+from baton_router.http.sink import JSON, Headers
+from baton_router.scheduling.retries import Cause
 from baton_router.streams.relay import ReportedError
 
 LONGEST_SILENCE_SECONDS = 4 * 3600.0  # on an engine that is otherwise at work
 _FROZEN_SECONDS = 10.0
+
+
+class AttemptError(Exception):
+    """One attempt at a request has failed, through no mistake of the client's that an engine could name."""
+
+    def __init__(self, cause: Cause, rank: Rank, problem: str, *, source: Rank | None = None, quote: str = "") -> None:
+        self.summary = f"Engine {rank.name} {problem}"  # for the log, since the engine's own words may quote the prompt
+        super().__init__(f"{self.summary} ({quote})" if quote else self.summary)
+        self.cause = cause
+        self.rank = rank
+        self.source = source  # the engine that it was to pull from
 
 
 class RejectedError(Exception):
@@ -21,7 +32,9 @@ class RejectedError(Exception):
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
         super().__init__(status)
-        self.status, self.headers, self.body = status, headers, body
+        self.status = status
+        self.headers = headers
+        self.body = body
 
 
 class _LateError(Exception):
@@ -37,16 +50,16 @@ class Call:
         self.rank = rank
         self.source = source
         self.exchange: Exchange | None = None
-        self.sent_at = self.heard_at = time.monotonic()
+        self._heard_at = time.monotonic()
 
     async def send(
         self, path: str, body: bytes | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
         try:
-            self.exchange = await self.rank.member.origin.send(path, body, headers + self.rank.header, on_stream)
-        except UpstreamError as error:
-            if not isinstance(error, SilenceError):  # which a full backlog causes too, so the probes decide
-                self.rank.member.lose(error)
+            self.exchange = await self.rank.endpoint.connections.send(path, body, headers + self.rank.header, on_stream)
+        except TransportError as error:
+            if not isinstance(error, NoAnswerError):  # which a full backlog causes too, so the probes decide
+                self.rank.endpoint.record_unreachable(error)
             raise AttemptError("unreachable", self.rank, str(error)) from None
         return self.exchange
 
@@ -55,7 +68,7 @@ class Call:
         assert self.exchange
         try:
             done = await self.exchange.wait()
-        except UpstreamError as error:
+        except TransportError as error:
             raise await self.failure("disconnect", str(error)) from None
         except _LateError as error:
             raise AttemptError(error.cause, self.rank, str(error), source=self.source) from None
@@ -86,43 +99,49 @@ class Call:
         if self.exchange:
             self.exchange.close()
 
-    def watch(self, now: float, stall_seconds: float, *, streamed: bool, flowing: bool, replaceable: bool) -> None:
-        """End the call if it has stalled.
+    def note_progress(self, now: float) -> None:
+        self._heard_at = now
+        self.rank.endpoint.progress_at[self.rank.index] = now
 
-        Silence alone proves nothing, since a request may wait in the engine or write a long reply that is not
-        streamed. It counts when the whole engine makes no progress, or when tokens had been `flowing` and the reply is
+    def end_if_stalled(
+        self, now: float, stall_seconds: float, *, streamed: bool, flowing: bool, replaceable: bool
+    ) -> None:
+        """Silence alone proves nothing, since a request may wait in the engine or write a long unstreamed reply.
+
+        It counts when the whole engine makes no progress, or when tokens had been `flowing` and the reply is
         `replaceable`, so that a false alarm loses nothing.
         """
-        exchange, member = self.exchange, self.rank.member
+        exchange = self.exchange
+        endpoint = self.rank.endpoint
         if not exchange or exchange.done:
             return
         if exchange.pauses:
-            self.heard_at = now
-        quiet = now - self.heard_at
-        idle = min(quiet, now - member.progress_at[self.rank.index])
-        if (
-            idle > stall_seconds
-            or (quiet > stall_seconds and flowing and (replaceable or not member.counts_progress))
-            or (quiet > _FROZEN_SECONDS and member.health == "silent" and replaceable)
-            or quiet > LONGEST_SILENCE_SECONDS
-        ):
-            if idle > stall_seconds or not member.counts_progress:
-                member.suspend("has stalled")
-            exchange.close(_LateError("stall", f"made no progress for {quiet:.0f} s"))
+            self._heard_at = now
+        quiet_seconds = now - self._heard_at
+        idle_seconds = min(quiet_seconds, now - endpoint.progress_at[self.rank.index])
+        engine_stalled = idle_seconds > stall_seconds
+        stream_stalled = quiet_seconds > stall_seconds and flowing and (replaceable or not endpoint.counts_progress)
+        engine_frozen = quiet_seconds > _FROZEN_SECONDS and endpoint.health == "silent" and replaceable
+        if engine_stalled or stream_stalled or engine_frozen or quiet_seconds > LONGEST_SILENCE_SECONDS:
+            if engine_stalled or not endpoint.counts_progress:
+                endpoint.suspend("has stalled")
+            exchange.close(_LateError("stall", f"made no progress for {quiet_seconds:.0f} s"))
+            return
         # An engine that pulls after the lease has run out writes wrong text (docs/vllm.md, rule 2).
-        elif self.source and (quiet if streamed and not exchange.status else idle) > HEARTBEAT_SECONDS:
+        unclaimed_seconds = quiet_seconds if streamed and not exchange.status else idle_seconds
+        if self.source and unclaimed_seconds > HEARTBEAT_SECONDS:
             exchange.close(_LateError("lease", "did not take up the handoff in time"))
 
     async def failure(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
         answered = bool(self.exchange and self.exchange.status)
-        if await has_died(self.rank.member):
+        if await self.rank.endpoint.has_died():
             cause = "crash"
         # vLLM's error does not mention the transfer, and on a Responses stream it only breaks the connection.
         elif self.source and answered and cause != "busy":
             cause = "transfer"
-            await has_died(self.source.member)
+            await self.source.endpoint.has_died()
         elif cause == "disconnect":
-            self.rank.member.origin.drop_idle()
+            self.rank.endpoint.connections.drop_idle()
         return AttemptError(cause, self.rank, problem, source=self.source, quote=quote)
 
     async def _refused(self, status: int, headers: Headers, body: bytes) -> Exception:

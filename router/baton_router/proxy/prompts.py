@@ -5,7 +5,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from baton_core.vllm.handoff import count_ids
-from baton_core.vllm.request import COMPLETIONS, Request
+from baton_core.vllm.request import Request
 
 _BLOCK_BYTES = 1024
 _BYTES_PER_TOKEN = 4  # the scheduler learns how far off this is
@@ -20,16 +20,19 @@ class Prompt(NamedTuple):
 
 def describe(request: Request) -> Prompt:
     text = b"".join(request.prompt)
-    if request.path == COMPLETIONS and text.startswith(b"[") and not request.whole:
+    if not request.is_conversation and text.startswith(b"[") and not request.whole:
         text = text.translate(None, b" \t\r\n")  # token ids, which hash the same however they were spaced
         tokens = count_ids(text)
     else:
         tokens = (len(text) - request.media.size_bytes) // _BYTES_PER_TOKEN + request.media.count * _TOKENS_PER_MEDIUM
     # An engine shares no cache between models, adapters or salts.
     digest = xxh3_64_intdigest(repr((request.options.model, request.options.cache_salt)).encode())
-    view, full = memoryview(text), len(text) - len(text) % _BLOCK_BYTES
-    starts = range(0, full, _BLOCK_BYTES)
-    blocks = [digest := xxh3_64_intdigest(view[start : start + _BLOCK_BYTES], digest) for start in starts]
+    view = memoryview(text)
+    full = len(text) - len(text) % _BLOCK_BYTES
+    blocks = []
+    for start in range(0, full, _BLOCK_BYTES):
+        digest = xxh3_64_intdigest(view[start : start + _BLOCK_BYTES], digest)
+        blocks.append(digest)
     if request.media.count:  # keep each block at about the same number of tokens
         blocks = blocks[:: max(len(text) // (max(tokens, 1) * _BYTES_PER_TOKEN), 1)]
     return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest))

@@ -1,5 +1,6 @@
 """The port for operators: metrics, the state of the engines, drains and explanations."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -10,99 +11,129 @@ from starlette.routing import Route
 
 from baton_core.addresses import is_loopback
 from baton_core.errors import InputError
-from baton_core.vllm.request import read_request
+from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import Request as InferenceRequest
 from baton_router.endpoints.endpoint import Rank
+from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
-from baton_router.http.parser import body_problem
+from baton_router.http.parser import body_size_error
+from baton_router.http.server import HttpServer
 from baton_router.proxy.prompts import describe
-from baton_router.proxy.queue import Dispatcher
-from baton_router.routes.api import Front
-from baton_router.scheduling import Job
+from baton_router.routes.chat import ChatRequest
+from baton_router.routes.completions import CompletionRequest
+from baton_router.routes.keys import Keys
+from baton_router.routes.responses import ResponsesRequest
+from baton_router.scheduling import Job, Scheduler
+from baton_router.telemetry.metrics import Metrics
 
 
-class _Admin:
-    def __init__(self, dispatcher: Dispatcher, front: Front) -> None:
-        self._dispatcher, self._front = dispatcher, front
+class Admin:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        endpoints: Endpoints,
+        metrics: Metrics,
+        keys: Keys,
+        client_port: HttpServer,
+        settings: Callable[[], RouterSettings],
+    ) -> None:
+        self._scheduler = scheduler
+        self._endpoints = endpoints
+        self._metrics = metrics
+        self._keys = keys
+        self._client_port = client_port
+        self._settings = settings
 
-    async def health(self, request: Request) -> Response:
+    def application(self) -> Starlette:
+        routes = [
+            Route("/health", self._health),
+            Route("/synced", self._synced),
+            Route("/metrics", self._metrics_page),
+            Route("/engines", self._engines),
+            Route("/engines/{name}/drain", self._drain, methods=["POST", "DELETE"]),
+            Route("/explain", self._explain, methods=["POST"]),
+        ]
+        return Starlette(routes=routes, exception_handlers={HttpError: _send_error, InputError: _send_error})
+
+    async def _health(self, request: Request) -> Response:
         return JSONResponse(True)
 
-    async def synced(self, request: Request) -> Response:
+    async def _synced(self, request: Request) -> Response:
         """A pod is ready without any engine, or it could neither answer 503 nor wake an idle pool."""
-        synced = self._dispatcher.fleet.synced and not self._front.listener.stopping
+        synced = self._endpoints.synced and not self._client_port.stopping
         return JSONResponse(synced, 200 if synced else 503)
 
-    async def metrics(self, request: Request) -> Response:
-        return Response(self._dispatcher.telemetry.page(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+    async def _metrics_page(self, request: Request) -> Response:
+        return Response(self._metrics.page(), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
 
-    async def engines(self, request: Request) -> Response:
-        dispatcher = self._dispatcher
-        ranks = [rank for member in dispatcher.fleet.members.values() for rank in member.ranks.values()]
-        return JSONResponse(
-            {
-                "engines": [_describe(rank) for rank in ranks],
-                "queued": dispatcher.scheduler.queued,
-                "objectives": {"ttft": dispatcher.settings.ttft, "tpot": dispatcher.settings.tpot},
-            }
-        )
+    async def _engines(self, request: Request) -> Response:
+        settings = self._settings()
+        objectives = {"ttft": settings.ttft, "tpot": settings.tpot}
+        engines = _describe_all(self._endpoints.ranks)
+        return JSONResponse({"engines": engines, "queued": self._scheduler.queued, "objectives": objectives})
 
-    async def drain(self, request: Request) -> Response:
+    async def _drain(self, request: Request) -> Response:
         # A web page can post to loopback too, but a browser then sends Origin.
         if not (request.client and is_loopback(request.client.host)) or "origin" in request.headers:
-            raise HttpError(
-                403, "loopback_only", "Drain from the router's own machine. In a cluster, annotate the pod."
-            )
-        name, members = request.path_params["name"], self._dispatcher.fleet.members
-        for member in members.values():
-            if name in (member.server.name, *(rank.name for rank in member.ranks.values())):
-                member.set_drained(request.method == "POST")
-                return JSONResponse({"engines": [_describe(rank) for rank in member.ranks.values()]})
-        raise HttpError(404, "unknown_engine", f"There is no such engine. The engines are {', '.join(members)}.")
+            message = "Drain from the router's own machine. In a cluster, annotate the pod."
+            raise HttpError(403, "loopback_only", message)
+        name = request.path_params["name"]
+        for rank in self._endpoints.ranks:
+            endpoint = rank.endpoint
+            if name in (rank.name, endpoint.info.name):
+                endpoint.set_drained(request.method == "POST")
+                return JSONResponse({"engines": _describe_all(endpoint.ranks.values())})
+        names = ", ".join(self._endpoints.by_name)
+        raise HttpError(404, "unknown_engine", f"There is no such engine. The engines are {names}.")
 
-    async def explain(self, request: Request) -> Response:
+    async def _explain(self, request: Request) -> Response:
         # What is cached says something of other clients' prompts.
-        self._front.keys.check(dict(request.headers.raw))
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if problem := body_problem(len(body)):
-                raise problem
-        asked = read_request(None, bytes(body))
+        self._keys.check(dict(request.headers.raw))
+        asked = _parse_any_api(await _read_body(request))
         prompt = describe(asked)
         job = Job(prompt.tokens, blocks=prompt.blocks, max_tokens=asked.max_tokens, whole=asked.whole)
-        return JSONResponse(self._dispatcher.scheduler.explain(job))
+        return JSONResponse(self._scheduler.explain(job))
 
 
-def admin_app(dispatcher: Dispatcher, front: Front) -> Starlette:
-    admin = _Admin(dispatcher, front)
-    routes = [
-        Route("/health", admin.health),
-        Route("/synced", admin.synced),
-        Route("/metrics", admin.metrics),
-        Route("/engines", admin.engines),
-        Route("/engines/{name}/drain", admin.drain, methods=["POST", "DELETE"]),
-        Route("/explain", admin.explain, methods=["POST"]),
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        error = body_size_error(len(body))
+        if error:
+            raise error
+    return bytes(body)
+
+
+def _parse_any_api(body: bytes) -> InferenceRequest:
+    """The body's fields say which API it is for."""
+    request = CompletionRequest.parse(body)
+    if "messages" in request.fields:
+        return ChatRequest.parse(body)
+    if "input" in request.fields:
+        return ResponsesRequest.parse(body)
+    return request
+
+
+async def _send_error(request: Request, cause: Exception) -> Response:
+    error = as_http_error(cause)
+    return Response(error.body, error.status, media_type="application/json")
+
+
+def _describe_all(ranks: Iterable[Rank]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": rank.name,
+            "url": rank.endpoint.info.url,
+            "role": rank.role,
+            "revision": rank.revision,
+            "rank": rank.index,
+            "state": rank.endpoint.state,
+            "problem": rank.endpoint.problem,
+            "running": rank.sample and rank.sample.running,
+            "waiting": rank.sample and rank.sample.waiting,
+            "kv_usage": rank.sample and rank.sample.kv_usage,
+            "in_flight": rank.in_flight,
+        }
+        for rank in ranks
     ]
-    return Starlette(routes=routes, exception_handlers={HttpError: _refuse, InputError: _refuse})
-
-
-async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = as_http_error(error)
-    return Response(refusal.body, refusal.status, media_type="application/json")
-
-
-def _describe(rank: Rank) -> dict[str, Any]:
-    member, sample = rank.member, rank.sample
-    return {
-        "name": rank.name,
-        "url": member.server.url,
-        "role": rank.role,
-        "revision": rank.revision,
-        "rank": rank.index,
-        "state": member.state,
-        "problem": member.problem,
-        "running": sample and sample.running,
-        "waiting": sample and sample.waiting,
-        "kv_usage": sample and sample.kv_usage,
-        "in_flight": rank.in_flight,
-    }

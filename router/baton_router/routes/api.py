@@ -1,103 +1,153 @@
-"""The routes that clients use."""
+"""The client port: checks a request's route and key, reads it, and passes it to the proxy."""
 
+import asyncio
+import logging
 import random
 import re
 import time
+from collections.abc import Callable
 
 from baton_core.errors import InputError
-from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, read_request
-from baton_router.errors import JSON, HttpError, as_http_error
-from baton_router.http.server import Client, Listener
-from baton_router.http.sink import Sink
-from baton_router.proxy.handler import Journey
-from baton_router.proxy.queue import Dispatcher
-from baton_router.routes import llumnix
+from baton_core.pool.routing import RouterSettings
+from baton_router.endpoints.endpoint import Rank
+from baton_router.endpoints.registry import Endpoints
+from baton_router.errors import HttpError, as_http_error
+from baton_router.http.server import HttpServer, Responder
+from baton_router.http.sink import JSON
+from baton_router.proxy.context import RequestContext
+from baton_router.proxy.handler import RequestHandler
+from baton_router.proxy.prompts import describe
+from baton_router.proxy.protocol import ApiProtocol
 from baton_router.routes.keys import Keys
 from baton_router.routes.lookups import Lookups
+from baton_router.routes.table import ROUTES, find_route
+from baton_router.streams.relay import NoRelay
 from baton_router.telemetry.record import RequestRecord
+from baton_router.telemetry.reporter import Reporter
 
-_JOURNEYS = (CHAT, COMPLETIONS, RESPONSES, MESSAGES, EMBEDDINGS, *llumnix.ROUTES)
-_METHODS = dict.fromkeys((*_JOURNEYS, "/tokenize", "/detokenize"), "POST") | {"/v1/models": "GET", "/version": "GET"}
+log = logging.getLogger(__name__)
+
 # Any other header stays behind. Some would pick a data-parallel rank or jump the engine's queue.
 _FORWARDED = frozenset(
     {b"traceparent", b"tracestate", b"baggage", b"x-session-id", b"anthropic-version", b"anthropic-beta"}
 )
 _REQUEST_ID = re.compile(rb"[\w.:/=+@-]{1,128}")
+_LONGEST_MODEL_NAME = 256  # in the log and in traces
+_LINGER_SECONDS = 0.5
 
 
-class Front:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self.keys = Keys(None)
-        self.listener = Listener(self.serve)
-        self.requests: set[Client] = set()
-        self._dispatcher = dispatcher
-        self._lookups = Lookups(dispatcher)
-
-    async def serve(self, client: Client) -> None:
-        """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
-        path, headers = client.request.path, client.request.headers
-        if path in ("/health", "/is_ready"):
-            self._probe(path, client)
-            return
-        given_id = headers.get(b"x-request-id")
-        request_id = given_id if given_id and _REQUEST_ID.fullmatch(given_id) else b"%032x" % random.getrandbits(128)
-        client.reply_headers.append((b"x-request-id", request_id))
-        trip = RequestRecord(request_id.decode(), path if path in _METHODS else "other", time.monotonic())
-        self.requests.add(client)
-        try:
-            _check_route(client.request.method, path)
-            self.keys.check(headers)
-            await self._route(path, headers, await client.read(), client, trip)
-        except Exception as error:
-            refusal = as_http_error(error, trip.id)
-            trip.conclude(refusal.status, refusal.code)
-            client.refuse(refusal)
-        finally:
-            self.requests.discard(client)
-            self._dispatcher.telemetry.record(trip)
-
-    def _probe(self, path: str, client: Client) -> None:
-        dispatcher = self._dispatcher
-        if path == "/is_ready" and self.listener.stopping:
-            client.refuse(HttpError(503, "shutting_down", "The router is shutting down."))
-        elif path == "/is_ready" and not (dispatcher.fleet.can_serve() or dispatcher.settings.wake_timeout):
-            client.refuse(dispatcher.no_engine())
-        else:
-            client.reply(200, [JSON], b"true")
-
-    async def _route(
-        self, path: str, headers: dict[bytes, bytes], body: bytes, sink: Sink, trip: RequestRecord
+class ClientApi:
+    def __init__(
+        self,
+        handler: RequestHandler,
+        lookups: Lookups,
+        keys: Keys,
+        endpoints: Endpoints,
+        reporter: Reporter,
+        settings: Callable[[], RouterSettings],
     ) -> None:
-        dispatcher = self._dispatcher
-        upstream = self._upstream_headers(headers, trip)
-        if path not in _JOURNEYS:
-            await self._lookups.serve(path, body if _METHODS[path] == "POST" else None, upstream, sink, trip)
-            return
-        if adapt := llumnix.ROUTES.get(path):
-            path, (body, sink) = COMPLETIONS, adapt(body, headers, sink, trip, dispatcher.settings)
-        request = read_request(path, body)
-        trip.model = request.options.model and request.options.model[:256]
-        trip.priority = _priority(headers)
-        if traceparent := headers.get(b"traceparent"):
-            trip.traceparent = traceparent.decode("latin-1")
-        picked = headers.get(b"x-prefiller-host-port")
-        hint = dispatcher.fleet.prefill_at(picked.decode("latin-1")) if picked else None
-        await Journey(dispatcher, request, upstream, sink, trip, hint).run()
+        self.server = HttpServer(self._serve)
+        self.requests: set[Responder] = set()
+        self._handler = handler
+        self._lookups = lookups
+        self._keys = keys
+        self._endpoints = endpoints
+        self._reporter = reporter
+        self._settings = settings
 
-    def _upstream_headers(self, headers: dict[bytes, bytes], trip: RequestRecord) -> bytes:
-        lines = [b"x-request-id: %b\r\n" % trip.id.encode(), self._dispatcher.fleet.authorization]
+    async def drain(self) -> None:
+        """Turn unready, and wait for the requests that are under way."""
+        self.server.stopping = True
+        unfinished = set(self.requests)
+        if not unfinished:
+            return
+        log.info("finishing %d requests", len(unfinished))
+        while unfinished:
+            await asyncio.sleep(0.02)
+            unfinished &= self.requests
+        await asyncio.sleep(_LINGER_SECONDS)  # for a request that follows on the same connection
+
+    async def _serve(self, responder: Responder) -> None:
+        """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
+        path = responder.request.path
+        if path in ("/health", "/is_ready"):
+            self._answer_probe(path, responder)
+            return
+        request_id = _request_id(responder.request.headers)
+        responder.reply_headers.append((b"x-request-id", request_id))
+        record = RequestRecord(request_id.decode(), path if path in ROUTES else "other", time.monotonic())
+        self.requests.add(responder)
+        try:
+            await self._route(responder, record)
+        except Exception as cause:
+            error = as_http_error(cause, record.id)
+            record.conclude(error.status, error.code)
+            responder.send_error(error)
+        finally:
+            self.requests.discard(responder)
+            self._reporter.report(record)
+
+    async def _route(self, responder: Responder, record: RequestRecord) -> None:
+        incoming = responder.request
+        route = find_route(incoming.method, incoming.path)
+        self._keys.check(incoming.headers)
+        body = await responder.read()
+        if route.protocol:
+            await self._handler.handle(self._read_context(route.protocol, body, responder, record))
+        else:
+            headers = self._engine_headers(incoming.headers, record)
+            await self._lookups.serve(
+                incoming.path, body if route.method == "POST" else None, headers, responder, record
+            )
+
+    def _read_context(
+        self, protocol: ApiProtocol, body: bytes, responder: Responder, record: RequestRecord
+    ) -> RequestContext:
+        headers = responder.request.headers
+        settings = self._settings()
+        body, sink = protocol.translate(body, headers, responder, record, settings)
+        request = protocol.request_type.parse(body)
+        record.model = request.options.model and request.options.model[:_LONGEST_MODEL_NAME]
+        record.traceparent = headers.get(b"traceparent", b"").decode("latin-1")
+        return RequestContext(
+            protocol=protocol,
+            request=request,
+            prompt=describe(request),
+            headers=self._engine_headers(headers, record),
+            priority=_priority(headers),
+            prefill_hint=self._prefill_hint(headers),
+            sink=sink,
+            relay=protocol.relay(request, sink, settings) if request.streams else NoRelay(sink),
+            record=record,
+        )
+
+    def _prefill_hint(self, headers: dict[bytes, bytes]) -> Rank | None:
+        address = headers.get(b"x-prefiller-host-port")
+        return self._endpoints.prefill_at(address.decode("latin-1")) if address else None
+
+    def _engine_headers(self, headers: dict[bytes, bytes], record: RequestRecord) -> bytes:
+        own_key = self._endpoints.authorization
+        lines = [b"x-request-id: %b\r\n" % record.id.encode(), own_key]
         lines += [b"%b: %b\r\n" % (name, headers[name]) for name in _FORWARDED & headers.keys()]
         # With no keys of its own, the router leaves it to the engines to check the client's.
-        if b"authorization" in headers and not (self.keys.required or self._dispatcher.fleet.authorization):
+        if b"authorization" in headers and not (self._keys.required or own_key):
             lines.append(b"authorization: %b\r\n" % headers[b"authorization"])
         return b"".join(lines)
 
+    def _answer_probe(self, path: str, responder: Responder) -> None:
+        if path == "/is_ready" and self.server.stopping:
+            responder.send_error(HttpError(503, "shutting_down", "The router is shutting down."))
+        elif path == "/is_ready" and not (self._endpoints.can_serve() or self._settings().wake_timeout):
+            responder.send_error(self._endpoints.no_engine_error())
+        else:
+            responder.reply(200, [JSON], b"true")
 
-def _check_route(method: str, path: str) -> None:
-    if path not in _METHODS:
-        raise HttpError(404, "unknown_route", f"There is no such route. The routes are {', '.join(_METHODS)}.")
-    if method != _METHODS[path]:
-        raise HttpError(405, "wrong_method", f"{path} takes {_METHODS[path]}.")
+
+def _request_id(headers: dict[bytes, bytes]) -> bytes:
+    given = headers.get(b"x-request-id")
+    if given and _REQUEST_ID.fullmatch(given):
+        return given
+    return b"%032x" % random.getrandbits(128)
 
 
 def _priority(headers: dict[bytes, bytes]) -> int:

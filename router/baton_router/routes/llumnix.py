@@ -15,12 +15,10 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
-from baton_router.errors import JSON, Headers
-from baton_router.http.sink import BACKLOG_BYTES, Sink, Source
+from baton_router.http.sink import BACKLOG_BYTES, JSON, Headers, Sink, Source
 from baton_router.http.sse import Framer, data_of
+from baton_router.routes.completions import Completions
 from baton_router.telemetry.record import RequestRecord
-
-Adapter = Callable[[bytes, dict[bytes, bytes], Sink, RequestRecord, RouterSettings], tuple[bytes, Sink]]
 
 _STREAMED = {"stream": True, "return_token_ids": True}
 _FRAMINGS = {"newline": (b"\n", b"application/x-ndjson"), "nul": (b"\0", b"application/octet-stream")}
@@ -44,26 +42,27 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-def _generate(
-    body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: RequestRecord, settings: RouterSettings
-) -> tuple[bytes, Sink]:
-    request, fields = _translate(body)
-    transcript = _Transcript(request, trip, headers)
-    completion = msgspec.json.encode(fields | _STREAMED if request.stream or transcript.traced else fields)
-    if request.stream:
-        return completion, _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
-    return completion, _WholeReply(sink, transcript, transcript.generated)
+class Generate(Completions):
+    def translate(
+        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> tuple[bytes, Sink]:
+        request, fields = _translate(body)
+        transcript = _Transcript(request, record, headers)
+        if request.stream or transcript.traced:
+            fields |= _STREAMED
+        completion = msgspec.json.encode(fields)
+        if request.stream:
+            return completion, _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
+        return completion, _WholeReply(sink, transcript, transcript.generated)
 
 
-def _generate_benchmark(
-    body: bytes, headers: dict[bytes, bytes], sink: Sink, trip: RequestRecord, settings: RouterSettings
-) -> tuple[bytes, Sink]:
-    request, fields = _translate(body)
-    transcript = _Transcript(request, trip, headers)
-    return msgspec.json.encode(fields | _STREAMED), _WholeReply(sink, transcript, transcript.benchmarked)
-
-
-ROUTES: dict[str, Adapter] = {"/generate": _generate, "/generate_benchmark": _generate_benchmark}
+class GenerateBenchmark(Completions):
+    def translate(
+        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> tuple[bytes, Sink]:
+        request, fields = _translate(body)
+        transcript = _Transcript(request, record, headers)
+        return msgspec.json.encode(fields | _STREAMED), _WholeReply(sink, transcript, transcript.benchmarked)
 
 
 def _translate(body: bytes) -> tuple[_Request, dict[str, Any]]:
@@ -85,13 +84,13 @@ class _Transcript:
     Text is kept already escaped, since a stream repeats all of it, prompt included, for every token.
     """
 
-    def __init__(self, request: _Request, trip: RequestRecord, headers: dict[bytes, bytes]) -> None:
+    def __init__(self, request: _Request, record: RequestRecord, headers: dict[bytes, bytes]) -> None:
         self._prompt = _escaped(request.prompt)
         self._samples = request.n or 1
-        self._trip = trip
+        self._record = record
         self.traced = headers.get(b"x-llumnix-trace", b"").lower() in (b"true", b"1")
         self._texts: defaultdict[int, bytearray] = defaultdict(bytearray)
-        self._times = [trip.arrived_at]  # the arrival, then each token of the first sample
+        self._times = [record.arrived_at]  # the arrival, then each token of the first sample
         self._unix_offset = time.time() - time.monotonic()
 
     def add(self, chunk: _Chunk) -> None:
@@ -110,7 +109,7 @@ class _Transcript:
 
     def benchmarked(self) -> dict[str, Any]:
         reply = {
-            "request_id": self._trip.id,
+            "request_id": self._record.id,
             "generated_text": msgspec.Raw(b'"%b"' % bytes(self._texts[0])),
             "num_output_tokens_cf": len(self._tokens),
             "per_token_latency": [
@@ -133,18 +132,18 @@ class _Transcript:
 
     def _trace(self, token: int) -> dict[str, Any]:
         """The outer keys are Llumnix's, spelling included. Served whole, a request prefills until its first token."""
-        trip = self._trip
-        placed_at = trip.placed_at or trip.arrived_at
-        prefilled_at = trip.prefilled_at or trip.first_token_at or time.monotonic()
+        record = self._record
+        placed_at = record.placed_at or record.arrived_at
+        prefilled_at = record.prefilled_at or record.first_token_at or time.monotonic()
         times = {
-            "arrival": trip.arrived_at,
+            "arrival": record.arrived_at,
             "dispatch": placed_at,
             "prefill": prefilled_at,
             "token": self._times[token],
         }
         return {
             "latencys": {
-                "queue_latency": (placed_at - trip.arrived_at) * 1000,
+                "queue_latency": (placed_at - record.arrived_at) * 1000,
                 "prefill_latency": (prefilled_at - placed_at) * 1000,
                 "token_latency": self._gap_ms(token),
             },
@@ -166,7 +165,8 @@ class _StreamedReply:
         self._client.start([*_untyped(headers), (b"content-type", self._content_type)])
 
     def write(self, events: bytes, source: Source | None = None) -> None:
-        chunks, objects = _chunks(events), bytearray()
+        chunks = _chunks(events)
+        objects = bytearray()
         for chunk in chunks:
             self._transcript.add(chunk)
             if chunk.error:
@@ -205,14 +205,17 @@ class _WholeReply:
             self._error = self._error or chunk.error
 
     def end(self) -> None:
-        status, body = (502, {"error": self._error}) if self._error else (200, self._render())
-        self._client.reply(status, self._headers, msgspec.json.encode(body))
+        if self._error:
+            self._client.reply(502, self._headers, msgspec.json.encode({"error": self._error}))
+        else:
+            self._client.reply(200, self._headers, msgspec.json.encode(self._render()))
 
 
 def _chunks(events: bytes) -> list[_Chunk]:
     """Those that have text or an error."""
     payloads = (data for data in map(data_of, Framer().feed(events)) if data.startswith(b"{"))
-    return [chunk for data in payloads if (chunk := msgspec.json.decode(data, type=_Chunk)).choices or chunk.error]
+    chunks = [msgspec.json.decode(data, type=_Chunk) for data in payloads]
+    return [chunk for chunk in chunks if chunk.choices or chunk.error]
 
 
 def _escaped(text: str) -> bytes:

@@ -1,19 +1,18 @@
 """Passes an engine's events to a client, whole, and notices when the engine reports a failure."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from baton_core.errors import BatonError
-from baton_core.vllm.handoff import FAILED_STATUSES, Usage
-from baton_core.vllm.request import TRANSFER_FIELDS
+from baton_core.vllm.handoff import Usage
 from baton_router.http.sink import Sink, Source
-from baton_router.http.sse import Framer, data_of, event_of
-
-# These come before the engine has produced anything. While they are held back, the request can still start again.
-_OPENINGS = frozenset({"response.created", "response.in_progress", "message_start", "ping"})
-_ENDINGS = frozenset({"response.completed", "response.incomplete", "message_stop"})
+from baton_router.http.sse import Framer, data_of
+from baton_router.streams.cuts import Detokenize
+from baton_router.streams.splice import Splice
+from baton_router.streams.transcript import Json
 
 
 class ReportedError(BatonError):
@@ -27,27 +26,53 @@ class ReportedError(BatonError):
         self.body = msgspec.json.encode({"error": error})
 
 
-class Relay:
-    """The relay for Responses and Messages, whose streams cannot be carried on once they have begun."""
+class Relay(ABC):
+    """One client's stream, which several engines may write in turn.
 
-    __slots__ = ("_answered", "_framer", "_held", "_sink", "on_start", "over", "source", "started", "tokens", "usage")
+    Any stream can start again until the client has been sent something. A subclass may go further, and replay the
+    reply or resume it.
+    """
+
+    __slots__ = (
+        "_answered", "_framer", "_held", "_sink", "cached_tokens", "on_first_token", "over", "source", "started",
+        "tokens", "usage", "wants_ids",
+    )  # fmt: skip
+
+    can_replay: ClassVar[bool] = False  # a second run can be checked against what the client has
 
     def __init__(self, sink: Sink) -> None:
         # Called at each engine's first token, with whether it is also the client's.
-        self.on_start: Callable[[bool], None] | None = None
+        self.on_first_token: Callable[[bool], None] | None = None
+        self.source: Source | None = None  # the engine's side, to pause while the client is behind
         self.started = False  # the client has been sent something
         self.over = False  # and has been sent the end
         self.tokens = 0
         self.usage: Usage | None = None
-        self.source: Source | None = None
+        self.cached_tokens: int | None = None  # of the original prompt, if a prefill engine has said
+        self.wants_ids = False  # whether engines are asked for token ids, which a resume needs
         self._sink = sink
         self._framer = Framer()
         self._held = b""
         self._answered = False  # by the present engine
 
-    def restart(self) -> None:
-        """Expect the reply from its beginning, from another engine."""
-        self._framer, self._held = Framer(), b""
+    @property
+    def resumable(self) -> bool:
+        """Whether another engine could carry on from the tokens so far."""
+        return False
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last token has come."""
+        return self.over
+
+    async def find_splice(self, detokenize: Detokenize) -> Splice | None:
+        """Where another engine could take over, or None if it cannot. The stream must be paused or dead."""
+        return None
+
+    def restart(self, splice: Splice | None) -> None:
+        """Expect another engine's reply: the rest of it after a splice, and otherwise all of it."""
+        self._framer = Framer()
+        self._held = b""
         self._answered = False
 
     def feed(self, piece: bytes) -> None:
@@ -58,29 +83,15 @@ class Relay:
         """The engine's stream has ended. True if the client's is complete."""
         return self.over or (cleanly and self.started)
 
+    @abstractmethod
     def _take(self, event: bytes) -> None:
-        data = self._read(event)
-        kind = data.get("type", "")
-        response = data.get("response") or {}
-        if kind in ("error", "response.failed"):
-            raise ReportedError(response.get("error") or data)
-        cut_short = kind == "message_delta" and not data.get("delta", {}).get("stop_reason")
-        if cut_short or response.get("status") in FAILED_STATUSES:
-            raise ReportedError("could not finish the reply")
-        if any([response.pop(name, None) for name in TRANSFER_FIELDS]):  # noqa: C419 - every one must go
-            event = event_of(data, kind)
-        if usage := data.get("usage") or response.get("usage"):
-            self.usage = msgspec.convert(usage, Usage)
-        self.over |= kind in _ENDINGS
-        opening = kind in _OPENINGS or not data
-        self.tokens += not opening
-        self._send(event, opening=opening)
+        """Note one whole event, and `_send` what the client should get."""
 
-    def _read(self, event: bytes) -> dict[str, Any]:
+    def _read(self, event: bytes) -> Json:
         """An event's JSON object, or an empty one for a comment or `[DONE]`."""
         data = data_of(event)
         try:
-            found: dict[str, Any] = msgspec.json.decode(data) if data.startswith(b"{") else {}
+            found: Json = msgspec.json.decode(data) if data.startswith(b"{") else {}
         except ValueError:
             raise ReportedError("sent an event that is not JSON") from None
         if found.get("error"):
@@ -88,13 +99,26 @@ class Relay:
         return found
 
     def _send(self, event: bytes, *, opening: bool = False) -> None:
+        """An `opening` comes before any token. It is held back, so that the request can still start again."""
         if not self._answered:
             self._held += event
             if opening:
                 return
-            first, self.started, self._answered = not self.started, True, True
-            assert self.on_start
-            self.on_start(first)
-            event, self._held = self._held, b""
+            is_first = not self.started
+            self.started = True
+            self._answered = True
+            assert self.on_first_token
+            self.on_first_token(is_first)
+            event = self._held
+            self._held = b""
         if event:
             self._sink.write(event, self.source)
+
+
+class NoRelay(Relay):
+    """Stands in for the relay of a reply that is not streamed. It is never fed, so it never starts."""
+
+    __slots__ = ()
+
+    def _take(self, event: bytes) -> None:
+        raise AssertionError("a reply that is not streamed has no events")

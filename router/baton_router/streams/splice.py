@@ -30,7 +30,8 @@ class Splice:
         if delta:
             delta.pop("role", None)
         self._drop_overlap(choice)
-        if offsets := (choice.get("logprobs") or {}).get("text_offset"):
+        offsets = (choice.get("logprobs") or {}).get("text_offset")
+        if offsets:
             choice["logprobs"]["text_offset"] = [offset - offsets[0] + text_offset for offset in offsets]
         if not self.scanner:
             return False

@@ -12,18 +12,20 @@ class StopScanner:
 
     def feed(self, text: str, *, searching: bool, last: bool) -> tuple[str, str | None]:
         """The text that may go out now, and the stop string that ends the reply, if one does."""
-        known, start = len(self._window), self._sent
+        known = len(self._window)
+        start = self._sent
         window = self._window + text
-        found = [
-            (at + len(stop), at, stop)
-            for stop in self._stops
-            if searching and (at := window.find(stop, max(known - len(stop) + 1, 0))) >= 0
-        ]
+        found = []
+        for stop in self._stops if searching else ():
+            at = window.find(stop, max(known - len(stop) + 1, 0))
+            if at >= 0:
+                found.append((at + len(stop), at, stop))
         if found:
             end, at, stop = min(found, key=lambda match: match[0])  # of equals, the first in the list
             return window[start : end if self._keep_stop else at], stop
         safe = max(len(window) - self._reach, 0)
         end = len(window) if last or self._keep_stop else max(safe, start)
         forget = min(safe, end)
-        self._window, self._sent = window[forget:], end - forget
+        self._window = window[forget:]
+        self._sent = end - forget
         return window[start:end], None

@@ -5,7 +5,7 @@ From one token to the next, a chunk differs only in one string, its token ids, a
     data: {"id":"a","choices":[{"index":0,"delta":{"content":" upon"},"finish_reason":null,"token_ids":[1980]}]}
     |------------------------ opening ----------------------|       |------------- middle ------------|      |tail
 
-So a chunk that fits the mould of an earlier one has no more to say than that one had, and is rewritten as it was.
+So a chunk that fits the template of an earlier one has no more to say than that one had, and is rewritten as it was.
 """
 
 import functools
@@ -29,7 +29,7 @@ def _shared(part: bytes) -> bytes:
 
 @dataclass(slots=True)
 class ChunkTemplate:
-    strand: bytearray  # of the transcript, to which the string belongs
+    sent_text: bytearray  # the field of the transcript that the string adds to
     opening: bytes
     middle: bytes
     tail: bytes  # without its first brace and its digits
@@ -37,19 +37,26 @@ class ChunkTemplate:
     sent_middle: bytes  # which stands for the ids and that brace too
 
     @classmethod
-    def of(cls, event: bytes, sent: bytes, name: str, text: str, strand: bytearray) -> "ChunkTemplate | None":
+    def of(cls, event: bytes, sent: bytes, name: str, text: str, sent_text: bytearray) -> "ChunkTemplate | None":
         """`event` became `sent`, and its only news was `text` in the field `name`. None if it is not as drawn above."""
         key = b'"%b":' % name.encode()
         field = key + msgspec.json.encode(text)
         if len(event) > _LONGEST_BYTES or not event.count(field) == sent.count(field) == 1:
             return None
-        (before, after), (sent_before, sent_after) = event.split(field), sent.split(field)
+        before, after = event.split(field)
+        sent_before, sent_after = sent.split(field)
         between, has_ids, rest = after.partition(_IDS)
         tail = rest.partition(b"}")[2]
         if not (has_ids and sent_after.endswith(tail)):
             return None
-        parts = (before + key, between + _IDS, tail.translate(None, _DIGITS))
-        return cls(strand, *map(_shared, (*parts, sent_before + key, sent_after.removesuffix(tail))))
+        return cls(
+            sent_text,
+            opening=_shared(before + key),
+            middle=_shared(between + _IDS),
+            tail=_shared(tail.translate(None, _DIGITS)),
+            sent_opening=_shared(sent_before + key),
+            sent_middle=_shared(sent_after.removesuffix(tail)),
+        )
 
     def fit(self, event: bytes) -> tuple[bytes, str, tuple[int, ...] | None] | None:
         """The event for the client, with its text and ids. None unless this is exactly one event of this shape."""
@@ -58,7 +65,8 @@ class ChunkTemplate:
         if tail.translate(None, _DIGITS) != self.tail:
             return None
         try:
-            text, ids = _decode_text(quoted), _decode_ids(listed)
+            text = _decode_text(quoted)
+            ids = _decode_ids(listed)
         except ValueError:
             return None
         return b"".join((self.sent_opening, quoted, self.sent_middle, tail)), text, ids

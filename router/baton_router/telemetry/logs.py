@@ -1,7 +1,13 @@
-"""The router's messages, as one JSON object to a line, so that no text can pass for another line."""
+"""The router's log, as one JSON object to a line, so that no text can pass for another line."""
 
 import json
 import logging
+import sys
+import time
+
+import msgspec
+
+from baton_router.telemetry.record import RequestRecord
 
 
 class _JsonLines(logging.Formatter):
@@ -16,3 +22,36 @@ def log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+
+
+def log_request(record: RequestRecord) -> None:
+    """It goes around `logging`, whose records and handlers cost too much for every request."""
+    line = {
+        "time": round(time.time(), 3),
+        "level": "info",
+        "message": "request",
+        "id": record.id,
+        "route": record.route,
+        "model": record.model,
+        "status": record.status,
+        "outcome": record.outcome,
+        "error": record.error,
+        "prefill": record.prefill,
+        "decode": record.decode,
+        "fallback": record.fallback,
+        "failovers": record.failovers,
+        "migrations": record.migrations,
+        "prompt_tokens": record.prompt_tokens,
+        "cached_tokens": record.cached_tokens,
+        "output_tokens": record.output_tokens,
+        "queue_seconds": _rounded(record.queue_seconds),
+        "prefill_seconds": _rounded(record.prefill_seconds),
+        "ttft_seconds": _rounded(record.ttft_seconds),
+        "tpot_seconds": _rounded(record.tpot_seconds),
+        "total_seconds": _rounded(record.total_seconds),
+    }
+    sys.stderr.write(msgspec.json.encode(line).decode() + "\n")
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return seconds and round(seconds, 4)

@@ -10,7 +10,6 @@ class RequestRecord:
     id: str
     route: str
     arrived_at: float
-    priority: int = 0
     traceparent: str | None = None
     model: str | None = None
     placed_at: float | None = None
@@ -26,9 +25,41 @@ class RequestRecord:
     failovers: int = 0
     migrations: int = 0
     status: int = 0
-    outcome: str = "cancelled"  # or "ok", "rejected" (a 4xx) or "error"
-    error: str | None = None  # a HttpError's code
+    outcome: str = "cancelled"  # or "ok", "rejected" (the client's mistake) or "error"
+    error: str | None = None  # an HttpError's code
 
     def conclude(self, status: int, error: str | None = None) -> None:
-        self.status, self.error = status, error
-        self.outcome = "ok" if status < 400 else "rejected" if status < 500 and status != 429 else "error"
+        self.status = status
+        self.error = error
+        if status < 400:
+            self.outcome = "ok"
+        elif status < 500 and status != 429:
+            self.outcome = "rejected"
+        else:
+            self.outcome = "error"
+
+    @property
+    def queue_seconds(self) -> float | None:
+        return _between(self.arrived_at, self.placed_at)
+
+    @property
+    def prefill_seconds(self) -> float | None:
+        return _between(self.placed_at, self.prefilled_at)
+
+    @property
+    def ttft_seconds(self) -> float | None:
+        return _between(self.arrived_at, self.first_token_at)
+
+    @property
+    def tpot_seconds(self) -> float | None:
+        if not (self.first_token_at and self.ended_at and self.output_tokens and self.output_tokens > 1):
+            return None
+        return (self.ended_at - self.first_token_at) / (self.output_tokens - 1)
+
+    @property
+    def total_seconds(self) -> float | None:
+        return _between(self.arrived_at, self.ended_at)
+
+
+def _between(start: float | None, end: float | None) -> float | None:
+    return end - start if start and end else None

@@ -25,38 +25,47 @@ class Tracer:
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("baton")
 
-    def record(self, trip: RequestRecord) -> None:
-        now_ns, now = time.time_ns(), time.monotonic()
+    def record(self, request: RequestRecord) -> None:
+        now_ns = time.time_ns()
+        now = time.monotonic()
 
         def at(moment: float | None) -> int:
             return now_ns - round((now - (moment or now)) * 1e9)
 
-        client = TraceContextTextMapPropagator().extract({"traceparent": trip.traceparent or ""})
+        client = TraceContextTextMapPropagator().extract({"traceparent": request.traceparent or ""})
         attributes: dict[str, str | int | None] = {
-            "baton.request_id": trip.id,
-            "baton.outcome": trip.outcome,
-            "baton.fallback": trip.fallback,
-            "baton.failovers": trip.failovers,
-            "baton.migrations": trip.migrations,
-            "http.response.status_code": trip.status,
-            "gen_ai.request.model": trip.model,
-            "gen_ai.usage.input_tokens": trip.prompt_tokens,
-            "gen_ai.usage.output_tokens": trip.output_tokens,
+            "baton.request_id": request.id,
+            "baton.outcome": request.outcome,
+            "baton.fallback": request.fallback,
+            "baton.failovers": request.failovers,
+            "baton.migrations": request.migrations,
+            "http.response.status_code": request.status,
+            "gen_ai.request.model": request.model,
+            "gen_ai.usage.input_tokens": request.prompt_tokens,
+            "gen_ai.usage.output_tokens": request.output_tokens,
         }
         known = {name: value for name, value in attributes.items() if value is not None}
-        root = self._tracer.start_span(trip.route, client, trace.SpanKind.SERVER, known, start_time=at(trip.arrived_at))
-        if trip.outcome == "error":
-            root.set_status(trace.StatusCode.ERROR, trip.error)
+        root = self._tracer.start_span(
+            request.route, client, trace.SpanKind.SERVER, known, start_time=at(request.arrived_at)
+        )
+        if request.outcome == "error":
+            root.set_status(trace.StatusCode.ERROR, request.error)
         steps = [
-            ("queue", trip.arrived_at, trip.placed_at, None),
-            ("prefill", trip.prefill and trip.placed_at, trip.prefilled_at, trip.prefill),
-            ("decode", trip.prefilled_at if trip.prefill else trip.placed_at, trip.ended_at, trip.decode),
+            ("queue", request.arrived_at, request.placed_at, None),
+            ("prefill", request.prefill and request.placed_at, request.prefilled_at, request.prefill),
+            (
+                "decode",
+                request.prefilled_at if request.prefill else request.placed_at,
+                request.ended_at,
+                request.decode,
+            ),
         ]
         for name, start, end, engine in steps:
             if isinstance(start, float):
-                parent, labels = trace.set_span_in_context(root), {"baton.engine": engine} if engine else {}
+                parent = trace.set_span_in_context(root)
+                labels = {"baton.engine": engine} if engine else {}
                 self._tracer.start_span(name, parent, attributes=labels, start_time=at(start)).end(at(end))
-        root.end(at(trip.ended_at))
+        root.end(at(request.ended_at))
 
     def close(self) -> None:
         self._provider.shutdown()

@@ -14,8 +14,9 @@ from baton.diagnosis import probe
 from baton.main import main
 from baton_core.prometheus import total
 from baton_core.vllm.handoff import prefill_step
-from baton_core.vllm.request import COMPLETIONS, read_request
+from baton_core.vllm.request import COMPLETIONS
 from baton_lab.timing import load_profile
+from baton_router.routes.completions import CompletionRequest
 from tests.router.harness import body_for, free_ports, until
 
 GOOD_DRIVER = 'EnableStreamMemOPs: 1\nRegistryDwords: "PeerMappingOverride=1;"\n'
@@ -113,8 +114,10 @@ async def test_block_sizes_must_divide(start):
 
 async def test_engines_of_different_revisions_are_named_and_never_paired(start):
     pool = await start()
-    fleet = pool.router.dispatcher.fleet
-    fleet.replace([replace(member.server, revision=name[0], uid="new") for name, member in fleet.members.items()])
+    endpoints = pool.router.endpoints
+    endpoints.replace(
+        [replace(endpoint.info, revision=name[0], uid="new") for name, endpoint in endpoints.by_name.items()]
+    )
     await until(lambda: all(pool.state(name) == "ready" for name in pool.engines))
     report = await pool.doctor()
     assert report["revisions"].startswith("failed") and "p on prefill-0; d on decode-0" in report["revisions"]
@@ -158,7 +161,7 @@ async def test_frequent_fallbacks_and_expired_leases_are_warnings(start):
     await pool.drain("decode-0")
     for number in range(5):
         await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
-        request = read_request(COMPLETIONS, json.dumps({"prompt": f"unclaimed {number}"}).encode())
+        request = CompletionRequest.parse(json.dumps({"prompt": f"unclaimed {number}"}).encode())
         await pool.http.post(pool["prefill-0"].url + COMPLETIONS, content=prefill_step(request, None)[1])
     await pool.settle()
     report = await pool.doctor()

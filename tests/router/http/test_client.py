@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_router.http.client import ConnectionPool, SilenceError, UpstreamError
+from baton_router.http.client import ConnectionPool, NoAnswerError, TransportError
 from baton_router.http.sse import Framer, data_of
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
@@ -85,7 +85,7 @@ def test_any_split_of_a_reply_gives_its_body_and_any_cut_gives_an_error(chunks, 
         async with serving(answer) as (origin, _):
             received = []
             exchange = await origin.send("/", None, on_stream=received.append)
-            with contextlib.nullcontext() if end is None else pytest.raises(UpstreamError):
+            with contextlib.nullcontext() if end is None else pytest.raises(TransportError):
                 await exchange.wait()
             return b"".join(received)
 
@@ -106,7 +106,7 @@ async def test_a_connection_is_reused_and_a_fetch_survives_its_being_closed():
         assert len(connections) == 2
 
 
-@pytest.mark.parametrize(("wire", "error"), [(b"SSH-2.0-OpenSSH\r\n", UpstreamError), (b"", SilenceError)])
+@pytest.mark.parametrize(("wire", "error"), [(b"SSH-2.0-OpenSSH\r\n", TransportError), (b"", NoAnswerError)])
 async def test_a_server_that_does_not_speak_http_gives_an_error(wire, error):
     async def answer(reader, writer):
         writer.write(wire)

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_router.errors import HttpError
-from baton_router.http import server as downstream
-from baton_router.http.server import Listener
+from baton_router.http import server
+from baton_router.http.server import HttpServer
 from tests.router.harness import until
 from tests.router.http.test_client import pieces_of, seeded
 
@@ -24,7 +24,7 @@ GET = b"GET /echo HTTP/1.1\r\nhost: x\r\n\r\n"
 
 @pytest.fixture(autouse=True)
 def _quick_rounds(monkeypatch):
-    monkeypatch.setattr(downstream, "ROUND_SECONDS", 0.02)
+    monkeypatch.setattr(server, "ROUND_SECONDS", 0.02)
 
 
 def on_uvloop(test):
@@ -37,32 +37,34 @@ def post(body, path=b"/echo", headers=b""):
 
 class Site:
     def __init__(self):
-        self.listener = Listener(self.handle)
+        self.server = HttpServer(self.handle)
         self.seen = []
         self.cancelled = 0
         self.released = asyncio.Event()
 
-    async def handle(self, client):
-        self.seen.append(weakref.ref(client.request))
+    async def handle(self, responder):
+        self.seen.append(weakref.ref(responder.request))
         try:
-            if client.request.path == "/locked":
+            if responder.request.path == "/locked":
                 raise HttpError(401, "invalid_api_key", "No.")
-            body = await client.read()
-            if client.request.path == "/stream":
-                client.start([])
-                client.write(b"one ")
+            body = await responder.read()
+            if responder.request.path == "/stream":
+                responder.start([])
+                responder.write(b"one ")
                 await self.released.wait()
-                client.write(b"")
-                client.write(b"two")
-                client.end()
-            elif client.request.path == "/large":
-                client.reply(200, [], b" " * 2**23)
+                responder.write(b"")
+                responder.write(b"two")
+                responder.end()
+            elif responder.request.path == "/large":
+                responder.reply(200, [], b" " * 2**23)
             else:
-                client.reply(
-                    200, [(b"x-name", client.request.headers.get(b"x-name", b""))], body or client.request.path.encode()
+                responder.reply(
+                    200,
+                    [(b"x-name", responder.request.headers.get(b"x-name", b""))],
+                    body or responder.request.path.encode(),
                 )
         except HttpError as refusal:
-            client.refuse(refusal)
+            responder.send_error(refusal)
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
@@ -89,13 +91,13 @@ class Site:
 async def site():
     found, port = Site(), socket.create_server(("127.0.0.1", 0))
     async with asyncio.timeout(30), contextlib.AsyncExitStack() as found.serving:
-        await found.serving.enter_async_context(found.listener.serving(port, None))
+        await found.serving.enter_async_context(found.server.serving(port, None))
         found.reader, found.writer = await asyncio.open_connection(*port.getsockname())
         try:
             yield found
         finally:
             found.writer.transport.abort()
-    assert found.listener.held.size_bytes == 0
+    assert found.server.body_memory.size_bytes == 0
 
 
 @seeded
@@ -115,7 +117,7 @@ def test_requests_sent_without_waiting_are_answered_in_order_however_they_are_sp
                     await asyncio.sleep(0)
             bodies = [(await s.reply())[2] for _ in requests]
             s.writer.close()
-            while s.listener.connections:
+            while s.server.connections:
                 await asyncio.sleep(0)
             return bodies
 
@@ -184,7 +186,7 @@ async def test_a_client_that_sends_all_of_a_refused_body_before_it_reads_still_g
     async with site() as s:
         s.send(post(b" " * 2**24, b"/locked"))
         await s.writer.drain()
-        assert s.listener.held.size_bytes == 0
+        assert s.server.body_memory.size_bytes == 0
         assert await s.refusal() == (401, "invalid_api_key")
 
 
@@ -235,11 +237,11 @@ async def test_headers_just_within_the_limit_are_taken_with_a_body_of_any_size()
 @pytest.mark.parametrize("wire", [b"PO", GET[:-2], post(b"body")[:-1]])
 @on_uvloop
 async def test_a_request_that_never_ends_is_refused_and_its_connection_closed(wire, monkeypatch):
-    monkeypatch.setattr(downstream, "REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(server, "REQUEST_SECONDS", 0.05)
     async with site() as s:
         s.send(wire)
         assert await s.refusal() == (400, "slow_request")
-        await until(lambda: not s.listener.connections)
+        await until(lambda: not s.server.connections)
 
 
 @on_uvloop
@@ -247,9 +249,9 @@ async def test_an_idle_connection_is_closed_but_a_reply_may_take_any_time(monkey
     async with site() as s:
         s.send(post(b"", b"/stream"))
         await s.head()
-        for connection in s.listener.connections:
+        for connection in s.server.connections:
             connection.watch(float("inf"))
-        monkeypatch.setattr(downstream, "KEEP_ALIVE_SECONDS", 0.05)
+        monkeypatch.setattr(server, "KEEP_ALIVE_SECONDS", 0.05)
         s.released.set()
         assert (await s.reader.read()).endswith(b"two\r\n0\r\n\r\n")
 
@@ -275,11 +277,11 @@ async def test_a_client_that_leaves_cancels_its_request_and_frees_it_without_the
 @pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can limit this")
 @on_uvloop
 async def test_a_client_that_never_reads_gets_no_second_reply_and_is_dropped(monkeypatch):
-    monkeypatch.setattr(downstream, "SLOW_CLIENT_SECONDS", 1)
+    monkeypatch.setattr(server, "SLOW_CLIENT_SECONDS", 1)
     async with site() as s:
         s.send(post(b"", b"/large") * 50)
         await until(lambda: s.seen)
-        await until(lambda: not s.listener.connections)
+        await until(lambda: not s.server.connections)
         assert len(s.seen) == 1
 
 

@@ -5,10 +5,9 @@ import pytest
 
 from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from baton_lab.engine.language import expected_reply
-from baton_router.http import client as upstream
+from baton_router.http import client
 from baton_router.proxy import calls
-from baton_router.proxy import queue as dispatch
-from baton_router.scheduling import retries
+from baton_router.scheduling import deadlines, retries
 from tests.router.harness import Streamed, body_for, paced, pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
@@ -219,11 +218,11 @@ async def test_an_engine_that_is_slow_to_accept_one_connection_stays_in_use(monk
         if path != CHAT:
             return await send(origin, path, *args)
         monkeypatch.undo()
-        raise upstream.SilenceError("did not accept a connection", sent=False)
+        raise client.NoAnswerError("did not accept a connection", sent=False)
 
-    send = upstream.ConnectionPool.send
+    send = client.ConnectionPool.send
     async with pool_of(0, 1, scrape_interval="1m") as pool:
-        monkeypatch.setattr(upstream.ConnectionPool, "send", time_out_once)
+        monkeypatch.setattr(client.ConnectionPool, "send", time_out_once)
         assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 200
         assert (pool.state("decode-0"), pool.metric("failovers_total", cause="unreachable")) == ("ready", 1)
 
@@ -266,7 +265,7 @@ async def test_an_engine_that_alone_fails_requests_is_taken_out_of_use():
 
 
 async def test_a_stream_with_no_engine_left_ends_with_an_error_event(monkeypatch):
-    monkeypatch.setattr(dispatch, "NO_ENGINE_SECONDS", 0.2)
+    monkeypatch.setattr(deadlines, "NO_ENGINE_SECONDS", 0.2)
     async with pool_of(0, 1, engine=paced()) as pool:
         reply = await pool.stream(CHAT, body_for(CHAT, max_tokens=5000), after=5, then=pool.kill)
         assert (reply.error["code"], reply.done) == ("no_engine", True)

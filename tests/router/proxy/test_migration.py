@@ -5,6 +5,7 @@ import pytest
 
 from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
+from baton_router.endpoints.info import listed_endpoints
 from tests.router.harness import body_for, paced, pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
@@ -71,13 +72,16 @@ async def test_a_draining_prefill_engine_lets_its_lease_be_claimed():
 
 async def test_a_terminating_pod_is_drained_within_its_own_revision():
     async def terminate(name):
-        fleet.replace(replace(server, draining=server.name == name) for server in servers)
+        endpoints.replace(replace(server, draining=server.name == name) for server in servers)
 
     body = body_for(CHAT, LONG, max_tokens=200)
     async with pool_of(1, 3, engine=paced()) as pool:
-        fleet = pool.router.dispatcher.fleet
-        servers = [replace(s, revision="new" if s.name == "decode-2" else "old") for s in pool.config.servers]
-        fleet.replace(servers)
+        endpoints = pool.router.endpoints
+        servers = [
+            replace(s, revision="new" if s.name == "decode-2" else "old")
+            for s in listed_endpoints(pool.config.settings)
+        ]
+        endpoints.replace(servers)
         await until(lambda: all(pool.state(name) == "ready" for name in pool.engines))
         await pool.drain("decode-2")
 
@@ -94,14 +98,14 @@ async def test_a_stream_that_waits_for_its_revision_replays_when_only_another_co
     async def replace_its_engine(name):
         await pool.kill(name)
         await until(lambda: pool.metric("queued_requests"))
-        fleet.replace([new])
+        endpoints.replace([new])
 
     body = body_for(CHAT, LONG, max_tokens=200)
     async with pool_of(0, 2, engine=paced()) as pool:
-        fleet = pool.router.dispatcher.fleet
-        old, new = (replace(server, revision=server.name) for server in pool.config.servers)
-        fleet.replace([old])
-        await until(fleet.can_serve)
+        endpoints = pool.router.endpoints
+        old, new = (replace(server, revision=server.name) for server in listed_endpoints(pool.config.settings))
+        endpoints.replace([old])
+        await until(endpoints.can_serve)
         reply = await pool.stream(CHAT, body, after=5, then=replace_its_engine)
         assert (reply.error, reply.text) == (None, expected_reply(CHAT, body).text)
         assert "kv_transfer_params" not in pool["decode-1"].received[-1].body

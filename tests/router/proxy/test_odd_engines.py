@@ -207,7 +207,7 @@ async def test_a_field_of_another_api_is_as_unknown_as_any_other():
 
 async def test_a_request_that_fails_in_mid_reply_wherever_it_runs_counts_against_no_engine(monkeypatch):
     blamed = []
-    monkeypatch.setattr("baton_router.endpoints.endpoint.Endpoint.blame", lambda member: blamed.append(member))
+    monkeypatch.setattr("baton_router.endpoints.endpoint.Endpoint.record_failure", lambda it: blamed.append(it))
     failing = [opening(), token("a"), {"error": {"message": "the parser broke", "code": 500}}]
     async with scripted(*[failing] * 5, [opening(), token("a"), END]) as (pool, _):
         assert (await pool.stream(CHAT, body_for(CHAT))).error["code"] == "engine_failed"

@@ -1,11 +1,11 @@
 import json
 
-from baton_core.vllm.request import COMPLETIONS, read_request
 from baton_router.proxy.prompts import describe
+from baton_router.routes.completions import CompletionRequest
 
 
 def described(prompt, **style):
-    return describe(read_request(COMPLETIONS, json.dumps({"prompt": prompt}, **style).encode()))
+    return describe(CompletionRequest.parse(json.dumps({"prompt": prompt}, **style).encode()))
 
 
 def test_token_ids_are_counted_exactly_and_hash_the_same_however_they_are_spaced():

@@ -7,14 +7,13 @@ import pytest
 
 from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
-from baton_router.http import parser as intake
-from baton_router.http import server as downstream
+from baton_router.http import parser, server
 from tests.router.harness import body_for, paced, pool_of, until
 
 
 @pytest.fixture(autouse=True)
 def _quick_rounds(monkeypatch):
-    monkeypatch.setattr(downstream, "ROUND_SECONDS", 0.02)
+    monkeypatch.setattr(server, "ROUND_SECONDS", 0.02)
 
 
 @contextlib.asynccontextmanager
@@ -68,17 +67,17 @@ async def test_a_body_past_the_limit_is_refused_before_it_has_arrived(monkeypatc
             yield b" " * 1000
 
     async with pool_of() as pool:
-        async with raw_request(pool, b"{", length=intake.MAX_BODY_BYTES + 1) as reader:
+        async with raw_request(pool, b"{", length=parser.MAX_BODY_BYTES + 1) as reader:
             assert b" 413 " in await reader.readline()
-        monkeypatch.setattr(intake, "MAX_BODY_BYTES", 10_000)
+        monkeypatch.setattr(parser, "MAX_BODY_BYTES", 10_000)
         assert (await pool.http.post(CHAT, content=endless())).json()["error"]["code"] == "body_too_large"
-        monkeypatch.setattr(intake, "MAX_HELD_BYTES", 1000)
+        monkeypatch.setattr(parser, "MAX_HELD_BYTES", 1000)
         assert (await pool.http.post(CHAT, json=body_for(CHAT, "x" * 2000))).status_code == 429
         assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 200
 
 
 async def test_a_body_that_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr(downstream, "REQUEST_SECONDS", 0.1)
+    monkeypatch.setattr(server, "REQUEST_SECONDS", 0.1)
     async with pool_of() as pool, raw_request(pool, b"{", length=100) as reader:
         assert b" 400 " in await reader.readline()
 
@@ -125,24 +124,24 @@ BIG_ENGINE = {"aliases": (BIG["model"],), "model": BIG["model"]}
 
 
 def paused(pool):
-    calls = [journey._attempt.call for journey in pool.router.dispatcher.journeys]
+    calls = [attempt.call for attempt in pool.router.handler.attempts.values()]
     return any(call and call.exchange and call.exchange.pauses for call in calls)
 
 
 async def test_a_slow_client_holds_back_its_engine_and_then_gets_every_token():
     async with pool_of(engine=BIG_ENGINE) as pool, pool.http.stream("POST", COMPLETIONS, json=BIG) as response:
         await until(lambda: paused(pool))
-        (journey,) = pool.router.dispatcher.journeys
-        relayed = journey._relay.tokens
+        (context,) = pool.router.handler.attempts
+        relayed = context.relay.tokens
         await asyncio.sleep(0.2)
-        assert journey._relay.tokens == relayed < BIG["max_tokens"]
+        assert context.relay.tokens == relayed < BIG["max_tokens"]
         events = (await response.aread()).split(b"\n\n")[:-2]
         text = "".join(json.loads(event[6:])["choices"][0]["text"] for event in events)
         assert text == expected_reply(COMPLETIONS, BIG).text
 
 
 async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
-    monkeypatch.setattr(downstream, "SLOW_CLIENT_SECONDS", 0.2)
+    monkeypatch.setattr(server, "SLOW_CLIENT_SECONDS", 0.2)
     async with pool_of(engine=BIG_ENGINE) as pool, raw_request(pool, json.dumps(BIG).encode()):
         await until(lambda: pool.metric("requests_total", outcome="cancelled"))
         await pool.settle()

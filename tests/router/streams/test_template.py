@@ -7,11 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_core.vllm.request import CHAT, COMPLETIONS, read_request
+from baton_core.vllm.request import CHAT, COMPLETIONS
+from baton_router.routes import chat, completions
 from baton_router.streams.chunks import ChunkRelay
 from baton_router.streams.relay import ReportedError
 from tests.router.harness import body_for, paced, pool_of
 from tests.router.http.test_client import pieces_of, seeded
+
+APIS = {CHAT: (chat.ChatRequest, chat.TEXT_PATH), COMPLETIONS: (completions.CompletionRequest, completions.TEXT_PATH)}
 
 
 class Counting(ChunkRelay):
@@ -23,7 +26,7 @@ class Counting(ChunkRelay):
 
 
 class Parsing(ChunkRelay):
-    def _take_mould(self, event, sent, choices):
+    def _make_template(self, event, sent, choices):
         return None
 
 
@@ -31,15 +34,16 @@ def relay_all(kind, path, pieces):
     """The relay, and all that it sent and noted."""
     sent, failed = [], False
     sink = SimpleNamespace(write=lambda events, source: sent.extend(events.split(b"\n\n")[:-1]))
-    relay = kind(sink, read_request(path, b'{"stream": true}'), resumable=True)
-    relay.on_start = lambda first: None
+    request_type, text_path = APIS[path]
+    relay = kind(sink, request_type.parse(b'{"stream": true}'), text_path, resumable=True)
+    relay.on_first_token = lambda first: None
     try:
         for piece in pieces:
             relay.feed(piece)
     except ReportedError:
         failed = True
     chunks = [event if event == b"data: [DONE]" else json.loads(event[5:]) for event in sent]
-    texts = relay._transcript.strands
+    texts = relay._transcript.sent
     return relay, (chunks, failed, texts, list(relay._output_ids), relay.tokens, relay.resumable, relay.finished)
 
 
@@ -71,7 +75,7 @@ ODDITIES = [
     ascii_only=st.booleans(),
     cuts=st.lists(st.integers(0), max_size=4),
 )
-def test_any_stream_reads_the_same_with_moulds_as_without(oddity, runs, ascii_only, cuts):
+def test_any_stream_reads_the_same_with_templates_as_without(oddity, runs, ascii_only, cuts):
     events = []
     for delta, ids, is_odd in [({"content": "a"}, [1], False), *runs, ({"content": "z"}, [2], True)]:
         odd = dict(oddity if is_odd else {})

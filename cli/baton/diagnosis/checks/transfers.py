@@ -17,7 +17,8 @@ from baton.diagnosis.findings import Check, Finding
 from baton.diagnosis.fleet import Engine, engine_figure
 from baton_core.errors import BatonError
 from baton_core.vllm import handoff
-from baton_core.vllm.request import COMPLETIONS, Request, read_request
+from baton_core.vllm.request import COMPLETIONS, Request
+from baton_router.routes.completions import CompletionRequest
 
 _SHORT_TOKENS = 64
 _LONG_TOKENS = 4096
@@ -151,7 +152,7 @@ def _request(seen: Examination, prefill: Engine, decode: Engine, tokens: int) ->
     limits = [seen.models[engine.url].max_model_len or tokens + 1 for engine in (prefill, decode)]
     prompt = random.choices(range(300, 1000), k=min(tokens, min(limits) - 1))
     body = {"model": seen.models[prefill.url].id, "prompt": prompt, "max_tokens": 1}
-    return read_request(COMPLETIONS, msgspec.json.encode(body))
+    return CompletionRequest.parse(msgspec.json.encode(body))
 
 
 async def _step(seen: Examination, engine: Engine, body: bytes) -> handoff.Reply:

@@ -1,0 +1,32 @@
+"""The state of one request that all its attempts share."""
+
+from dataclasses import dataclass, field
+
+from baton_core.vllm.request import Request
+from baton_router.endpoints.endpoint import Rank
+from baton_router.http.sink import Headers, Sink
+from baton_router.proxy.prompts import Prompt
+from baton_router.proxy.protocol import ApiProtocol
+from baton_router.scheduling.retries import Failure
+from baton_router.streams.relay import Relay
+from baton_router.telemetry.record import RequestRecord
+
+
+@dataclass(eq=False, slots=True)
+class RequestContext:
+    protocol: ApiProtocol
+    request: Request
+    prompt: Prompt
+    headers: bytes  # whole lines, for the engines
+    priority: int
+    prefill_hint: Rank | None  # the engine that the client's gateway chose
+    sink: Sink
+    relay: Relay
+    record: RequestRecord
+    failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def engine_names(self) -> Headers:
+        """The reply headers that name its engines."""
+        names = ((b"x-baton-prefill", self.record.prefill), (b"x-baton-decode", self.record.decode))
+        return [(header, name.encode()) for header, name in names if name]

@@ -1,0 +1,128 @@
+"""The decode step: one engine writes the reply, and the router relays it to the client."""
+
+import time
+from functools import partial
+
+from baton_core.vllm import handoff
+from baton_core.vllm.request import without_transfer_fields
+from baton_router.endpoints.endpoint import rank_of
+from baton_router.endpoints.transfers import TransferHealth
+from baton_router.errors import HttpError
+from baton_router.proxy.attempt import Attempt
+from baton_router.proxy.calls import AttemptError, Call, RejectedError
+from baton_router.proxy.queue import RequestQueue
+from baton_router.scheduling import Placement
+from baton_router.streams.chunks import StopFound
+from baton_router.streams.splice import NotResumedError
+from baton_router.streams.transcript import DivergedError
+from baton_router.telemetry.metrics import Metrics
+
+
+class DecodeStep:
+    def __init__(self, queue: RequestQueue, transfers: TransferHealth, metrics: Metrics) -> None:
+        self._queue = queue
+        self._transfers = transfers
+        self._metrics = metrics
+
+    async def send(self, attempt: Attempt, placement: Placement) -> None:
+        context = attempt.context
+        request = context.request
+        relay = context.relay
+        lease = attempt.lease
+        relay.cached_tokens = context.record.cached_tokens
+        attempt.job.movable = relay.wants_ids
+        body = handoff.decode_step(request, lease.params if lease else None, attempt.resume, token_ids=relay.wants_ids)
+        attempt.call = Call(rank_of(placement.decode), lease.source if lease else None)
+        on_stream = relay.feed if request.streams else None
+        relay.source = await attempt.call.send(request.path, body, context.headers, on_stream)
+        relay.on_first_token = partial(self._on_first_token, attempt)
+
+    async def relay(self, attempt: Attempt) -> bool:
+        """True once the client has been given the whole reply, and False if woken before that for a migration."""
+        call = attempt.call
+        assert call and call.exchange
+        if not await _wait(attempt, call):
+            return False
+        if call.exchange.streamed:
+            self._succeed(attempt, call, attempt.context.relay.usage)
+        else:
+            await self._relay_at_once(attempt, call)
+        return True
+
+    async def _relay_at_once(self, attempt: Attempt, call: Call) -> None:
+        assert call.exchange
+        context = attempt.context
+        binary_headers = context.protocol.binary_headers(call.exchange.headers)
+        if binary_headers:
+            self._succeed(attempt, call, None)
+            context.sink.reply(200, binary_headers + context.engine_names, call.exchange.body)
+            return
+        reply = await call.read()
+        if context.relay.started:
+            raise await call.failure("error", "did not stream its reply")
+        self._succeed(attempt, call, reply.usage)
+        context.sink.reply(200, call.headers + context.engine_names, without_transfer_fields(call.exchange.body))
+
+    def _on_first_token(self, attempt: Attempt, is_clients_first: bool) -> None:
+        assert attempt.call
+        context = attempt.context
+        if is_clients_first:
+            context.record.first_token_at = time.monotonic()
+            context.sink.start(attempt.call.headers + context.engine_names)
+        self._record_health(attempt, attempt.call, finished=False)
+        self._queue.started(attempt.job)
+
+    def _succeed(self, attempt: Attempt, call: Call, usage: handoff.Usage | None) -> None:
+        record = attempt.context.record
+        self._record_health(attempt, call, finished=True)
+        record.conclude(200)
+        if usage:
+            record.prompt_tokens = usage.prompt
+            record.output_tokens = usage.output
+        prompt_tokens = None if attempt.resume else record.prompt_tokens
+        output_tokens = record.output_tokens or attempt.context.relay.tokens
+        self._queue.finish(attempt.job, ok=True, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
+
+    def _record_health(self, attempt: Attempt, call: Call, *, finished: bool) -> None:
+        """The request has proved good, so its earlier failures were the engines' fault.
+
+        A first token proves that for failures at the start, and only the end of the reply for those in its middle.
+        """
+        failures = attempt.unconfirmed
+        attempt.unconfirmed = []
+        for failure in failures:
+            if failure.cause == "error" and failure.tokens and not finished:
+                attempt.unconfirmed.append(failure)
+            elif failure.cause == "transfer" and failure.source:
+                self._transfers.record_failure(failure.source, failure.engine)
+            elif failure.cause == "error":
+                rank_of(failure.engine).endpoint.record_failure()
+        call.rank.endpoint.record_success(call.rank.index)
+        if call.source:
+            self._transfers.record_success(call.source, call.rank)
+            self._metrics.count_handoff()
+            call.source = None
+
+
+async def _wait(attempt: Attempt, call: Call) -> bool:
+    """Sleep until the reply ends. Meanwhile the engine's socket feeds a stream's tokens straight to the relay."""
+    assert call.exchange
+    relay = attempt.context.relay
+    try:
+        if not await call.wait():
+            return False
+        if call.exchange.streamed and not relay.finish(cleanly=True):
+            raise await call.failure("error", "ended the stream too early")
+    except AttemptError:
+        if not relay.finish(cleanly=False):
+            raise
+    except StopFound:
+        pass
+    except DivergedError:
+        message = "An engine failed in the middle of this reply, and another did not write the same beginning."
+        raise HttpError(502, "reply_interrupted", message) from None
+    except (NotResumedError, RejectedError):
+        if not attempt.resume:
+            raise
+        raise AttemptError("resume", call.rank, "would not carry the reply on") from None
+    return True

@@ -1,0 +1,46 @@
+"""The prefill step: one engine reads the prompt, and keeps its KV cache for another to pull."""
+
+import time
+
+from baton_core.vllm import handoff
+from baton_router.endpoints.endpoint import rank_of
+from baton_router.proxy.attempt import Attempt
+from baton_router.proxy.calls import Call
+from baton_router.proxy.leases import Lease
+from baton_router.proxy.queue import RequestQueue
+from baton_router.scheduling import Placement
+from baton_router.telemetry.metrics import Metrics
+
+
+class PrefillStep:
+    def __init__(self, queue: RequestQueue, metrics: Metrics) -> None:
+        self._queue = queue
+        self._metrics = metrics
+
+    async def run(self, attempt: Attempt, placement: Placement) -> Lease | None:
+        """None if the decode engine is to read the prompt itself."""
+        if not placement.prefill:
+            self._metrics.count_fallback(placement.reason)
+            return None
+        context = attempt.context
+        rank = rank_of(placement.prefill)
+        path, body = handoff.prefill_step(context.request, attempt.resume)
+        attempt.call = Call(rank)
+        await attempt.call.send(path, body, context.headers)
+        await attempt.call.wait()
+        reply = await attempt.call.read()
+
+        usage = reply.usage or handoff.Usage()
+        rank.endpoint.record_success(rank.index)
+        self._queue.prefilled(attempt.job, usage.prompt, usage.cached)
+        record = context.record
+        if record.first_token_at is None:
+            record.prefilled_at = time.monotonic()
+            record.prompt_tokens = usage.prompt
+            record.cached_tokens = usage.cached
+        params = reply.handoff
+        if not params:
+            record.fallback = "no-handoff"
+            self._metrics.count_fallback(record.fallback)
+            return None
+        return Lease(params, rank, attempt.job.tokens)

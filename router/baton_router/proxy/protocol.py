@@ -1,0 +1,31 @@
+"""What the proxy needs to know of an API. Each has its own module in `routes`."""
+
+from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import Request
+from baton_router.errors import HttpError
+from baton_router.http.sink import Headers, Sink
+from baton_router.http.sse import DONE, event_of
+from baton_router.streams.relay import NoRelay, Relay
+from baton_router.telemetry.record import RequestRecord
+
+
+class ApiProtocol:
+    request_type: type[Request]
+
+    def translate(
+        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> tuple[bytes, Sink]:
+        """For an API that engines do not speak: the body of a `request_type`, and a sink that translates the reply."""
+        return body, sink
+
+    def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
+        """The relay for a request that streams."""
+        return NoRelay(sink)
+
+    def binary_headers(self, engine_headers: dict[bytes, bytes]) -> Headers | None:
+        """If an engine's reply is not JSON and goes to the client unread, the headers that go with it."""
+        return None
+
+    def error_event(self, error: HttpError) -> bytes:
+        """The end of a stream that has begun, in the form that clients of this API raise as an error."""
+        return event_of({"error": error.details}) + DONE

@@ -1,0 +1,70 @@
+"""After an attempt has failed: the next attempt, or the error that ends the request."""
+
+import logging
+import time
+
+from baton_router.endpoints.registry import Endpoints
+from baton_router.errors import HttpError
+from baton_router.proxy.attempt import Attempt
+from baton_router.proxy.calls import AttemptError
+from baton_router.proxy.context import RequestContext
+from baton_router.proxy.splicing import find_splice
+from baton_router.scheduling import Scheduler
+from baton_router.scheduling.retries import Failure, RetryPolicy, Verdict
+from baton_router.streams.splice import Splice
+from baton_router.telemetry.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+
+class Recovery:
+    def __init__(self, scheduler: Scheduler, endpoints: Endpoints, metrics: Metrics) -> None:
+        self._scheduler = scheduler
+        self._endpoints = endpoints
+        self._metrics = metrics
+        self._retries = RetryPolicy()
+
+    def admit(self, context: RequestContext) -> None:
+        if not self._retries.admits(context.prompt.fingerprint, context.record.arrived_at):
+            raise HttpError(422, "request_crashes_engines", "This prompt has just brought down several engines.")
+
+    async def after_failure(self, attempt: Attempt, error: AttemptError) -> Attempt:
+        """Resume the reply if that is possible, and otherwise run it again. Raises HttpError if neither may be."""
+        context = attempt.context
+        failure = Failure(error.cause, error.rank, error.source, time.monotonic(), attempt.tokens)
+        context.failures.append(failure)
+        attempt.unconfirmed.append(failure)
+        log.warning("request %s: %s", context.record.id, error.summary)
+        self._check_may_retry(context, error)
+        context.record.failovers += 1
+        self._metrics.count_failover(error.cause)
+        # Another revision may have other weights, so it may only replay the reply and be checked.
+        if error.cause != "resume" and self._scheduler.can_resume_on(error.rank.revision):
+            splice = await find_splice(context, error.rank, self._endpoints)
+            if splice:
+                return _retry(attempt, splice, error.rank.revision)
+        return self.start_again(attempt)
+
+    @staticmethod
+    def start_again(attempt: Attempt) -> Attempt:
+        """From the first token, on any revision."""
+        return _retry(attempt, None, None)
+
+    def _check_may_retry(self, context: RequestContext, error: AttemptError) -> None:
+        if context.relay.started and not context.relay.can_replay:
+            raise HttpError(502, "reply_interrupted", f"{error} in the middle of this reply.")
+        verdict = self._retries.decide(context.failures, context.prompt.fingerprint, self._endpoints.share_up)
+        if verdict is Verdict.POISONOUS:
+            raise HttpError(502, "request_crashes_engines", f"{error}, and so did others that had this request.")
+        if verdict is Verdict.EXHAUSTED:
+            message = f"{error}. The request was tried {len(context.failures)} times."
+            if error.cause == "busy":
+                raise HttpError(503, "engines_busy", message, retry_seconds=1)
+            raise HttpError(504 if error.cause == "stall" else 502, "engine_failed", message)
+
+
+def _retry(attempt: Attempt, splice: Splice | None, revision: str | None) -> Attempt:
+    job = attempt.next_job(splice, revision)
+    if any(failure.cause in ("transfer", "lease") for failure in attempt.unconfirmed):
+        job.whole = job.whole or "transfer-failed"
+    return attempt.hand_over(job, splice)

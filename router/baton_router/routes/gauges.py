@@ -1,0 +1,41 @@
+"""The part of `/metrics` that is read from the scheduler and the endpoints when the page is asked for."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton_core.demand import FIGURES
+from baton_core.pool.names import ROLES
+from baton_router.endpoints.registry import Endpoints
+from baton_router.scheduling import Scheduler
+
+
+class Gauges(Collector):
+    def __init__(self, scheduler: Scheduler, endpoints: Endpoints) -> None:
+        self._scheduler = scheduler
+        self._endpoints = endpoints
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("baton_queued_requests", "Requests waiting in the router.", self._scheduler.queued)
+        yield self._in_flight()
+        yield self._engines()
+        demand = self._scheduler.demand()
+        for figure in FIGURES:
+            family = CounterMetricFamily if figure.kind == "counter" else GaugeMetricFamily
+            yield family(figure.name, figure.help, getattr(demand, figure.field))
+
+    def _in_flight(self) -> Metric:
+        gauge = GaugeMetricFamily("baton_engine_in_flight", "This router's requests.", labels=["engine", "role"])
+        for rank in self._endpoints.ranks:
+            gauge.add_metric([rank.name, rank.role], rank.in_flight)
+        return gauge
+
+    def _engines(self) -> Metric:
+        counts = Counter({(role, "ready"): 0 for role in ROLES})
+        counts.update((rank.role, rank.endpoint.state) for rank in self._endpoints.ranks)
+        gauge = GaugeMetricFamily("baton_engines", "Engines that the router knows.", labels=["role", "state"])
+        for labels, count in counts.items():
+            gauge.add_metric(labels, count)
+        return gauge

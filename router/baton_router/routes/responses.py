@@ -1,0 +1,79 @@
+"""OpenAI's Responses API."""
+
+import msgspec
+
+from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.handoff import FAILED_STATUSES
+from baton_core.vllm.request import RESPONSES, TRANSFER_FIELDS, Fields, Options, Request, Typed
+from baton_router.errors import HttpError
+from baton_router.http.sink import Sink
+from baton_router.http.sse import event_of
+from baton_router.proxy.protocol import ApiProtocol
+from baton_router.streams.events import EventRelay
+from baton_router.streams.relay import Relay, ReportedError
+from baton_router.streams.transcript import Json
+
+_decode_tools = msgspec.json.Decoder(list[Typed] | None).decode
+
+
+class _Options(Options):
+    max_output_tokens: int | None = None
+    truncation: str | None = None
+    background: bool | None = None
+    previous_response_id: str | None = None
+
+
+class ResponsesRequest(Request):
+    path = RESPONSES
+    prompt_fields = ("tools", "instructions", "input")
+    options_type = _Options
+    options: _Options
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self.options.max_output_tokens or self.options.max_tokens
+
+    def prefill_overrides(self) -> Fields:
+        return {"max_output_tokens": 1}
+
+    def why_whole(self) -> str | None:
+        reason = super().why_whole()
+        if reason:
+            return reason
+        if self.options.truncation == "auto":
+            return "truncation"
+        # The engine keeps this conversation itself, or runs a tool and generates again with the same handoff.
+        if self.options.background or self.options.previous_response_id or self._has_builtin_tool():
+            return "stateful"
+        return None
+
+    def _has_builtin_tool(self) -> bool:
+        tools = _decode_tools(self.fields.get("tools", b"null")) or []
+        return any(tool.type != "function" for tool in tools)
+
+
+class _ResponsesRelay(EventRelay):
+    __slots__ = ()
+
+    openings = frozenset({"response.created", "response.in_progress"})
+    endings = frozenset({"response.completed", "response.incomplete"})
+
+    def _inspect(self, event: bytes, data: Json) -> bytes:
+        response = data.get("response") or {}
+        if data.get("type") == "response.failed":
+            raise ReportedError(response.get("error") or data)
+        if response.get("status") in FAILED_STATUSES:
+            raise ReportedError("could not finish the reply")
+        self._note_usage(response)
+        removed = [response.pop(name, None) for name in TRANSFER_FIELDS]
+        return event_of(data, data.get("type")) if any(removed) else event
+
+
+class Responses(ApiProtocol):
+    request_type = ResponsesRequest
+
+    def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
+        return _ResponsesRelay(sink)
+
+    def error_event(self, error: HttpError) -> bytes:
+        return event_of(error.details | {"type": "error", "error": error.details}, "error")
