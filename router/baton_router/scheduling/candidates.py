@@ -1,15 +1,19 @@
 """Which engines may take a job, under any policy."""
 
 from baton_core.pool.names import Role
-from baton_router.scheduling.ledger import Engine, Job
+from baton_router.scheduling.job import Job
+from baton_router.scheduling.ledger import Engine
 
-# Why a job is served whole, besides the reason that the job itself may bring.
-DISABLED = "disabled"
+# Why a job is served whole, besides the reason that the job itself may bring. These appear in metrics.
+DISABLED = "disabled"  # `disaggregate` is `never`
 NO_PREFILL = "no-prefill"
 NO_DECODE = "no-decode"
-FAILING_PAIR = "failing-pair"
-SHORT = "short"
-LENT = "lent"
+FAILING_PAIR = "failing-pair"  # KV transfers to the decode engine have been failing
+SHORT = "short"  # a KV transfer would cost more than it saves
+LENT = "lent"  # one role is busy, and an engine of the other does its work
+
+# A few untracked requests may be our own, scraped as they ended. Above this share they must be another router's.
+_OTHER_ROUTERS_SHARE = 0.1
 
 
 class Candidates:
@@ -17,19 +21,21 @@ class Candidates:
         self.engines: list[Engine] = []
         self.usable: dict[Role, list[Engine]] = {"prefill": [], "decode": []}
         self.local: list[Engine] = []
-        self.foreign_share = 0.0  # of the requests on the engines, those that came through other routers
+        self.untracked_share = 0.0  # of the requests on the engines, those that came through other routers
         self._prefill_by_revision: dict[str, list[Engine]] = {}
         self._revisions: set[str] = set()
         self._failing_until: dict[tuple[Engine, Engine], float] = {}
 
     def regroup(self) -> None:
         """To be called after any change to `engines` or to which of them are usable."""
-        self.usable = {role: [e for e in self.engines if e.usable and e.role == role] for role in self.usable}
+        usable = [engine for engine in self.engines if engine.usable]
+        for role in self.usable:
+            self.usable[role] = [engine for engine in usable if engine.role == role]
         self.local = [engine for engine in self.usable["decode"] if engine.local]
         self._prefill_by_revision = {}
         for engine in self.usable["prefill"]:
             self._prefill_by_revision.setdefault(engine.revision, []).append(engine)
-        self._revisions = {engine.revision for engine in self.engines if engine.usable}
+        self._revisions = {engine.revision for engine in usable}
 
     def can_serve(self, revision: str | None = None) -> bool:
         """Whether any engine takes new work, or any of one revision."""
@@ -40,41 +46,49 @@ class Candidates:
         return self.can_serve(revision) or not self.can_serve()
 
     @property
-    def is_shared(self) -> bool:
-        """Whether other routers use the engines. A few unknown requests may be ours, caught as they ended."""
-        return self.foreign_share > 0.1
+    def has_other_routers(self) -> bool:
+        return self.untracked_share > _OTHER_ROUTERS_SHARE
 
     def avoid_pair(self, source: Engine, target: Engine, until: float) -> None:
         self._failing_until[source, target] = until
 
-    def expire(self, now: float, sample_seconds: float) -> None:
-        unseen = own = 0.0
+    def expire(self, now: float, max_sample_age_seconds: float) -> None:
+        untracked_requests = 0.0
+        own_requests = 0
         for engine in self.engines:
-            engine.expire(now, sample_seconds)
-            unseen, own = unseen + engine.unseen_requests, own + len(engine.jobs)
-        self.foreign_share = unseen / (unseen + own + 1)
+            engine.expire(now, max_sample_age_seconds)
+            untracked_requests += engine.untracked_requests
+            own_requests += len(engine.jobs)
+        self.untracked_share = untracked_requests / (untracked_requests + own_requests + 1)
         if self._failing_until:
             self._failing_until = {pair: until for pair, until in self._failing_until.items() if until > now}
 
-    def decoders(self, job: Job) -> list[Engine]:
+    def for_decode(self, job: Job) -> list[Engine]:
         """The engines that may generate the reply. They are of one role: prefill only if no decode engine will do."""
-        decode, prefill = self.usable["decode"], self.usable["prefill"]
+        decode = self.usable["decode"]
+        prefill = self.usable["prefill"]
         if job.revision is not None:
-            decode, prefill = ([e for e in role if e.revision == job.revision] for role in (decode, prefill))
+            decode = [engine for engine in decode if engine.revision == job.revision]
+            prefill = [engine for engine in prefill if engine.revision == job.revision]
         if job.avoid:
-            for role in (decode, prefill):
-                if others := [engine for engine in role if engine not in job.avoid]:
-                    return others
+            for engines in (decode, prefill):
+                not_avoided = [engine for engine in engines if engine not in job.avoid]
+                if not_avoided:
+                    return not_avoided
         return decode or prefill
 
-    def prefillers(self, job: Job, decode: Engine) -> list[Engine]:
+    def for_prefill(self, job: Job, decode: Engine) -> list[Engine]:
         """The prefill engines from which `decode` may pull this job."""
         engines = self._prefill_by_revision.get(decode.revision, [])
-        if job.avoid or self._failing_until:
-            engines = [e for e in engines if e not in job.avoid and (e, decode) not in self._failing_until]
-        return [job.prefill_hint] if job.prefill_hint and job.prefill_hint in engines else engines
+        if job.avoid:
+            engines = [engine for engine in engines if engine not in job.avoid]
+        if self._failing_until:
+            engines = [engine for engine in engines if (engine, decode) not in self._failing_until]
+        if job.prefill_hint and job.prefill_hint in engines:
+            return [job.prefill_hint]
+        return engines
 
-    def receivers(self, source: Engine) -> list[Engine]:
+    def for_migration(self, source: Engine) -> list[Engine]:
         """The decode engines that may pull a running request from `source`."""
         return [
             engine
@@ -92,7 +106,7 @@ class Candidates:
             return job.whole
         if decode.role == "prefill":
             return NO_DECODE
-        if self.prefillers(job, decode):
+        if self.for_prefill(job, decode):
             return None
         failing = any(target is decode for _, target in self._failing_until)
         return FAILING_PAIR if failing else NO_PREFILL

@@ -1,34 +1,46 @@
-"""Prices each way to serve one job, in seconds, and picks the cheapest.
+"""Estimates the cost of each way to serve one job, in seconds, and picks the cheapest.
 
-A price is the wait that the job would have, plus a multiple of the engine time that it would use. Engine time weighs
+A cost is the wait that the job would have, plus a multiple of the engine time that it would use. Engine time weighs
 more because everyone behind the job pays for it too, and that is what keeps a prompt with its cached prefix.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
-from baton_router.scheduling.candidates import FAILING_PAIR, LENT, NO_PREFILL, SHORT
-from baton_router.scheduling.forecast import Forecast, Pace
-from baton_router.scheduling.ledger import Engine, Job, Placement
-from baton_router.scheduling.policy import Policy
-from baton_router.scheduling.prefixes import Match, home
+from baton_core.pool.scheduling import Objectives
+from baton_router.scheduling.candidates import FAILING_PAIR, LENT, NO_PREFILL, SHORT, Candidates
+from baton_router.scheduling.forecast import Forecast, Tpot
+from baton_router.scheduling.job import Job, Placement
+from baton_router.scheduling.ledger import Engine
+from baton_router.scheduling.prefixes import PrefixMatch, hashed_engine
+from baton_router.scheduling.speeds import Speeds
 
-WORK = 8.0  # the weight of engine time against waiting
-AFFINITY = 6.0  # the same, for a prefix on a decode engine, which spares a transfer now and a prefill later
-STALL = 0.7  # the surcharge on prefill among replies that run at the TPOT objective
-PRESSURE = 4.0  # the surcharge on prefill engines when one TTFT objective's worth of work is queued for each
-REPLY = 0.15  # the weight of the time that the reply takes
-HEADROOM = 0.85  # the share of the TPOT objective to aim for, since an engine's batch grows after it slows down
-BREACH = 2.0  # the price of passing that, in TTFT objectives
-REMOTE = 0.25  # the price, in TTFT objectives, of a decode engine other than a sidecar's own
-HOME = 0.5  # the discount on prefill at a conversation's home, if all other traffic were other routers'
+# Weights are in seconds of waiting for each second of:
+PREFILL_WEIGHT = 8.0  # engine time spent on the prompt
+DECODE_CACHE_MISS_WEIGHT = 6.0  # prefill that the decode engine has not cached: a transfer now, and a prefill later
+REPLY_WEIGHT = 0.15  # the time that the reply takes
 
-_SHORTLIST = 8  # a role with more engines has only some of them priced
-FREE_AT = attrgetter("prefill_ends_at")
-_TOKENS = attrgetter("job_tokens")
+# These scale the cost of a prefill.
+INTERFERENCE_SURCHARGE = 0.7  # among replies that run at the TPOT objective
+QUEUE_SURCHARGE = 4.0  # on prefill engines, when one TTFT objective's worth of work is queued for each
+HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that the conversation hashes to, if all traffic were other routers'
+
+# The share of the TPOT objective to aim for, since an engine's batch grows after it slows down.
+TPOT_TARGET_SHARE = 0.85
+
+# In TTFT objectives.
+TPOT_EXCESS_TTFTS = 2.0  # the cost of passing the target by a whole TPOT objective
+LOCAL_BONUS_TTFTS = 0.25  # taken off the cost of a sidecar's own decode engine
+
+_SHORTLIST_ENGINES = 8  # a role with more engines has only some of them estimated
+
+by_prefill_end = attrgetter("prefill_ends_at")
+_by_job_tokens = attrgetter("job_tokens")
+_by_split_cost = attrgetter("split_cost", "engine.last_placement")
+_by_whole_cost = attrgetter("whole_cost", "engine.last_placement")
 
 
 class Estimate(NamedTuple):
@@ -37,152 +49,193 @@ class Estimate(NamedTuple):
     engine: Engine
     wait_seconds: float  # for prompts sent by any router, and those of jobs ahead in the queue
     prefill_seconds: float
-    price: float  # of its own step of a split request
-    whole_price: float
-    warm: bool  # it holds most of the prompt
-    pace: Pace | None  # None for a prefill engine that generates nothing
+    split_cost: float  # of its own step of a split request
+    whole_cost: float
+    mostly_cached: bool
+    tpot: Tpot | None  # None for a prefill engine that generates nothing
 
 
 class Plan(NamedTuple):
     placement: Placement
-    reader: Engine  # the engine that reads the prompt
     prefill_seconds: float
 
 
 @dataclass(slots=True)
 class CostModel:
-    """The engines' offers during one pass over the queue."""
+    """Lasts for one pass over the queue."""
 
-    policy: Policy
+    candidates: Candidates
+    speeds: Speeds
     forecast: Forecast
+    objectives: Objectives
+    disaggregate: str
     now: float
-    promised: dict[Engine, float]  # prefill time that jobs ahead in the queue are waiting to use
-    homes: Sequence[Engine] = ()  # of the job in hand
+    # Prefill time that jobs ahead in the queue are waiting to use.
+    claimed_seconds: dict[Engine, float] = field(default_factory=dict)
+    _hashed_engines: Sequence[Engine] = ()  # of the job being planned
 
-    def plan(self, job: Job, queued_seconds: float) -> Plan | None:
+    def plan(self, job: Job, match: PrefixMatch, queued_seconds: float) -> Plan | None:
         """The cheapest way, given the prefill time of the other waiting jobs. None if no engine has room."""
-        policy, roster, mode = self.policy, self.policy.roster, self.policy.settings.disaggregate
-        self.homes = ()
-        match, decoders = policy.prefixes.match(job), roster.decoders(job)
-        if roster.is_shared and job.blocks:
-            self.homes = [engine for engines in roster.usable.values() if (engine := home(job, match, engines))]
-        offers = self._with_room(job, match, self.shortlist(decoders, match))
-        if not offers and len(decoders) > _SHORTLIST:
-            offers = self._with_room(job, match, decoders)
-        best = _cheapest(offers) if offers else None
-        free = mode == "auto" and not job.prefill_hint
-        if free and decoders and decoders[0].role == "decode" and (lent := self._idle_prefill_engine(job, match, best)):
-            return Plan(Placement(None, lent.engine, job.whole or LENT), lent.engine, lent.prefill_seconds)
-        if not best:
+        self._hashed_engines = ()
+        if self.candidates.has_other_routers and job.blocks:
+            self._hashed_engines = self._hash_conversation(job, match)
+
+        engines = self.candidates.for_decode(job)
+        estimates = self._estimate_those_with_room(job, match, self.shortlist(engines, match))
+        if not estimates and len(engines) > _SHORTLIST_ENGINES:
+            estimates = self._estimate_those_with_room(job, match, engines)
+        decode = min(estimates, key=_by_split_cost) if estimates else None
+
+        may_serve_whole = self.disaggregate == "auto" and not job.prefill_hint
+        has_decode_engines = bool(engines) and engines[0].role == "decode"
+        if may_serve_whole and has_decode_engines and self._is_overloaded(decode):
+            idle = self._idle_prefill_engine(job, match)
+            if idle is not None:
+                return _whole(idle, job.whole or LENT)
+        if decode is None:
             return None
-        if reason := roster.why_whole(job, best.engine, mode):
-            if reason not in (NO_PREFILL, FAILING_PAIR) or not roster.usable["prefill"]:
-                best = _cheapest_whole(offers)
-            return Plan(Placement(None, best.engine, reason), best.engine, best.prefill_seconds)
-        return self._split_or_not(job, match, best, offers if free else [], queued_seconds)
 
-    def _split_or_not(
-        self, job: Job, match: Match, best: Estimate, others: list[Estimate], queued_seconds: float
-    ) -> Plan:
-        """Splits the job with `best` to decode it, unless one of the `others` would serve it whole for less."""
-        policy = self.policy
-        prefillers = policy.roster.prefillers(job, best.engine)
-        reader = _cheapest([self.prefill_offer(job, match, engine) for engine in self.shortlist(prefillers, match)])
-        # Until one prefill has been timed, nobody can say what is short.
-        if policy.speeds.knows_prefill and (able := [offer for offer in others if self._can_stall(offer)]):
-            local = _cheapest_whole(able)
-            handoff = max(policy.speeds.overhead_seconds, policy.objectives.tpot / 5)
-            serving = best.price - AFFINITY * self._likely(best.engine, best.prefill_seconds)
-            split_price = reader.price + handoff + serving
-            # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
-            sooner = local.wait_seconds <= reader.wait_seconds
-            crowding = PRESSURE * queued_seconds / len(prefillers) / policy.objectives.ttft if sooner else 0
-            if local.whole_price < split_price + WORK * reader.prefill_seconds * crowding:
-                reason = SHORT if local.whole_price < split_price - reader.wait_seconds else LENT
-                return Plan(Placement(None, local.engine, reason), local.engine, local.prefill_seconds)
-        return Plan(Placement(reader.engine, best.engine), reader.engine, reader.prefill_seconds)
+        reason = self.candidates.why_whole(job, decode.engine, self.disaggregate)
+        if reason in (NO_PREFILL, FAILING_PAIR) and self.candidates.usable["prefill"]:
+            return _whole(decode, reason)  # the reason holds for this engine only
+        if reason:
+            return _whole(min(estimates, key=_by_whole_cost), reason)
+        return self._split_or_whole(job, match, decode, estimates if may_serve_whole else [], queued_seconds)
 
-    def decode_offer(self, job: Job, match: Match, engine: Engine) -> Estimate:
-        speeds, objectives = self.policy.speeds, self.policy.objectives
-        backlog = engine.backlog_seconds(self.now)
-        wait = backlog + self.promised.get(engine, 0)
-        cached = match.on(engine)
-        prefill = speeds.prefill_seconds(job.tokens, cached)
-        pace = self.forecast.pace(engine, job.tokens, prefill, self.now)
-        serving = REPLY * self._output_tokens(job) * pace.stalled
-        serving += BREACH * objectives.ttft * max(0, pace.stalled / objectives.tpot - HEADROOM)
+    def estimate_decode(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
+        """For an engine that generates the reply, whether it pulls the prompt or computes it."""
+        objectives = self.objectives
+        backlog_seconds = engine.backlog_seconds(self.now)
+        wait_seconds = backlog_seconds + self.claimed_seconds.get(engine, 0)
+        cached_tokens = match.tokens_on(engine)
+        prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
+        tpot = self.forecast.tpot(engine, job.tokens, prefill_seconds, self.now)
+
+        reply_cost = REPLY_WEIGHT * self._output_tokens(job) * tpot.current
+        excess_share = max(0, tpot.current / objectives.tpot - TPOT_TARGET_SHARE)
+        reply_cost += TPOT_EXCESS_TTFTS * objectives.ttft * excess_share
         if engine.local:
-            serving -= REMOTE * objectives.ttft
-        work = self._likely(engine, prefill)
+            reply_cost -= LOCAL_BONUS_TTFTS * objectives.ttft
+
+        work_seconds = self._discounted(engine, prefill_seconds)
         # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
-        stall = STALL * min(1, pace.with_prompt / objectives.tpot) * (1 - cached / job.tokens)
-        whole = serving + wait + WORK * work * (1 + stall)
-        return Estimate(
-            engine, wait, prefill, serving + backlog + AFFINITY * work, whole, 2 * cached > job.tokens, pace
-        )
+        uncached_share = 1 - cached_tokens / job.tokens
+        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot) * uncached_share
+        split_cost = reply_cost + backlog_seconds + DECODE_CACHE_MISS_WEIGHT * work_seconds
+        whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
+        mostly_cached = 2 * cached_tokens > job.tokens
+        return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, mostly_cached, tpot)
 
-    def prefill_offer(self, job: Job, match: Match, engine: Engine) -> Estimate:
-        backlog = engine.backlog_seconds(self.now)
-        wait = backlog + self.promised.get(engine, 0) + self.forecast.foreign_seconds(engine)
-        prefill = self.policy.speeds.prefill_seconds(job.tokens, match.on(engine))
-        price, pace = wait + WORK * self._likely(engine, prefill), None
-        if len(engine.jobs) > len(engine.prefilling):  # it has been lent
-            pace = self.forecast.pace(engine, 0, prefill, self.now)
-            if pace.with_prompt > self.policy.objectives.tpot:
-                price += self.policy.objectives.ttft
-        return Estimate(engine, wait, prefill, price, price, False, pace)
+    def estimate_prefill(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
+        wait_seconds = engine.backlog_seconds(self.now) + self.claimed_seconds.get(engine, 0)
+        wait_seconds += self.forecast.untracked_prefill_seconds(engine)
+        prefill_seconds = self.speeds.prefill_seconds(job.tokens, match.tokens_on(engine))
+        cost = wait_seconds + PREFILL_WEIGHT * self._discounted(engine, prefill_seconds)
+        tpot = None
+        is_generating = len(engine.jobs) > len(engine.prefilling)
+        if is_generating:
+            tpot = self.forecast.tpot(engine, 0, prefill_seconds, self.now)
+            if tpot.with_prompt > self.objectives.tpot:
+                cost += self.objectives.ttft
+        return Estimate(engine, wait_seconds, prefill_seconds, cost, cost, False, tpot)
 
-    def shortlist(self, engines: list[Engine], match: Match | None = None) -> Iterable[Engine]:
-        """The engines of one role that are worth pricing: a few of the least loaded, and those special to the job."""
-        if len(engines) <= _SHORTLIST:
+    def shortlist(self, engines: list[Engine], match: PrefixMatch | None = None) -> Iterable[Engine]:
+        """The engines of one role that are worth an estimate: a few least loaded, and those special to the job."""
+        if len(engines) <= _SHORTLIST_ENGINES:
             return engines
-        ranked = sorted(engines, key=FREE_AT)
+        ranked = sorted(engines, key=by_prefill_end)
         chosen = ranked[:2]
         if engines[0].role == "decode":
-            ranked.sort(key=_TOKENS)
+            ranked.sort(key=_by_job_tokens)
         chosen += ranked[:3]
-        for holders in match.best_holders(2) if match else ():
-            chosen += islice((engine for engine in ranked if engine.bit & holders), 2)
-        return dict.fromkeys(chosen + [e for e in (*self.policy.roster.local, *self.homes) if e in engines])
+        if match is not None:
+            for holders in match.best_holders(2):
+                chosen += islice((engine for engine in ranked if engine.index_bit & holders), 2)
+        for engine in (*self.candidates.local, *self._hashed_engines):
+            if engine in engines:
+                chosen.append(engine)
+        return dict.fromkeys(chosen)
 
-    def _with_room(self, job: Job, match: Match, engines: Iterable[Engine]) -> list[Estimate]:
-        tokens = job.tokens + self._output_tokens(job)
-        roomy = (engine for engine in engines if self.forecast.has_room(engine, tokens))
-        return [self.decode_offer(job, match, engine) for engine in islice(roomy, 2 * _SHORTLIST)]
+    def _split_or_whole(
+        self, job: Job, match: PrefixMatch, decode: Estimate, alternatives: list[Estimate], queued_seconds: float
+    ) -> Plan:
+        """Splits the job, unless one of the `alternatives` would serve it whole for less."""
+        engines = self.candidates.for_prefill(job, decode.engine)
+        estimates = [self.estimate_prefill(job, match, engine) for engine in self.shortlist(engines, match)]
+        prefill = min(estimates, key=_by_split_cost)
+        able = [estimate for estimate in alternatives if self._tolerates_prefill(estimate)]
+        # Until one prefill has been timed, nobody can say what is short.
+        if able and self.speeds.knows_prefill:
+            whole = min(able, key=_by_whole_cost)
+            split_cost = self._cost_of_split(prefill, decode)
+            surcharge = 0.0
+            # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
+            if whole.wait_seconds <= prefill.wait_seconds:
+                surcharge = QUEUE_SURCHARGE * queued_seconds / len(engines) / self.objectives.ttft
+            if whole.whole_cost < split_cost + PREFILL_WEIGHT * prefill.prefill_seconds * surcharge:
+                beats_idle_prefill_engine = whole.whole_cost < split_cost - prefill.wait_seconds
+                return _whole(whole, SHORT if beats_idle_prefill_engine else LENT)
+        return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds)
 
-    def _likely(self, engine: Engine, prefill_seconds: float) -> float:
-        """Another router may have left this conversation's prefix at its home, or may look for it there."""
-        return (
-            prefill_seconds * (1 - HOME * self.policy.roster.foreign_share) if engine in self.homes else prefill_seconds
-        )
+    def _cost_of_split(self, prefill: Estimate, decode: Estimate) -> float:
+        """To compare with serving whole. The decode engine's cache misses count only in the choice among its peers."""
+        handoff_seconds = max(self.speeds.overhead_seconds, self.objectives.tpot / 5)
+        cache_miss_cost = DECODE_CACHE_MISS_WEIGHT * self._discounted(decode.engine, decode.prefill_seconds)
+        return prefill.split_cost + handoff_seconds + (decode.split_cost - cache_miss_cost)
 
-    def _output_tokens(self, job: Job) -> float:
-        mean = self.policy.speeds.output_tokens
-        return min(job.max_tokens, mean) if job.max_tokens else mean
+    def _is_overloaded(self, best_decode: Estimate | None) -> bool:
+        """Whether even the best decode engine is full or too slow."""
+        if best_decode is None:
+            return True
+        assert best_decode.tpot
+        return best_decode.tpot.decode_only > TPOT_TARGET_SHARE * self.objectives.tpot and self.speeds.knows_steps
 
-    def _can_stall(self, offer: Estimate) -> bool:
-        assert offer.pace
-        limit = 1 if offer.warm else HEADROOM  # to compute a cached prefix again would be worse than to use the margin
-        return not offer.engine.requests or offer.pace.with_prompt <= limit * self.policy.objectives.tpot
-
-    def _idle_prefill_engine(self, job: Job, match: Match, best: Estimate | None) -> Estimate | None:
-        """When even the best decode engine is full or too slow, a prefill engine that could serve the job in time."""
-        limit = HEADROOM * self.policy.objectives.tpot
-        if best and not (best.pace and best.pace.step > limit and self.policy.speeds.knows_steps):
-            return None
+    def _idle_prefill_engine(self, job: Job, match: PrefixMatch) -> Estimate | None:
+        """The cheapest prefill engine that has no prompt to compute, and could serve the job whole and in time."""
         idle = [
             engine
-            for engine in self.policy.roster.usable["prefill"]
+            for engine in self.candidates.usable["prefill"]
             if not engine.prefilling and engine not in job.avoid and job.revision in (None, engine.revision)
         ]
-        offers = self._with_room(job, match, self.shortlist(idle, match))
-        able = [offer for offer in offers if offer.pace and offer.pace.stalled <= limit and self._can_stall(offer)]
-        return _cheapest_whole(able) if able else None
+        target_seconds = TPOT_TARGET_SHARE * self.objectives.tpot
+        able = []
+        for estimate in self._estimate_those_with_room(job, match, self.shortlist(idle, match)):
+            assert estimate.tpot
+            if estimate.tpot.current <= target_seconds and self._tolerates_prefill(estimate):
+                able.append(estimate)
+        return min(able, key=_by_whole_cost, default=None)
+
+    def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
+        tokens = job.tokens + self._output_tokens(job)
+        estimates = []
+        for engine in engines:
+            if self.forecast.has_room(engine, tokens):
+                estimates.append(self.estimate_decode(job, match, engine))
+                if len(estimates) == 2 * _SHORTLIST_ENGINES:
+                    break
+        return estimates
+
+    def _tolerates_prefill(self, estimate: Estimate) -> bool:
+        """Whether the engine's replies would stay on time if it computed the prompt."""
+        assert estimate.tpot
+        # To compute a cached prefix again elsewhere would be worse than to use up the margin.
+        share = 1 if estimate.mostly_cached else TPOT_TARGET_SHARE
+        return not estimate.engine.requests or estimate.tpot.with_prompt <= share * self.objectives.tpot
+
+    def _hash_conversation(self, job: Job, match: PrefixMatch) -> list[Engine]:
+        chosen = [hashed_engine(job, match, engines) for engines in self.candidates.usable.values()]
+        return [engine for engine in chosen if engine is not None]
+
+    def _discounted(self, engine: Engine, prefill_seconds: float) -> float:
+        """Another router may have left this conversation's prefix on its hashed engine, or may look for it there."""
+        if engine in self._hashed_engines:
+            return prefill_seconds * (1 - HASHED_ENGINE_DISCOUNT * self.candidates.untracked_share)
+        return prefill_seconds
+
+    def _output_tokens(self, job: Job) -> float:
+        mean_tokens = self.speeds.output_tokens
+        return min(job.max_tokens, mean_tokens) if job.max_tokens else mean_tokens
 
 
-def _cheapest(offers: list[Estimate]) -> Estimate:
-    return offers[0] if len(offers) == 1 else min(offers, key=lambda offer: (offer.price, offer.engine.turn))
-
-
-def _cheapest_whole(offers: list[Estimate]) -> Estimate:
-    return offers[0] if len(offers) == 1 else min(offers, key=lambda offer: (offer.whole_price, offer.engine.turn))
+def _whole(estimate: Estimate, reason: str | None) -> Plan:
+    return Plan(Placement(None, estimate.engine, reason), estimate.prefill_seconds)

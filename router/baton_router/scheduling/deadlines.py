@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from baton_router.scheduling.candidates import Candidates
-from baton_router.scheduling.ledger import Job
+from baton_router.scheduling.job import Job
 
 NO_ENGINE_SECONDS = 5.0  # that a request already under way waits for an engine to come back
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from baton_core.demand import Demand
-from baton_router.scheduling.ledger import Engine, Job
+from baton_router.scheduling.job import Job
+from baton_router.scheduling.ledger import Engine
 
 
 class DemandMeter:
@@ -22,11 +23,12 @@ class DemandMeter:
     def finished(self, now: float) -> None:
         self._active_at = now
 
-    def read(self, queue: Iterable[Job], engines: Sequence[Engine], now: float) -> Demand:
+    def read(self, queue: Iterable[Job], engines: Sequence[Engine], now: float, *, waits_for_kv: bool) -> Demand:
+        """The queue is demand for decode engines if it waits for KV room, and otherwise for prefill engines."""
         queued = list(queue)
-        for_decode = [job for job in queued if job.needs_room]
-        for_prefill = [job for job in queued if not job.needs_room]
-        unread = for_prefill + [job for engine in engines for job in engine.prefilling]
+        for_decode = queued if waits_for_kv else []
+        for_prefill = [] if waits_for_kv else queued
+        before_prefill = for_prefill + [job for engine in engines for job in engine.prefilling]
         placed = {job for engine in engines for job in engine.jobs}
         active = len(queued) + len(placed)
         return Demand(
@@ -34,8 +36,8 @@ class DemandMeter:
             prefill_seconds=self._prefill_seconds,
             active_requests=active,
             idle_seconds=0 if active else now - self._active_at,
-            prefill_waiting_seconds=sum(job.prefill_seconds for job in unread),
-            prefill_waiting_tokens=sum(job.uncached_tokens for job in unread),
+            prefill_waiting_seconds=sum(job.prefill_seconds for job in before_prefill),
+            prefill_waiting_tokens=sum(job.uncached_tokens for job in before_prefill),
             prefill_queued_requests=len(for_prefill),
             decode_queued_requests=len(for_decode),
             decode_queued_tokens=sum(job.tokens for job in for_decode),

@@ -4,63 +4,79 @@ import math
 from typing import NamedTuple
 
 from baton_core.pool.scheduling import Objectives
-from baton_router.scheduling.ledger import Engine, Job
+from baton_router.scheduling.job import Job
+from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.speeds import Speeds
 
-KV_LIMIT = 0.95  # the rest is for running replies to grow into
-UNKNOWN_PROMPT = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
-SHORT_REPLY = 0.15  # stalls are spread over a reply of this share of the mean length
+MAX_KV_SHARE = 0.95  # the rest is for running replies to grow into
+UNKNOWN_PROMPT_TTFTS = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
+SHORT_REPLY_SHARE = 0.15  # stalls are spread over a reply of this share of the mean length
+_SHORTEST_REPLY_TOKENS = 4
+_MIN_DECODE_SHARE = 0.1  # of an engine's time, however many prompts it has
 
 
-class Pace(NamedTuple):
-    """Seconds per token on one engine."""
+class Tpot(NamedTuple):
+    """Seconds per output token on one engine."""
 
-    step: float  # if it read no prompts
-    stalled: float  # with the prompts that it has lately been given
+    decode_only: float  # if it computed no prompts
+    current: float  # with the prompts that it has lately been given
     with_prompt: float  # with one more
 
 
 class Forecast:
     def __init__(self, speeds: Speeds, objectives: Objectives) -> None:
-        self._speeds, self._tpot, self._ttft = speeds, objectives.tpot, objectives.ttft
+        self._speeds = speeds
+        self._objectives = objectives
 
-    def foreign_seconds(self, engine: Engine) -> float:
+    def untracked_prefill_seconds(self, engine: Engine) -> float:
         """A guess at how long a prefill engine needs for other routers' prompts."""
-        if not (engine.unseen_requests and engine.sample):
+        if not engine.untracked_requests or not engine.sample:
             return 0
-        # A scrape shows the tokens of a prompt that is being read, but only the number of those that wait.
-        running = self._speeds.prefill_seconds(max(0, engine.unseen_tokens))
-        unknown = UNKNOWN_PROMPT * self._ttft
-        waiting = min(engine.sample.waiting or 0, engine.unseen_requests - (running > unknown / 20))
-        return running + unknown * max(0, waiting)
+        # A scrape shows the tokens of a prompt that is being computed, but only the number of those that wait.
+        running_seconds = self._speeds.prefill_seconds(max(0, engine.untracked_tokens))
+        unknown_prompt_seconds = UNKNOWN_PROMPT_TTFTS * self._objectives.ttft
+        not_running = engine.untracked_requests
+        if running_seconds > unknown_prompt_seconds / 20:  # more than noise, so one of them is running
+            not_running -= 1
+        waiting = min(engine.sample.waiting or 0, not_running)
+        return running_seconds + unknown_prompt_seconds * max(0, waiting)
 
     @staticmethod
     def has_room(engine: Engine, tokens: float) -> bool:
         capacity = engine.capacity_tokens
+        if not capacity:
+            return True
         # No estimate, however far off, makes a request wait for more than half of the cache.
-        return not capacity or engine.kv_tokens + min(tokens, capacity / 2) <= KV_LIMIT * capacity
+        return engine.kv_tokens + min(tokens, capacity / 2) <= MAX_KV_SHARE * capacity
 
-    def pace(self, engine: Engine, tokens: float, prefill_seconds: float, now: float) -> Pace:
-        """A step that reads a prompt stalls every reply on the engine, and short replies feel it most."""
-        step = self._speeds.step_seconds(engine.requests + 1, engine.kv_tokens + tokens)
-        horizon = self._horizon_seconds()
-        decoding = 1 - self._recent_prefill_seconds(engine, horizon, now) / horizon
-        return Pace(step, step / max(0.1, decoding), step / max(0.1, decoding - prefill_seconds / horizon))
+    def tpot(self, engine: Engine, tokens: float, prefill_seconds: float, now: float) -> Tpot:
+        """A step that computes a prompt stalls every reply on the engine, and short replies feel it most."""
+        step_seconds = self._speeds.step_seconds(engine.requests + 1, engine.kv_tokens + tokens)
+        window_seconds = self._window_seconds()
+        decode_share = 1 - _recent_prefill_seconds(engine, window_seconds, now) / window_seconds
+        current = step_seconds / max(_MIN_DECODE_SHARE, decode_share)
+        with_prompt = step_seconds / max(_MIN_DECODE_SHARE, decode_share - prefill_seconds / window_seconds)
+        return Tpot(step_seconds, current, with_prompt)
 
-    def spare_prefill_seconds(self, engine: Engine, limit_seconds: float, now: float) -> float:
-        """The longest prefill that keeps the engine's pace within a limit."""
-        pace = self.pace(engine, 0, 0, now)
-        return (
-            self._horizon_seconds() * (pace.step / pace.stalled - pace.step / limit_seconds) if pace.step else math.inf
-        )
+    def spare_prefill_seconds(self, engine: Engine, max_tpot_seconds: float, now: float) -> float:
+        """The longest prefill that keeps the engine's TPOT within a limit."""
+        tpot = self.tpot(engine, 0, 0, now)
+        if not tpot.decode_only:
+            return math.inf
+        decode_share = tpot.decode_only / tpot.current
+        needed_share = tpot.decode_only / max_tpot_seconds
+        return self._window_seconds() * (decode_share - needed_share)
 
-    def note_prefill(self, engine: Engine, job: Job, now: float) -> None:
-        recent = self._recent_prefill_seconds(engine, self._horizon_seconds(), now)
-        engine.recent_prefill_seconds, engine.recent_prefill_at = recent + job.prefill_seconds, now
+    def record_prefill(self, engine: Engine, job: Job, now: float) -> None:
+        recent_seconds = _recent_prefill_seconds(engine, self._window_seconds(), now)
+        engine.recent_prefill_seconds = recent_seconds + job.prefill_seconds
+        engine.recent_prefill_at = now
 
-    def _horizon_seconds(self) -> float:
-        return max(4, SHORT_REPLY * self._speeds.output_tokens) * self._tpot
+    def _window_seconds(self) -> float:
+        """How long a short reply takes."""
+        return max(_SHORTEST_REPLY_TOKENS, SHORT_REPLY_SHARE * self._speeds.output_tokens) * self._objectives.tpot
 
-    @staticmethod
-    def _recent_prefill_seconds(engine: Engine, horizon_seconds: float, now: float) -> float:
-        return engine.recent_prefill_seconds * math.exp(min(0, engine.recent_prefill_at - now) / horizon_seconds)
+
+def _recent_prefill_seconds(engine: Engine, window_seconds: float, now: float) -> float:
+    decay = math.exp(min(0, engine.recent_prefill_at - now) / window_seconds)
+    return engine.recent_prefill_seconds * decay

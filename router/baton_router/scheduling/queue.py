@@ -3,13 +3,21 @@
 import bisect
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from baton_core.errors import BatonError
-from baton_router.scheduling.ledger import Job
+from baton_router.scheduling.job import Job
 
-_TURNS_PER_OLDEST = 16
+_REMOVALS_PER_PROMOTION = 16
 
-_Entry = tuple[float, float, int, Job]
+
+class Entry(NamedTuple):
+    """Entries sort in the order in which their jobs should leave."""
+
+    priority: int
+    rank: float
+    number: int
+    job: Job
 
 
 class QueueFull(BatonError):
@@ -20,42 +28,53 @@ class Queue:
     """Waiting jobs by priority, then by the rank that the policy gave them, then by arrival."""
 
     def __init__(self) -> None:
-        self.ordered: list[_Entry] = []
-        self._entries: dict[Job, _Entry] = {}  # in order of arrival
-        self._numbers = itertools.count()
-        self._turns = 0
+        self.entries: list[Entry] = []  # sorted
         self.prefill_seconds = 0.0
+        self._by_job: dict[Job, Entry] = {}  # in order of arrival
+        self._numbers = itertools.count()
+        self._removals = 0
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._by_job)
 
     def __iter__(self) -> Iterator[Job]:
-        return (entry[3] for entry in self.ordered)
+        return (entry.job for entry in self.entries)
 
     def __contains__(self, job: Job) -> bool:
-        return job in self._entries
+        return job in self._by_job
 
     def put(self, job: Job, rank: float) -> None:
         """Adds a job, or gives a waiting one a new rank."""
-        if not (entry := self._entries.get(job)):
+        entry = self._by_job.get(job)
+        if entry is None:
             self.prefill_seconds += job.prefill_seconds
-        self._insert(job, entry[0] if entry else job.priority, rank)
+            self._insert(job, job.priority, rank)
+        else:
+            self._move(entry, entry.priority, rank)
 
     def remove(self, job: Job) -> None:
-        del self.ordered[bisect.bisect_left(self.ordered, self._entries.pop(job))]
-        self._turns += 1
-        self.prefill_seconds = self.prefill_seconds - job.prefill_seconds if self._entries else 0
+        entry = self._by_job.pop(job)
+        del self.entries[bisect.bisect_left(self.entries, entry)]
+        self._removals += 1
+        self.prefill_seconds -= job.prefill_seconds
+        if not self.entries:
+            self.prefill_seconds = 0  # so that rounding errors do not add up
 
     def promote_oldest(self, arrived_before: float) -> None:
         """Gives the oldest job an occasional turn, so that a stream of higher priorities cannot starve it."""
-        if self._turns >= _TURNS_PER_OLDEST and self._entries:
-            self._turns = 0
-            priority, rank, _, oldest = next(iter(self._entries.values()))
-            if priority > self.ordered[0][0] and oldest.waiting_since < arrived_before:
-                self._insert(oldest, self.ordered[0][0], rank)
+        if self._removals < _REMOVALS_PER_PROMOTION or not self.entries:
+            return
+        self._removals = 0
+        oldest = next(iter(self._by_job.values()))
+        top_priority = self.entries[0].priority
+        if oldest.priority > top_priority and oldest.job.waiting_since < arrived_before:
+            self._move(oldest, top_priority, oldest.rank)
 
-    def _insert(self, job: Job, priority: float, rank: float) -> None:
-        if old := self._entries.get(job):
-            del self.ordered[bisect.bisect_left(self.ordered, old)]
-        entry = self._entries[job] = (priority, rank, next(self._numbers), job)
-        bisect.insort(self.ordered, entry)
+    def _move(self, entry: Entry, priority: int, rank: float) -> None:
+        del self.entries[bisect.bisect_left(self.entries, entry)]
+        self._insert(entry.job, priority, rank)
+
+    def _insert(self, job: Job, priority: int, rank: float) -> None:
+        entry = Entry(priority, rank, next(self._numbers), job)
+        self._by_job[job] = entry
+        bisect.insort(self.entries, entry)

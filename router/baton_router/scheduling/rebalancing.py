@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from baton_core.pool.scheduling import Rebalance
 from baton_router.scheduling.candidates import Candidates
-from baton_router.scheduling.ledger import Engine, Job
+from baton_router.scheduling.job import Job
+from baton_router.scheduling.ledger import Engine
 
 _MOVE_SECONDS = 10  # a move that the caller gave up stops counting against the limit after this long
 
@@ -17,36 +18,42 @@ _ORDERS: dict[str, Callable[[Job], float]] = {
 
 
 class Rebalancer:
-    def __init__(self, roster: Candidates) -> None:
-        self._roster = roster
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates = candidates
         self._chosen_at: dict[Job, float] = {}
 
     def choose(self, settings: Rebalance, wanted_tokens: float, now: float) -> list[Job]:
         """The jobs to move now. `wanted_tokens` is the size of a waiting request that fits nowhere, or zero."""
         self._chosen_at = {job: at for job, at in self._chosen_at.items() if not job.finished}
         moving = [job for job, at in self._chosen_at.items() if now - at < _MOVE_SECONDS]
-        shares = {engine: engine.kv_share for engine in self._roster.usable["decode"] if engine.capacity_tokens}
+        engines = self._candidates.usable["decode"]
+        shares = {engine: engine.kv_share for engine in engines if engine.capacity_tokens}
         if not shares:
             return []
         # Room for a waiting request is made where the least has to move.
         emptiest = min(shares, key=shares.__getitem__)
         shares[emptiest] += wanted_tokens / (emptiest.capacity_tokens or 1)
         for job in moving:
-            if job.placement and (source := job.placement.decode) in shares:
+            if job.placement and job.placement.decode in shares:
+                source = job.placement.decode
                 shares[source] -= _share(job, source)
         chosen: list[Job] = []
         for source in sorted(shares, key=shares.__getitem__, reverse=True):
             if shares[source] > settings.threshold:
-                chosen += self._relieve(source, shares, settings, settings.concurrency - len(moving) - len(chosen))
+                limit = settings.concurrency - len(moving) - len(chosen)
+                chosen += self._relieve(source, shares, settings, limit)
         self._chosen_at.update(dict.fromkeys(chosen, now))
         return chosen
 
     def _relieve(self, source: Engine, shares: dict[Engine, float], settings: Rebalance, limit: int) -> list[Job]:
-        targets = [engine for engine in self._roster.receivers(source) if engine in shares]
+        targets = [engine for engine in self._candidates.for_migration(source) if engine in shares]
         if not targets or limit <= 0:
             return []
         jobs = [job for job in source.jobs if job.movable and job not in self._chosen_at and job not in source.reserved]
-        jobs = [job for job in jobs if (job.generated == 0) == (settings.order == "waiting")]
+        if settings.order == "waiting":
+            jobs = [job for job in jobs if not job.generated]
+        else:
+            jobs = [job for job in jobs if job.generated]
         chosen: list[Job] = []
         for job in sorted(jobs, key=_ORDERS[settings.order]):
             if len(chosen) == limit or shares[source] <= settings.threshold:

@@ -1,11 +1,11 @@
-"""The default policy: when each job leaves the queue. `offers` says where it goes.
+"""The default policy. This file decides when each job leaves the queue, and `cost_model.py` where it goes.
 
-An engine reads prompts strictly in order, so a request sent early may be stuck behind a long one. Jobs therefore wait
-here until the engine that they want is about to be free, and are priced again each time.
+An engine computes prompts strictly in order, so a request sent early may be stuck behind a long one. Jobs therefore
+wait here until the engine that they prefer is about to be free, and are planned again each time.
 
 Short prompts go first, but a rank is a fixed time, so a waiting job is overtaken only for so long. A job that can no
-longer meet the TTFT objective steps back for those that can. One that cannot even meet five times the objective steps
-back further, which in a peak gives up on the few longest prompts instead of making every request late.
+longer meet the TTFT objective is demoted behind those that can. One that cannot even meet five times the objective is
+demoted further, which in a peak gives up on the few longest prompts instead of making every request late.
 """
 
 import math
@@ -13,36 +13,44 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from baton_router.scheduling.cost_model import FREE_AT, HEADROOM, CostModel
+from baton_router.scheduling.cost_model import TPOT_TARGET_SHARE, CostModel, Plan, by_prefill_end
 from baton_router.scheduling.forecast import Forecast
-from baton_router.scheduling.ledger import Engine, Job, Placement, Wish, is_silent
-from baton_router.scheduling.policy import Policy
+from baton_router.scheduling.job import Job, Placement, PreferredEngine
+from baton_router.scheduling.ledger import Engine
+from baton_router.scheduling.policies.policy import Figures, Policy
 from baton_router.scheduling.queue import Queue
 
-SIZE = 3.0  # a job ranks as if it had arrived this many times its prefill time later
-DEADLINES = (1.0, 5.0, math.inf)  # in TTFT objectives, for a job that has missed none, one and two
-SETBACKS = (0.0, 0.5, 15.0)  # how far back it then steps
-LOOKAHEAD = 0.02  # the backlog, in TTFT objectives, below which an engine gets its next prompt
-BATCH = 0.2  # the backlog, likewise, up to which short prompts are added
-FIRM = 0.05  # how long, likewise, a job sticks to its choice of a busy engine
+RANK_PREFILL_WEIGHT = 3.0  # a job ranks as if it had arrived this many times its prefill time later
+
+# In TTFT objectives.
+DEADLINE_TTFTS = (1.0, 5.0, math.inf)  # for a job that has missed none, one and two
+DEMOTION_TTFTS = (0.0, 0.5, 15.0)  # how much later it then ranks
+LOOKAHEAD_TTFTS = 0.02  # the backlog below which an engine gets its next prompt
+BATCH_TTFTS = 0.2  # the backlog up to which short prompts are added
+RECONSIDER_TTFTS = 0.05  # how long a job keeps its choice of a busy engine
 
 # One pass looks at only so many jobs that stay, so that a long queue costs no more than a short one.
-_PRICED = 2
-_SEEN = 48
-_TICK_SECONDS = 0.001
+_MAX_PLANNED_JOBS = 2
+_MAX_SCANNED_JOBS = 48
+
+_WAKE_MARGIN_SECONDS = 0.001
 
 
-class _Opening(NamedTuple):
-    longest_seconds: float  # the longest prefill that some engine would begin now
-    is_free: bool  # an engine whose role it is to read prompts is about to be free
-    longest_warm_seconds: float = math.inf  # the longest, for a prompt that is mostly cached
+class _PrefillBudget(NamedTuple):
+    """The longest prefill that some engine would begin now. It spares planning the jobs that must wait anyway."""
+
+    seconds: float
+    mostly_cached_seconds: float  # the same, for a prompt that is mostly cached
+    has_free_engine: bool  # among those whose role it is to compute prompts
 
     def rules_out(self, job: Job) -> bool:
-        longest = self.longest_warm_seconds if 2 * job.uncached_tokens < job.tokens else self.longest_seconds
-        return job.prefill_seconds > longest and job.streamed and not job.whole
+        mostly_cached = 2 * job.uncached_tokens < job.tokens
+        seconds = self.mostly_cached_seconds if mostly_cached else self.seconds
+        return job.prefill_seconds > seconds and job.streamed and not job.whole
 
 
-_UNKNOWN = _Opening(math.inf, False)  # for a lone job, looking costs as much as pricing
+_FREE_ENGINE = _PrefillBudget(math.inf, math.inf, has_free_engine=True)
+_NOT_COMPUTED = _PrefillBudget(math.inf, math.inf, has_free_engine=False)
 
 
 class Latency(Policy):
@@ -51,114 +59,158 @@ class Latency(Policy):
         return Forecast(self.speeds, self.objectives)
 
     def rank(self, job: Job, now: float) -> float:
-        delay = SIZE * job.prefill_seconds + SETBACKS[job.deadlines_missed] * self.objectives.ttft
-        return job.waiting_since + min(delay, self.settings.queue_timeout / 2)
+        demotion_seconds = DEMOTION_TTFTS[job.deadlines_missed] * self.objectives.ttft
+        delay_seconds = RANK_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
+        return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
     def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
-        self.wake_at = self.blocked = None
-        market = CostModel(self, self._forecast, now, {})
-        opening: _Opening | None = None
-        index = priced = homeless = 0
-        while (job := self._next(queue, index, now)) and index - homeless < _SEEN:
-            opening = opening or (self._opening(market) if len(queue.ordered) > 1 else _UNKNOWN)
-            firm = job.awaits and now < job.awaits.until and self._holds(job, job.awaits, market)
-            if firm or opening.rules_out(job):
-                index += 1
+        self.wake_at = None
+        self.blocked = None
+        cost_model = self._cost_model(now)
+        budget: _PrefillBudget | None = None
+        # Of the jobs that stay in the queue:
+        waiting = 0  # those that wait for an engine
+        planned = 0  # those of them for which a plan was made
+        unplaceable = 0  # those that none of the engines that they may use can take
+        while True:
+            job = self._job_at(queue, waiting + unplaceable, now)
+            if job is None or waiting >= _MAX_SCANNED_JOBS:
+                return
+            if budget is None:
+                # For a lone job, the budget would cost as much as the plan.
+                budget = self._prefill_budget(cost_model) if len(queue.entries) > 1 else _NOT_COMPUTED
+            preferred = job.preferred
+            keeps_choice = preferred and now < preferred.reconsider_at and self._wait_for(preferred, job, cost_model)
+            if keeps_choice or budget.rules_out(job):
+                waiting += 1
                 continue
-            if priced == _PRICED:
-                if opening.is_free:
+            if planned == _MAX_PLANNED_JOBS:
+                if budget.has_free_engine:
                     self._wake(now)
                 return
-            if not (plan := market.plan(job, queue.prefill_seconds - job.prefill_seconds)):
+
+            plan = cost_model.plan(job, self.prefixes.match(job), queue.prefill_seconds - job.prefill_seconds)
+            if plan is None:
                 if job.revision is None and not job.avoid:
                     self.blocked = job  # smaller jobs would take the room that it waits for
                     return
-                index, homeless = index + 1, homeless + 1
-                continue
-            # A job that turns down a free engine has its reasons, and need not be asked again for a while.
-            wish = Wish(plan.reader, plan.prefill_seconds, now + FIRM * self.objectives.ttft * opening.is_free)
-            # Nothing would tell that the prompt of a silent job had been read, so it never waits on a prediction.
-            if not is_silent(job, plan.placement) and self._holds(job, wish, market):
-                job.awaits, index, priced = wish, index + 1, priced + 1
+                unplaceable += 1
+            elif self._hold_back(job, plan, budget, cost_model):
+                waiting += 1
+                planned += 1
             else:
                 yield job, plan.placement
-                self._forecast.note_prefill(plan.reader, job, now)
-                opening = None
+                self._forecast.record_prefill(plan.placement.prompt_engine, job, now)
+                budget = None
 
     def place(self, job: Job, now: float) -> Placement | None:
-        plan = CostModel(self, self._forecast, now, {}).plan(job, 0)
+        plan = self._cost_model(now).plan(job, self.prefixes.match(job), 0)
         return plan.placement if plan else None
 
-    def costs(self, job: Job, now: float) -> dict[str, dict[str, float | None]]:
-        market, match = CostModel(self, self._forecast, now, {}), self.prefixes.match(job)
-        costs: dict[Engine, dict[str, float | None]] = {}
-        for role, make_offer in (("prefill", market.prefill_offer), ("decode", market.decode_offer)):
-            for engine in [engine for engine in self.roster.engines if engine.usable and engine.role == role]:
-                offer = make_offer(job, match, engine)
-                costs[engine] = {
-                    "wait_seconds": offer.wait_seconds,
-                    "prefill_seconds": offer.prefill_seconds,
-                    "ttft_seconds": offer.wait_seconds + offer.prefill_seconds + self.speeds.overhead_seconds,
-                    "tpot_seconds": offer.pace.stalled if offer.pace else None,
-                    "score": offer.price,
-                    "whole_score": offer.whole_price if role == "decode" else None,
-                }
-        return {engine.name: figures for engine, figures in costs.items()}
+    def explain(self, job: Job, now: float) -> dict[Engine, Figures]:
+        cost_model = self._cost_model(now)
+        match = self.prefixes.match(job)
+        estimates = [cost_model.estimate_prefill(job, match, engine) for engine in self.candidates.usable["prefill"]]
+        estimates += [cost_model.estimate_decode(job, match, engine) for engine in self.candidates.usable["decode"]]
+        figures: dict[Engine, Figures] = {}
+        for estimate in estimates:
+            figures[estimate.engine] = {
+                "wait_seconds": estimate.wait_seconds,
+                "prefill_seconds": estimate.prefill_seconds,
+                "ttft_seconds": estimate.wait_seconds + estimate.prefill_seconds + self.speeds.overhead_seconds,
+                "tpot_seconds": estimate.tpot.current if estimate.tpot else None,
+                "score": estimate.split_cost,
+                "whole_score": estimate.whole_cost if estimate.engine.role == "decode" else None,
+            }
+        return figures
 
-    def _next(self, queue: Queue, index: int, now: float) -> Job | None:
-        """The job at this place in the queue, once any that have just missed a deadline have stepped back."""
-        for _ in range(_SEEN):
-            if index >= len(queue.ordered):
-                return None
-            job = queue.ordered[index][-1]
-            if now + job.prefill_seconds <= job.waiting_since + DEADLINES[job.deadlines_missed] * self.objectives.ttft:
+    def _cost_model(self, now: float) -> CostModel:
+        return CostModel(self.candidates, self.speeds, self._forecast, self.objectives, self.settings.disaggregate, now)
+
+    def _job_at(self, queue: Queue, position: int, now: float) -> Job | None:
+        """The job at this place in the queue, once any that have just missed a deadline have been demoted."""
+        if position >= len(queue.entries):
+            return None
+        for _ in range(_MAX_SCANNED_JOBS):
+            job = queue.entries[position].job
+            deadline = job.waiting_since + DEADLINE_TTFTS[job.deadlines_missed] * self.objectives.ttft
+            if now + job.prefill_seconds <= deadline:
                 return job
             job.deadlines_missed += 1
             queue.put(job, self.rank(job, now))
         self._wake(now)
         return None
 
-    def _delay_seconds(self, engine: Engine, prefill_seconds: float, now: float) -> float:
-        """How long until an engine should get a prompt. Short ones go early, so that they can share a step."""
-        if not self.speeds.knows_prefill:
-            return 0
-        ttft = self.objectives.ttft
-        early = max(LOOKAHEAD * ttft, self.speeds.overhead_seconds, BATCH * ttft - prefill_seconds)
-        return engine.backlog_seconds(now) - early
+    def _prefill_budget(self, cost_model: CostModel) -> _PrefillBudget:
+        now = cost_model.now
+        prefill_engines = self.candidates.usable["prefill"]
+        decode_engines = self.candidates.usable["decode"]
+        can_split = prefill_engines and decode_engines and self.settings.disaggregate != "never"
+        prompt_engines = prefill_engines if can_split or not decode_engines else decode_engines
+        soonest = min(prompt_engines, key=by_prefill_end)
+        if not self._wait_while_busy(soonest, math.inf, now):
+            return _FREE_ENGINE
 
-    def _opening(self, market: CostModel) -> _Opening:
-        """What could start now. It spares pricing the jobs that must wait anyway."""
-        prefill, decode, mode = self.roster.usable["prefill"], self.roster.usable["decode"], self.settings.disaggregate
-        splits, now = prefill and decode and mode != "never", market.now
-        first = min(prefill if splits else decode or prefill, key=FREE_AT)
-        if (delay := self._delay_seconds(first, math.inf, now)) <= 0:
-            return _Opening(math.inf, True)
-        self._wake(now + delay)
-        longest = warm = BATCH * self.objectives.ttft - first.backlog_seconds(now)
-        spare, tpot = self._forecast.spare_prefill_seconds, self.objectives.tpot
-        for engine in market.shortlist(decode) if splits and mode == "auto" else ():
-            if (delay := self._delay_seconds(engine, math.inf, now)) > 0:
-                self._wake(now + delay)
-            elif engine.requests:
-                longest = max(longest, spare(engine, HEADROOM * tpot, now))
-                warm = max(warm, spare(engine, tpot, now))
-            else:
-                longest = warm = math.inf
-        return _Opening(longest, False, warm)
+        seconds = BATCH_TTFTS * self.objectives.ttft - soonest.backlog_seconds(now)
+        mostly_cached_seconds = seconds
+        if can_split and self.settings.disaggregate == "auto":
+            tpot = self.objectives.tpot
+            for engine in cost_model.shortlist(decode_engines):
+                if self._wait_while_busy(engine, math.inf, now):
+                    continue
+                if engine.requests:
+                    within_target = self._forecast.spare_prefill_seconds(engine, TPOT_TARGET_SHARE * tpot, now)
+                    within_objective = self._forecast.spare_prefill_seconds(engine, tpot, now)
+                    seconds = max(seconds, within_target)
+                    mostly_cached_seconds = max(mostly_cached_seconds, within_objective)
+                else:
+                    seconds = math.inf
+                    mostly_cached_seconds = math.inf
+        return _PrefillBudget(seconds, mostly_cached_seconds, False)
 
-    def _holds(self, job: Job, wish: Wish, market: CostModel) -> bool:
+    def _hold_back(self, job: Job, plan: Plan, budget: _PrefillBudget, cost_model: CostModel) -> bool:
+        """Keeps a job in the queue if the engine that it prefers is busy, and tells whether it did."""
+        # Nothing would correct the prediction of an unreported prefill, so such a job never waits on one.
+        if not job.reports_prefill(plan.placement):
+            return False
+        reconsider_at = cost_model.now
+        if budget.has_free_engine:
+            # A job that turns down a free engine has its reasons, and need not be asked again for a while.
+            reconsider_at += RECONSIDER_TTFTS * self.objectives.ttft
+        preferred = PreferredEngine(plan.placement.prompt_engine, plan.prefill_seconds, reconsider_at)
+        if not self._wait_for(preferred, job, cost_model):
+            return False
+        job.preferred = preferred
+        return True
+
+    def _wait_for(self, preferred: PreferredEngine, job: Job, cost_model: CostModel) -> bool:
         """Whether the job should still wait for this engine. If so, jobs further back are told that it comes first."""
-        engine, seconds, now = wish.engine, wish.prefill_seconds, market.now
+        engine, prefill_seconds, _ = preferred
+        now = cost_model.now
         if not engine.usable:
             return False
-        if (delay := self._delay_seconds(engine, seconds, now)) > 0:
-            market.promised[engine] = market.promised.get(engine, 0) + seconds
-            self._wake(now + delay)
+        if self._wait_while_busy(engine, prefill_seconds, now):
+            claimed_seconds = cost_model.claimed_seconds
+            claimed_seconds[engine] = claimed_seconds.get(engine, 0) + prefill_seconds
             return True
-        # A late job steps back for other routers' jobs as well. The next scrape shows whether they have gone.
-        shared = engine.role == "prefill" and engine.unseen_requests > 0 and self.roster.is_shared
-        return shared and job.deadlines_missed > 0 and now < self.rank(job, now)
+        # A late job gives way to other routers' jobs as well. The next scrape shows whether they have gone.
+        is_contended = engine.role == "prefill" and engine.untracked_requests > 0 and self.candidates.has_other_routers
+        return is_contended and job.deadlines_missed > 0 and now < self.rank(job, now)
+
+    def _wait_while_busy(self, engine: Engine, prefill_seconds: float, now: float) -> bool:
+        """Whether it is too early to send the engine a prompt. If so, asks for a tick when the time has come."""
+        if not self.speeds.knows_prefill:
+            return False
+        ttft = self.objectives.ttft
+        # Short prompts go early, so that they can share a step.
+        lead_seconds = max(LOOKAHEAD_TTFTS * ttft, self.speeds.overhead_seconds, BATCH_TTFTS * ttft - prefill_seconds)
+        delay_seconds = engine.backlog_seconds(now) - lead_seconds
+        if delay_seconds <= 0:
+            return False
+        self._wake(now + delay_seconds)
+        return True
 
     def _wake(self, at: float) -> None:
-        if self.wake_at is None or at + _TICK_SECONDS < self.wake_at:
-            self.wake_at = at + _TICK_SECONDS
+        wake_at = at + _WAKE_MARGIN_SECONDS
+        if self.wake_at is None or wake_at < self.wake_at:
+            self.wake_at = wake_at

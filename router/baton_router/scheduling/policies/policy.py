@@ -1,4 +1,4 @@
-"""What every policy is given, and what it must answer."""
+"""What every policy is given, and what it must answer. One that only scores engines extends `ScoringPolicy`."""
 
 import random
 from abc import ABC, abstractmethod
@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_router.scheduling.candidates import Candidates
-from baton_router.scheduling.ledger import Job, Placement
+from baton_router.scheduling.job import Job, Placement
+from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.prefixes import PrefixIndex
 from baton_router.scheduling.queue import Queue
 from baton_router.scheduling.speeds import Speeds
+
+Figures = dict[str, float | None]
 
 
 @dataclass
 class Policy(ABC):
     settings: Scheduling
     objectives: Objectives
-    roster: Candidates
+    candidates: Candidates
     prefixes: PrefixIndex
     speeds: Speeds
     rng: random.Random
@@ -31,7 +34,8 @@ class Policy(ABC):
     def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
         """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for."""
         for job in list(queue):
-            if placement := self.place(job, now):
+            placement = self.place(job, now)
+            if placement is not None:
                 yield job, placement
 
     @abstractmethod
@@ -39,5 +43,5 @@ class Policy(ABC):
         """The best engines for a job, or None if no engine can take it."""
 
     @abstractmethod
-    def costs(self, job: Job, now: float) -> dict[str, dict[str, float | None]]:
-        """The figures on which the choice rests, by engine name."""
+    def explain(self, job: Job, now: float) -> dict[Engine, Figures]:
+        """The figures on which the choice rests, for each usable engine."""

@@ -1,0 +1,83 @@
+"""A request as the scheduler sees it."""
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from baton_router.scheduling.ledger import Engine
+
+
+class Placement(NamedTuple):
+    """Where a job runs. With no `prefill`, `decode` (of either role) serves it whole, for `reason`."""
+
+    prefill: "Engine | None"
+    decode: "Engine"
+    reason: str | None = None
+
+    @property
+    def prompt_engine(self) -> "Engine":
+        """The engine that computes the prompt, whatever its role."""
+        return self.prefill or self.decode
+
+
+class PreferredEngine(NamedTuple):
+    """The busy engine that a queued job waits for."""
+
+    engine: "Engine"
+    prefill_seconds: float
+    reconsider_at: float
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One attempt at a request. A retry or a migration is a new job."""
+
+    prompt_tokens: int  # an estimate
+    blocks: Sequence[int] = field(default=(), repr=False)  # chained hashes of equal slices of the prompt
+    max_tokens: int | None = None
+    priority: int = 0  # lower goes first
+    streamed: bool = True
+    whole: str | None = None  # why it must run on one engine
+    avoid: Set["Engine"] = frozenset()  # engines to use only if there is no other
+    revision: str | None = None
+    prefill_hint: "Engine | None" = None
+    arrived_at: float | None = None  # a retry keeps its request's age
+    on_placed: Callable[[Placement], object] | None = field(default=None, repr=False)
+    owner: Any = field(default=None, repr=False)
+
+    # The caller keeps these up to date.
+    generated: int = field(default=0, init=False)
+    movable: bool = field(default=False, init=False)
+
+    # The rest is the scheduler's.
+    placement: Placement | None = field(default=None, init=False)
+    finished: bool = field(default=False, init=False)
+    tokens: int = field(default=0, init=False)  # the corrected estimate, and the true count once that is known
+    uncached_tokens: int = field(default=0, init=False)
+    prefill_seconds: float = field(default=0, init=False)
+    waiting_since: float = field(default=0, init=False)
+    placed_at: float = field(default=0, init=False)
+    started_at: float | None = field(default=None, init=False)
+
+    # These matter only while it is queued.
+    deadlines_missed: int = field(default=0, init=False)
+    preferred: PreferredEngine | None = field(default=None, init=False)
+    has_engine: bool = field(default=False, init=False)  # whether any engine could serve it
+    timed_since: float = field(default=0, init=False)  # when that last changed
+
+    def successor(self, prompt_tokens: int, max_tokens: int | None, arrived_at: float) -> "Job":
+        """The job of the request's next attempt, after a failure or for a migration."""
+        return Job(
+            prompt_tokens,
+            blocks=self.blocks,
+            max_tokens=max_tokens,
+            priority=self.priority,
+            streamed=self.streamed,
+            arrived_at=arrived_at,
+            owner=self.owner,
+        )
+
+    def reports_prefill(self, placement: Placement | None) -> bool:
+        """Whether the router will see the prefill end, by the prefill step's answer or by a first streamed token."""
+        return self.streamed or placement is None or placement.prefill is not None
