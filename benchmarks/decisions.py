@@ -20,17 +20,21 @@ from baton_core.vllm.metrics import Sample
 from baton_lab.results import Percentiles, percentiles
 from baton_router.scheduling import Engine, Job, Placement, Scheduler
 
+# Engines, queued requests, and the mean prompt's tokens.
 _SIZES = ((2, 0, 200), (2, 0, 25_000), (20, 0, 8000), (20, 1000, 8000), (200, 0, 8000), (200, 1000, 8000))
+_SYSTEM_PROMPT_BLOCKS = 2
 _ROUNDS = 1500
 _KV_TOKENS = 945_000
 _SECONDS_PER_TOKEN = 2e-5
 
 
-class _Fleet:
+class _Pool:
     """Engines that answer in order, with a clock that moves as fast as they would."""
 
     def __init__(self, policy: PolicyName, engines: int, mean_tokens: int) -> None:
-        self.now, self.rng, self.mean_tokens = 0.0, random.Random(0), mean_tokens
+        self.now = 0.0
+        self.rng = random.Random(0)
+        self.mean_tokens = mean_tokens
         settings = Scheduling(policy=policy)
         self.scheduler = Scheduler(settings, Objectives(), lambda: self.now, self.rng)
         self.prefilling: list[tuple[float, int, Job]] = []
@@ -45,15 +49,19 @@ class _Fleet:
 
     def timed(self, call: Callable[[Job], None], job: Job) -> None:
         """A call that places several requests has made a decision for each."""
-        before, began = len(self.prefilling), time.thread_time()
+        before = len(self.prefilling)
+        began = time.thread_time()
         call(job)
-        seconds, decisions = time.thread_time() - began, max(1, len(self.prefilling) - before)
+        seconds = time.thread_time() - began
+        decisions = max(1, len(self.prefilling) - before)
         self.seconds += [seconds / decisions] * decisions
 
     def submit(self) -> None:
         """Prompts share a system prompt, and belong to one of many conversations."""
-        tokens, conversation = int(self.mean_tokens * self.rng.uniform(0.2, 1.8)), self.rng.randrange(1, 5000)
-        job = Job(tokens, [hash((depth > 1 and conversation, depth)) for depth in range(tokens // 256)])
+        tokens = int(self.mean_tokens * self.rng.uniform(0.2, 1.8))
+        conversation = self.rng.randrange(1, 5000)
+        blocks = [hash((0 if depth < _SYSTEM_PROMPT_BLOCKS else conversation, depth)) for depth in range(tokens // 256)]
+        job = Job(tokens, blocks)
         job.on_placed = lambda placement: self._placed(job, placement)
         self.timed(self.scheduler.submit, job)
 
@@ -66,7 +74,7 @@ class _Fleet:
             self.scheduler.finish(self.decoding.popleft(), True)
 
     def _placed(self, job: Job, placement: Placement) -> None:
-        engine = placement.prefill or placement.decode
+        engine = placement.prompt_engine
         began_at = max(self.now, self.free_at.get(engine, 0))
         self.free_at[engine] = began_at + 0.01 + job.uncached_tokens * _SECONDS_PER_TOKEN
         heapq.heappush(self.prefilling, (self.free_at[engine], id(job), job))
@@ -74,20 +82,20 @@ class _Fleet:
 
 def measure(policy: PolicyName, engines: int, queued: int, mean_tokens: int) -> tuple[Percentiles, int]:
     """The decisions' times, and the length of the queue at the end."""
-    fleet = _Fleet(policy, engines, mean_tokens)
-    fleet.submit()
-    fleet.end_a_prefill()
+    pool = _Pool(policy, engines, mean_tokens)
+    pool.submit()
+    pool.end_a_prefill()
     for _ in range(queued + engines if queued else engines // 4):
-        fleet.submit()
-    fleet.seconds.clear()
+        pool.submit()
+    pool.seconds.clear()
     for _ in range(_ROUNDS):
-        fleet.submit()
-        if 0 < fleet.scheduler.queued < queued:
-            fleet.submit()
-        fleet.end_a_prefill()
-    times = percentiles(fleet.seconds)
+        pool.submit()
+        if 0 < pool.scheduler.queued < queued:
+            pool.submit()
+        pool.end_a_prefill()
+    times = percentiles(pool.seconds)
     assert times
-    return times, fleet.scheduler.queued
+    return times, pool.scheduler.queued
 
 
 @click.command(help=__doc__)

@@ -32,7 +32,8 @@ _SEEDS = 2
 
 def reasoning_requests(rate: float, seed: int) -> list[Request]:
     """Prompts of 1,000 to 6,000 tokens. One reply in ten runs to tens of thousands."""
-    rng, times = random.Random(seed), arrival_times(rate, 1, random.Random(f"times {seed}"))
+    rng = random.Random(seed)
+    times = arrival_times(rate, 1, random.Random(f"times {seed}"))
     lengths = [(10_000, 30_000) if rng.random() < 0.1 else (200, 1500) for _ in range(_REQUESTS)]
     return [Request(next(times), rng.randint(1000, 6000), rng.randint(*each)) for each in lengths]
 

@@ -43,7 +43,8 @@ class Alarm:
     """Calls an action at the earliest of the times that it has been set to."""
 
     def __init__(self, clock: Clock, action: Callable[[], object]) -> None:
-        self._clock, self._action = clock, action
+        self._clock = clock
+        self._action = action
         self._at = math.inf
 
     def set(self, time: float | None) -> None:

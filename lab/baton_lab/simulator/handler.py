@@ -1,136 +1,176 @@
-"""One request's way through a simulated router and its engines."""
+"""One request's way through a simulated router and its engines: admit, schedule, prefill, decode, finish."""
 
 from collections.abc import Callable
 from typing import cast
 
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.results import Record
-from baton_lab.simulator.router import Router
-from baton_lab.simulator.servers import Rank
-from baton_router.scheduling import Job, Overdue, Placement, QueueFull
+from baton_lab.simulator.rank import SimulatedRank
+from baton_lab.simulator.router import SimulatedRouter
+from baton_router.scheduling import Engine, Job, Overdue, Placement, QueueFull
 
 
-class RequestHandler:
-    job: Job
+class SimulatedHandler:
     sequence: Sequence  # on the engine that generates the reply
 
     def __init__(
-        self, router: Router, record: Record, output_tokens: int, blocks: list[int], on_end: Callable[[], None]
+        self,
+        router: SimulatedRouter,
+        job: Job,
+        record: Record,
+        output_tokens: int,
+        blocks: list[int],
+        on_finish: Callable[[], None],
     ) -> None:
         """`blocks` may go on past the prompt, to name those of the reply."""
-        self._router, self._record, self._on_end = router, record, on_end
-        self._output, self._blocks = output_tokens, blocks
-        self._sent = 0  # tokens from engines that it has left
-        self._leases: dict[Sequence, Rank] = {}  # prefill steps, which hold blocks until they are released
-        self._pulled: Sequence | None = None  # the one from which `sequence` takes its KV cache
-        self._moving: Job | None = None
-        self._paused_at = 0.0
+        self._router = router
+        self._job = job
+        self._record = record
+        self._output_tokens = output_tokens
+        self._blocks = blocks
+        self._on_finish = on_finish
+        self._leases: dict[Sequence, SimulatedRank] = {}  # prefill steps, which hold blocks until they are released
+        self._kv_source: Sequence | None = None  # the one from which `sequence` pulls its KV cache
+        self._migration: Job | None = None
+        self._migration_began_at = 0.0
+        self._earlier_tokens = 0  # generated on engines that the request has left
 
-    def begin(self, job: Job) -> None:
-        router, self.job = self._router, job
-        job.owner, job.on_placed = self, self._placed
-        if not router.scheduler.accepts_requests:
+    def admit(self) -> None:
+        scheduler = self._router.scheduler
+        self._job.owner = self
+        self._job.on_placed = self._on_scheduled
+        if not scheduler.accepts_requests:
             self.give_up(Overdue.NO_ENGINE)
             return
         try:
-            router.scheduler.submit(job)
+            scheduler.submit(self._job)
         except QueueFull:
-            self._end("the router's queue was full (maxQueue)")
-        router.set_alarm()
-
-    def handle(self, event: Event, sequence: Sequence) -> None:
-        if self.job.finished:
-            return
-        if event is Event.PULLED:
-            self._release(self._pulled)
-        elif sequence.lease:
-            if event is Event.FINISHED:
-                self._hand_off(sequence)
-        elif sequence is not self.sequence:
-            return
-        elif event is Event.FIRST_TOKEN:
-            self._first_token()
-        elif event is Event.FINISHED:
-            self._end(None)
+            self._finish("the router's queue was full (maxQueue)")
         self._router.set_alarm()
 
-    def give_up(self, reason: Overdue) -> None:
-        self._end(reason.value)
-
-    def move(self) -> None:
-        """Migrates the request with its KV cache, if another engine has room (docs/vllm.md, section 5)."""
-        assert self.job.placement
-        router, source = self._router, self.job.placement.decode
-        rank = router.ranks[source]
-        generated = rank.model.generated(self.sequence)
-        job = self.job.successor(self.sequence.prompt_tokens + generated, None, self._record.arrived_at)
-        if generated >= self.sequence.output_tokens or not router.scheduler.receive(job, source):
-            return
-        self._moving = job
-        self.job.movable = False
-        self._paused_at = router.clock.now
-        step = rank.export(self.sequence)
-        step.owner, self._leases[step] = self, rank
-
-    def _placed(self, placement: Placement) -> None:
-        record, ranks = self._record, self._router.ranks
-        record.decode = placement.decode.name
+    def _on_scheduled(self, placement: Placement) -> None:
+        self._record.decode = placement.decode.name
         if placement.prefill:
-            record.prefill = placement.prefill.name
-            step = Sequence(record.input_tokens, 1, self._blocks, lease=True, owner=self)
-            self._leases[step] = ranks[placement.prefill]
-            ranks[placement.prefill].add(step)
+            self._prefill(placement.prefill)
         else:
-            self._router.run.served_whole[placement.reason or ""] += 1
-            self.sequence = Sequence(record.input_tokens, self._output, self._blocks, owner=self)
-            ranks[placement.decode].add(self.sequence)
+            self._serve_whole(placement)
 
-    def _hand_off(self, step: Sequence) -> None:
-        router, source, old = self._router, self._leases[step], self.job
-        self._release(self._pulled)
-        self._pulled = step
-        source.model.renew(step, router.clock.now)
-        if self._moving:
-            source.remove(self.sequence)
-            self.job, self._moving = self._moving, None
-            self._sent = step.prompt_tokens - self._record.input_tokens
-            router.run.migrations += 1
-        assert self.job.placement
-        self._record.decode = self.job.placement.decode.name
-        self.sequence = Sequence(step.prompt_tokens, self._output - self._sent, step.blocks, pull=True, owner=self)
-        router.ranks[self.job.placement.decode].add(self.sequence)
-        if old is self.job:
-            self._record.cached_tokens, old.movable = step.cached_tokens, True
-            router.scheduler.prefilled(old, step.prompt_tokens, step.cached_tokens)
+    def _serve_whole(self, placement: Placement) -> None:
+        self._router.run.served_whole[placement.reason or ""] += 1
+        self.sequence = Sequence(self._record.input_tokens, self._output_tokens, self._blocks, owner=self)
+        self._router.ranks[placement.decode].add(self.sequence)
+
+    def _prefill(self, engine: Engine) -> None:
+        self._record.prefill = engine.name
+        rank = self._router.ranks[engine]
+        step = Sequence(self._record.input_tokens, 1, self._blocks, lease=True, owner=self)
+        self._leases[step] = rank
+        rank.add(step)
+
+    def _on_prefilled(self, step: Sequence) -> None:
+        self._take_lease(step)
+        self._decode(step)
+        self._record.cached_tokens = step.cached_tokens
+        self._job.movable = True
+        self._router.scheduler.prefilled(self._job, step.prompt_tokens, step.cached_tokens)
+
+    def _decode(self, step: Sequence) -> None:
+        """Has the job's decode engine pull the step's KV cache, and generate the rest of the reply."""
+        assert self._job.placement
+        engine = self._job.placement.decode
+        self._record.decode = engine.name
+        remaining_tokens = self._output_tokens - self._earlier_tokens
+        self.sequence = Sequence(step.prompt_tokens, remaining_tokens, step.blocks, pull=True, owner=self)
+        self._router.ranks[engine].add(self.sequence)
+
+    def _on_first_token(self) -> None:
+        now = self._router.clock.now
+        if self._record.first_token_at is None:
+            self._record.first_token_at = now
+            if self._record.cached_tokens is None:
+                self._record.cached_tokens = self.sequence.cached_tokens
         else:
-            router.scheduler.finish(old, False)
+            self._router.run.gaps.add(now - self._migration_began_at)
+        self._job.generated = 1
+        self._job.movable = self._migration is None
+        self._router.scheduler.started(self._job)
 
-    def _first_token(self) -> None:
-        record, router = self._record, self._router
-        if record.first_token_at is None:
-            record.first_token_at = router.clock.now
-            if record.cached_tokens is None:
-                record.cached_tokens = self.sequence.cached_tokens
-        else:
-            router.run.gaps.add(router.clock.now - self._paused_at)
-        self.job.generated, self.job.movable = 1, not self._moving
-        router.scheduler.started(self.job)
+    def _finish(self, error: str | None = None) -> None:
+        record = self._record
+        record.error = error
+        record.finished_at = self._router.clock.now
+        record.output_tokens = 0 if error else self._output_tokens
+        for step in list(self._leases):
+            self._release_lease(step)
+        scheduler = self._router.scheduler
+        if self._migration:
+            scheduler.finish(self._migration, ok=False)
+        prompt_tokens = record.input_tokens + self._earlier_tokens
+        scheduler.finish(self._job, ok=not error, prompt_tokens=prompt_tokens, output_tokens=record.output_tokens)
+        self._on_finish()
 
-    def _release(self, step: Sequence | None) -> None:
+    def give_up(self, reason: Overdue) -> None:
+        self._finish(reason.value)
+
+    def on_event(self, event: Event, sequence: Sequence) -> None:
+        """Takes the request to its next stage when an engine reports on one of its sequences."""
+        if self._job.finished:
+            return
+        if event is Event.PULLED:
+            self._release_lease(self._kv_source)
+        elif sequence.lease:
+            if event is Event.FINISHED and self._migration:
+                self._complete_migration(self._migration, sequence)
+            elif event is Event.FINISHED:
+                self._on_prefilled(sequence)
+        elif sequence is not self.sequence:
+            return  # from an engine that the request has left
+        elif event is Event.FIRST_TOKEN:
+            self._on_first_token()
+        elif event is Event.FINISHED:
+            self._finish()
+        self._router.set_alarm()
+
+    def migrate(self) -> None:
+        """Moves the request with its KV cache, if another engine has room (docs/vllm.md, section 5)."""
+        assert self._job.placement
+        source = self._job.placement.decode
+        rank = self._router.ranks[source]
+        generated = rank.model.generated(self.sequence)
+        if generated >= self.sequence.output_tokens:
+            return
+        migration = self._job.successor(self.sequence.prompt_tokens + generated, None, self._record.arrived_at)
+        if not self._router.scheduler.receive(migration, source):
+            return
+        self._migration = migration
+        self._migration_began_at = self._router.clock.now
+        self._job.movable = False
+        step = rank.export(self.sequence)
+        step.owner = self
+        self._leases[step] = rank
+
+    def _complete_migration(self, migration: Job, step: Sequence) -> None:
+        source = self._leases[step]
+        self._take_lease(step)
+        source.remove(self.sequence)
+        old_job = self._job
+        self._job = migration
+        self._migration = None
+        self._earlier_tokens = step.prompt_tokens - self._record.input_tokens
+        self._router.run.migrations += 1
+        self._decode(step)
+        self._router.scheduler.finish(old_job, ok=False)
+
+    def _take_lease(self, step: Sequence) -> None:
+        """Makes a finished prefill step the source of the KV cache, in place of any earlier one."""
+        self._release_lease(self._kv_source)
+        self._kv_source = step
+        self._leases[step].model.renew(step, self._router.clock.now)
+
+    def _release_lease(self, step: Sequence | None) -> None:
         if step in self._leases:
             self._leases.pop(step).remove(step)
 
-    def _end(self, error: str | None) -> None:
-        record, scheduler = self._record, self._router.scheduler
-        record.error, record.finished_at = error, self._router.clock.now
-        record.output_tokens = 0 if error else self._output
-        for step in list(self._leases):
-            self._release(step)
-        if self._moving:
-            scheduler.finish(self._moving, False)
-        scheduler.finish(self.job, not error, record.input_tokens + self._sent, record.output_tokens)
-        self._on_end()
-
 
 def deliver(event: Event, sequence: Sequence) -> None:
-    cast(RequestHandler, sequence.owner).handle(event, sequence)
+    cast(SimulatedHandler, sequence.owner).on_event(event, sequence)

@@ -1,4 +1,4 @@
-"""The engines of a simulated pool, and their comings and goings."""
+"""The vLLM servers of a simulated pool, as they start, drain and stop."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -6,77 +6,19 @@ from dataclasses import dataclass
 
 from baton_core.pool.names import ROLES, Role
 from baton_core.pool.spec import PoolSpec
-from baton_core.vllm.metrics import Sample
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
-from baton_lab.simulator.clock import Alarm, Clock
-from baton_lab.simulator.run import EngineUse
+from baton_lab.simulator.clock import Clock
+from baton_lab.simulator.rank import SimulatedRank
 from baton_lab.timing import Profile
 from baton_operator.autoscaling.snapshot import EngineView, State
 
 
-class Rank:
-    """An engine model that is advanced whenever it has something to report."""
-
-    def __init__(
-        self, name: str, role: Role, model: EngineModel, clock: Clock, on_event: Callable[[Event, Sequence], None]
-    ) -> None:
-        self.name, self.role, self.model = name, role, model
-        self._clock, self._on_event = clock, on_event
-        self._alarm = Alarm(clock, self._advance)
-        self._requests = 0
-        self._kv_usages: list[float] = []
-
-    @property
-    def idle(self) -> bool:
-        return not (self.model.running or self.model.waiting or self.model.leases)
-
-    def add(self, sequence: Sequence) -> None:
-        self._requests += 1
-        self.model.add(sequence, self._clock.now)
-        self._alarm.set(self.model.next_event)
-
-    def remove(self, sequence: Sequence) -> None:
-        self.model.remove(sequence, self._clock.now)
-        self._alarm.set(self.model.next_event)
-
-    def export(self, sequence: Sequence) -> Sequence:
-        step = self.model.export(sequence, self._clock.now)
-        self._alarm.set(self.model.next_event)
-        return step
-
-    def sample(self) -> Sample:
-        sample = self.model.sample(self._clock.now)
-        self._alarm.set(self.model.next_event)
-        self._kv_usages.append(sample.kv_usage or 0)
-        return sample
-
-    def use(self, seconds: float) -> EngineUse:
-        totals, usages = self.model.totals, self._kv_usages or [0]
-        return EngineUse(
-            name=self.name,
-            role=self.role,
-            requests=self._requests,
-            busy_share=min(1, totals.busy_seconds / seconds) if seconds else 0,
-            computed_tokens=totals.computed_tokens,
-            cache_hit_ratio=totals.cached_tokens / totals.prompt_tokens if totals.prompt_tokens else None,
-            generated_tokens=totals.generated_tokens,
-            mean_kv_usage=sum(usages) / len(usages),
-            peak_kv_usage=max(usages),
-            preemptions=totals.preemptions,
-        )
-
-    def _advance(self) -> None:
-        for event, sequence in self.model.advance(self._clock.now):
-            self._on_event(event, sequence)
-        self._alarm.set(self.model.next_event)
-
-
 @dataclass(eq=False)
-class Server:
+class SimulatedServer:
     name: str
     role: Role
-    ranks: list[Rank]
+    ranks: list[SimulatedRank]
     created_at: float
     state: State = "starting"
     removed_at: float | None = None
@@ -86,7 +28,7 @@ class Server:
         return EngineView(self.name, self.role, self.state, samples)
 
 
-class Servers:
+class SimulatedServers:
     def __init__(
         self,
         spec: PoolSpec,
@@ -94,13 +36,17 @@ class Servers:
         block_tokens: int,
         clock: Clock,
         on_event: Callable[[Event, Sequence], None],
-        on_change: Callable[[Server], None],
+        on_change: Callable[[SimulatedServer], None],
     ) -> None:
-        self.live: list[Server] = []
-        self.ever: list[Server] = []
+        self.live: list[SimulatedServer] = []
+        self.created: list[SimulatedServer] = []  # those that are gone included
         self.sizes: list[tuple[float, dict[Role, int]]] = []
-        self._spec, self._profiles, self._block_tokens, self._clock = spec, profiles, block_tokens, clock
-        self._on_event, self._on_change = on_event, on_change
+        self._spec = spec
+        self._profiles = profiles
+        self._block_tokens = block_tokens
+        self._clock = clock
+        self._on_event = on_event
+        self._on_change = on_change
         self._numbers = {role: itertools.count() for role in ROLES}
 
     def resize(self, counts: Mapping[Role, int], startup_seconds: float) -> None:
@@ -112,32 +58,26 @@ class Servers:
             for server in staying[count:]:
                 server.state = "draining"
                 self._on_change(server)
-        self._note_size()
+        self._record_size()
 
-    def remove(self, server: Server) -> None:
+    def remove(self, server: SimulatedServer) -> None:
         server.removed_at = self._clock.now
         self.live.remove(server)
         self._on_change(server)
-        self._note_size()
+        self._record_size()
 
     def views(self) -> list[EngineView]:
         return [server.view() for server in self.live]
 
-    def life_seconds(self, server: Server) -> float:
-        return (self._clock.now if server.removed_at is None else server.removed_at) - server.created_at
+    def life_seconds(self, server: SimulatedServer) -> float:
+        ended_at = self._clock.now if server.removed_at is None else server.removed_at
+        return ended_at - server.created_at
 
     def _start(self, role: Role, startup_seconds: float) -> None:
-        settings, name = self._spec.role(role), f"{role}-{next(self._numbers[role])}"
-        limits = settings.model_dump(include={"max_sequences", "max_batched_tokens"}, exclude_none=True, by_alias=False)
-        profile = self._profiles[role].model_copy(update=limits)
-        names = [f"{name}/{rank}" for rank in range(settings.data_parallel)] if settings.data_parallel > 1 else [name]
-        ranks = [
-            Rank(each, role, EngineModel(profile, block_tokens=self._block_tokens), self._clock, self._on_event)
-            for each in names
-        ]
-        server = Server(name, role, ranks, self._clock.now)
+        name = f"{role}-{next(self._numbers[role])}"
+        server = SimulatedServer(name, role, self._make_ranks(name, role), self._clock.now)
         self.live.append(server)
-        self.ever.append(server)
+        self.created.append(server)
 
         def ready() -> None:
             if server.state == "starting":
@@ -149,7 +89,19 @@ class Servers:
         else:
             ready()
 
-    def _note_size(self) -> None:
-        size = {role: sum(server.role == role for server in self.live) for role in ROLES}
+    def _make_ranks(self, server_name: str, role: Role) -> list[SimulatedRank]:
+        settings = self._spec.role(role)
+        limits = settings.model_dump(include={"max_sequences", "max_batched_tokens"}, exclude_none=True, by_alias=False)
+        profile = self._profiles[role].model_copy(update=limits)
+        ranks = []
+        for number in range(settings.data_parallel):
+            name = f"{server_name}/{number}" if settings.data_parallel > 1 else server_name
+            model = EngineModel(profile, block_tokens=self._block_tokens)
+            ranks.append(SimulatedRank(name, role, model, self._clock, self._on_event))
+        return ranks
+
+    def _record_size(self) -> None:
+        roles = [server.role for server in self.live]
+        size = {role: roles.count(role) for role in ROLES}
         if not self.sizes or self.sizes[-1][1] != size:
             self.sizes.append((self._clock.now, size))

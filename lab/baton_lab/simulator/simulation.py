@@ -3,7 +3,7 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from baton_core.demand import Demand
 from baton_core.errors import InputError
@@ -11,10 +11,10 @@ from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
 from baton_lab.results import Record
 from baton_lab.simulator.clock import Clock
-from baton_lab.simulator.handler import RequestHandler, deliver
-from baton_lab.simulator.router import Router
+from baton_lab.simulator.handler import SimulatedHandler, deliver
+from baton_lab.simulator.router import SimulatedRouter
 from baton_lab.simulator.run import SimulatedRun
-from baton_lab.simulator.servers import Server, Servers
+from baton_lab.simulator.servers import SimulatedServer, SimulatedServers
 from baton_lab.timing import Profile
 from baton_lab.workloads import BLOCK_TOKENS, Arrivals, Request
 from baton_operator.autoscaling.snapshot import EngineView
@@ -62,8 +62,17 @@ def simulate(
     simulation = _Simulation(pool, requests, profiles, seed, routers, give_up, on_progress)
     simulation.servers.resize(counts, 0)
     if controller:
-        simulation.control(controller, (profile.startup or 0) if startup_seconds is None else startup_seconds)
+        if startup_seconds is None:
+            startup_seconds = profile.startup or 0
+        simulation.control(controller, startup_seconds)
     return simulation.play()
+
+
+class _Draw(NamedTuple):
+    """What chance decides for one request."""
+
+    router: float  # from 0 to 1
+    estimate_ratio: float  # the router's guess at the prompt's tokens, over the true count
 
 
 class _Simulation:
@@ -77,8 +86,11 @@ class _Simulation:
         give_up: Callable[[Record], bool] | None,
         on_progress: Callable[[int], object] | None,
     ) -> None:
-        self._spec = spec = pool.spec
-        self._requests, self._profiles, self._give_up, self._on_progress = requests, profiles, give_up, on_progress
+        spec = pool.spec
+        self._requests = requests
+        self._profiles = profiles
+        self._give_up = give_up
+        self._on_progress = on_progress
         self._clock = Clock()
         self._run = SimulatedRun([Record(0.0, request.input_tokens) for request in requests])
         self._arrivals = Arrivals(requests)
@@ -86,18 +98,21 @@ class _Simulation:
         self._block_tokens = _block_tokens(requests)
         kv_tokens = min(profiles[role].kv_tokens for role in spec.roles)
         self._max_tokens = min(kv_tokens, spec.model.max_length or kv_tokens)
-        # Each request's luck is drawn beforehand, so that it is the same under every policy and at every rate.
+        # These are drawn beforehand, so that they are the same under every policy and at every rate.
         rng = random.Random(seed)
-        self._luck = [(rng.random(), rng.lognormvariate(0, _ESTIMATE_ERROR)) for _ in requests]
-        homes = [f"decode-{n}" if spec.router.mode == "Sidecar" else None for n in range(routers)]
-        self._routers = [Router(spec, self._clock, self._run, random.Random(rng.random()), home) for home in homes]
-        self.servers = Servers(spec, profiles, self._block_tokens, self._clock, deliver, self._announce)
+        self._draws = [_Draw(rng.random(), rng.lognormvariate(0, _ESTIMATE_ERROR)) for _ in requests]
+        self._routers: list[SimulatedRouter] = []
+        for number in range(routers):
+            sidecar_of = f"decode-{number}" if spec.router.mode == "Sidecar" else None
+            self._routers.append(SimulatedRouter(spec, self._clock, self._run, random.Random(rng.random()), sidecar_of))
+        self.servers = SimulatedServers(spec, profiles, self._block_tokens, self._clock, deliver, self._announce)
         self._ended = 0
 
     def control(self, controller: Controller, startup_seconds: float) -> None:
         def decide() -> None:
             demands = [router.scheduler.demand() for router in self._routers]
-            if counts := controller(self._clock.now, demands, self.servers.views()):
+            counts = controller(self._clock.now, demands, self.servers.views())
+            if counts:
                 self.servers.resize(counts, startup_seconds)
             self._remove_drained()
 
@@ -107,18 +122,26 @@ class _Simulation:
     def play(self) -> SimulatedRun:
         scheduled = iter(self._arrivals.scheduled())
 
-        def send_next(index: int | None = None) -> None:
-            if due := next(scheduled, None):
-                self._clock.at(due[0], partial(send_next, due[1]))
-            if index is not None:
-                self._send(index)
+        # Only the next arrival is on the clock, which keeps its heap small.
+        def schedule_next() -> None:
+            arrival = next(scheduled, None)
+            if arrival:
+                time, index = arrival
+                self._clock.at(time, partial(arrive, index))
+
+        def arrive(index: int) -> None:
+            schedule_next()
+            self._send(index)
 
         if self._requests:
-            send_next()
+            schedule_next()
             self._clock.run()
+        return self._results()
+
+    def _results(self) -> SimulatedRun:
         run = self._run
         run.sizes = self.servers.sizes
-        for server in self.servers.ever:
+        for server in self.servers.created:
             seconds = self.servers.life_seconds(server)
             run.gpu_hours += seconds / 3600 * self._profiles[server.role].gpus * len(server.ranks)
             for rank in server.ranks:
@@ -127,9 +150,9 @@ class _Simulation:
                     run.gaps.add(milliseconds / 1000, count)
         return run
 
-    def _announce(self, server: Server) -> None:
+    def _announce(self, server: SimulatedServer) -> None:
         for router in self._routers:
-            router.follow(server)
+            router.on_server_change(server)
 
     def _remove_drained(self) -> None:
         for server in [server for server in self.servers.live if server.state == "draining"]:
@@ -137,27 +160,37 @@ class _Simulation:
                 self.servers.remove(server)
 
     def _send(self, index: int) -> None:
-        request, record = self._requests[index], self._run.records[index]
+        request = self._requests[index]
+        record = self._run.records[index]
         record.arrived_at = self._clock.now
         if request.input_tokens + request.output_tokens > self._max_tokens:
             record.error = f"the request is longer than the engine's limit of {self._max_tokens:,} tokens"
             record.finished_at = self._clock.now
             self._end(index)
             return
-        size = self._block_tokens
-        blocks = with_reply = request.blocks(size)
-        if following := self._next_turns.get(index):
-            longer = following.blocks(size)[: (request.input_tokens + request.output_tokens) // size]
-            with_reply = longer if longer[: len(blocks)] == blocks else blocks
-        draw, error = self._luck[index]
-        router = self._routers[int(draw * len(self._routers))]
-        handler = RequestHandler(router, record, request.output_tokens, with_reply, partial(self._end, index))
-        handler.begin(Job(round(request.input_tokens * error), blocks))
+        draw = self._draws[index]
+        router = self._routers[int(draw.router * len(self._routers))]
+        prompt_blocks = request.blocks(self._block_tokens)
+        job = Job(round(request.input_tokens * draw.estimate_ratio), prompt_blocks)
+        blocks = self._blocks_with_reply(index, prompt_blocks)
+        SimulatedHandler(router, job, record, request.output_tokens, blocks, partial(self._end, index)).admit()
+
+    def _blocks_with_reply(self, index: int, prompt_blocks: list[int]) -> list[int]:
+        """An engine caches the reply too. Its blocks are known from the next turn, if that repeats this one."""
+        next_turn = self._next_turns.get(index)
+        if next_turn is None:
+            return prompt_blocks
+        request = self._requests[index]
+        count = (request.input_tokens + request.output_tokens) // self._block_tokens
+        blocks = next_turn.blocks(self._block_tokens)[:count]
+        return blocks if blocks[: len(prompt_blocks)] == prompt_blocks else prompt_blocks
 
     def _end(self, index: int) -> None:
         self._ended += 1
-        if due := self._arrivals.finished(index, self._clock.now):
-            self._clock.at(due[0], partial(self._send, due[1]))
+        arrival = self._arrivals.finished(index, self._clock.now)
+        if arrival:
+            time, next_index = arrival
+            self._clock.at(time, partial(self._send, next_index))
         if self._on_progress and self._ended % _PROGRESS_REQUESTS == 0:
             self._on_progress(_PROGRESS_REQUESTS)
         if self._ended == len(self._requests):
