@@ -1,6 +1,7 @@
 """One request's way through a simulated rank, from claiming its KV cache to its last event."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
@@ -16,14 +17,44 @@ from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
 from baton_lab.engine.tokens import block_hashes, pack
+from baton_router.http.sse import DONE
 
 logger = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
+_MALFORMED_EVENT = b'data: {"choices":[{"index":0,"del\n\n'
 
 
 def json_response(document: Json, status: int = 200) -> Response:
     return Response(msgspec.json.encode(document), status, media_type="application/json")
+
+
+class _EndedEarlyError(Exception):
+    """A fault has ended the stream."""
+
+
+class _EventStream:
+    """The body of a streamed reply. It uses up the faults that are set for the next stream."""
+
+    def __init__(self, send: Send, faults: Faults) -> None:
+        self._send = send
+        self._events_sent = 0
+        self._malformed_after_events = faults.malformed_after_events
+        self._done_after_events = faults.done_after_events
+        faults.malformed_after_events = None
+        faults.done_after_events = None
+
+    async def write(self, events: Iterable[bytes]) -> None:
+        for event in events:
+            if self._events_sent == self._done_after_events:
+                await self._write_chunk(DONE)
+                raise _EndedEarlyError
+            malformed = self._events_sent == self._malformed_after_events
+            await self._write_chunk(_MALFORMED_EVENT if malformed else event)
+            self._events_sent += 1
+
+    async def _write_chunk(self, chunk: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
 
 
 class Generation:
@@ -91,9 +122,14 @@ class Generation:
         return self._reply.whole() | {"kv_transfer_params": self._leased}
 
     async def _stream(self, send: Send) -> None:
-        reply = self._reply
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await self._send_events(send, reply.after_headers())
+        with contextlib.suppress(_EndedEarlyError):
+            await self._write_events(_EventStream(send, self._faults))
+        await send({"type": "http.response.body"})
+
+    async def _write_events(self, stream: _EventStream) -> None:
+        reply = self._reply
+        await stream.write(reply.after_headers())
         opening = reply.begin()  # an iterator, so its events are sent only once
         try:
             await self._start()
@@ -101,19 +137,14 @@ class Generation:
             ended: set[int] = set()
             while len(ended) < len(sent):
                 await self._wait()
-                await self._send_events(send, opening)
-                await self._send_events(send, self._new_events(sent, ended))
+                await stream.write(opening)
+                await stream.write(self._new_events(sent, ended))
         except ApiError as error:
-            await self._send_events(send, opening)
-            await self._send_events(send, reply.fail(error))
+            await stream.write(opening)
+            await stream.write(reply.fail(error))
         else:
             self._count_cached_tokens()
-            await self._send_events(send, reply.end())
-        await send({"type": "http.response.body"})
-
-    async def _send_events(self, send: Send, events: Iterable[bytes]) -> None:
-        for event in events:
-            await send({"type": "http.response.body", "body": event, "more_body": True})
+            await stream.write(reply.end())
 
     def _new_events(self, sent: list[int], ended: set[int]) -> Iterator[bytes]:
         size = self._faults.tokens_per_event

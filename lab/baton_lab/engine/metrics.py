@@ -54,6 +54,7 @@ class Metrics:
     def __init__(self, model: EngineModel) -> None:
         self.failed_transfers = 0
         self.late_notifications = 0
+        self.asleep = False
         self.outcomes = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._model = model
         self._external_queries = 0
@@ -98,6 +99,9 @@ class Metrics:
             ("num_requests_waiting_by_reason", ',reason="capacity"', model.waiting - model.pulling),
             ("num_requests_waiting_by_reason", ',reason="deferred"', model.pulling),
             ("num_requests_kv_fetch_by_stage", ',stage="in_progress"', model.pulling),
+            ("engine_sleep_state", ',sleep_state="awake"', not self.asleep),
+            ("engine_sleep_state", ',sleep_state="weights_offloaded"', self.asleep),
+            ("engine_sleep_state", ',sleep_state="discard_all"', 0),
             ("kv_cache_usage_perc", "", model.cache.used_tokens / model.cache.capacity_tokens),
             ("num_preemptions_total", "", totals.preemptions),
             ("prefix_cache_queries_total", "", totals.prompt_tokens),

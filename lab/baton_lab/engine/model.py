@@ -156,6 +156,12 @@ class EngineModel:
             self._leases[sequence] = max(self._leases[sequence], now + seconds)
         return sequence in self._leases
 
+    def change_profile(self, profile: Profile, now: float) -> None:
+        """Time the steps after the running one by another profile. The KV cache keeps its size."""
+        self._catch_up(now)
+        self.profile = profile
+        self._scheduled.interrupt(now)
+
     def share_output(self, sequence: Sequence) -> None:
         """Put in the prefix cache the blocks of output that have been appended to `blocks`."""
         if sequence in self._decoding:

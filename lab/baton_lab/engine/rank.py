@@ -5,14 +5,17 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, cast
 
 from baton_lab.engine.metrics import Metrics
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.engine.settings import Settings
+from baton_lab.timing import StepTime
 
 _TIMER_SECONDS = 0.001  # the event loop's resolution
+
+StopCause = Literal["death", "stall", "sleep"]
 
 
 @dataclass(slots=True)
@@ -34,7 +37,8 @@ class Rank:
             settings.profile, block_tokens=settings.block_tokens, lease_seconds=settings.lease_seconds
         )
         self.metrics = Metrics(self.model)
-        self.dead = False
+        self._profile = settings.profile
+        self._stop_causes: set[StopCause] = set()
         self._streams: dict[Sequence, int] = {}  # the tokens of which each has been told
         self._unfinished: set[Sequence] = set()
         self._timer: asyncio.Handle | None = None
@@ -44,6 +48,10 @@ class Rank:
     @property
     def now(self) -> float:
         return time.monotonic() - self._origin if self._stopped_at is None else self._stopped_at
+
+    @property
+    def dead(self) -> bool:
+        return "death" in self._stop_causes
 
     def add(self, sequence: Sequence, watcher: Watcher) -> None:
         self.step()
@@ -63,13 +71,23 @@ class Rank:
         self.model.remove(sequence, self.now)
         self.step()
 
-    def stop_clock(self) -> None:
+    def stop_clock(self, cause: StopCause) -> None:
+        self._stop_causes.add(cause)
         self._stopped_at = self.now
         self.step()
 
-    def start_clock(self) -> None:
+    def start_clock(self, cause: StopCause) -> None:
+        """Undo `stop_clock`. The clock runs once no cause is left."""
+        self._stop_causes.discard(cause)
+        if self._stop_causes:
+            return
         self._origin = time.monotonic() - self.now
         self._stopped_at = None
+        self.step()
+
+    def slow_down(self, factor: float) -> None:
+        step = StepTime(**{term: ms * factor for term, ms in self._profile.step})
+        self.model.change_profile(self._profile.model_copy(update={"step": step}), self.now)
         self.step()
 
     def step(self) -> None:

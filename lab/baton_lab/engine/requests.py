@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
@@ -14,7 +15,6 @@ RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 
 _REQUIRED = {COMPLETIONS: ["prompt"], CHAT: ["messages"], RESPONSES: ["input"], MESSAGES: ["messages", "max_tokens"]}
-_ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
 Json = dict[str, Any]
 
@@ -23,7 +23,8 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.detail = {"message": message, "type": _ERROR_TYPES[status], "param": param, "code": status}
+        kind = HTTPStatus(status).phrase.replace(" ", "").removesuffix("Error") + "Error"
+        self.detail = {"message": message, "type": kind, "param": param, "code": status}
 
 
 class StreamOptions(msgspec.Struct):

@@ -99,6 +99,8 @@ class Routes:
         return hmac.compare_digest(given.encode("latin-1"), f"Bearer {key}".encode())
 
     async def _generate(self, request: Request) -> ASGIApp:
+        if self._faults.error_status:
+            raise ApiError(self._faults.error_status, "The simulated engine was told to refuse every request.")
         path = request.scope["path"]
         max_length = self._settings.longest_request
         body = read_body(path, request.state.data)
@@ -220,6 +222,10 @@ class Routes:
         return json_response({"object": "list", "data": models + adapters})
 
     async def _metrics(self, request: Request) -> Response:
+        if self._faults.hanging_metrics:
+            await asyncio.Future()  # until the client leaves
+        if self._faults.metrics_page is not None:
+            return Response(self._faults.metrics_page, media_type=_METRICS_TYPE)
         if not (self._faults.frozen_metrics and self._page):
             for rank in self.ranks:
                 rank.step()

@@ -127,7 +127,7 @@ class SimulatedServer:
     def stall(self, *, everything: bool = False) -> None:
         """Make no more progress. Health, metrics and the side channel still answer, unless `everything` stalls."""
         for rank in self._routes.ranks:
-            rank.stop_clock()
+            rank.stop_clock("stall")
         if everything:
             self._answering.clear()
             for channel in self._routes.channels:
@@ -136,8 +136,26 @@ class SimulatedServer:
     def resume(self) -> None:
         self._answering.set()
         for rank, channel in zip(self._routes.ranks, self._routes.channels, strict=True):
-            rank.start_clock()
+            rank.start_clock("stall")
             channel.answering.set()
+
+    def slow_down(self, factor: float) -> None:
+        """Make each step take this many times as long as the profile says. 1 undoes it."""
+        if not 0 < factor < math.inf:
+            raise ValueError(f"the factor must be a number above zero, not {factor}")
+        for rank in self._routes.ranks:
+            rank.slow_down(factor)
+
+    def sleep(self) -> None:
+        """As after vLLM's `/sleep`: requests hang and `/health` stays 200, so only the metrics tell."""
+        for rank in self._routes.ranks:
+            rank.metrics.asleep = True
+            rank.stop_clock("sleep")
+
+    def wake_up(self) -> None:
+        for rank in self._routes.ranks:
+            rank.metrics.asleep = False
+            rank.start_clock("sleep")
 
     async def close_side_channel(self) -> None:
         """Become unreachable for other engines, while HTTP stays healthy."""
@@ -186,8 +204,7 @@ class SimulatedServer:
     def _cut_off(self) -> None:
         """Stop all work. Resetting a connection cancels its request."""
         for rank in self._routes.ranks:
-            rank.dead = True
-            rank.stop_clock()
+            rank.stop_clock("death")
         for connection in self._connections:
             connection.reset()
         for release in self._routes.releases:

@@ -41,6 +41,11 @@ class Faults:
     transfers: bool = False  # every transfer to or from this server fails
     transfers_from: set[int] = field(default_factory=set)  # transfers fail from the servers with these HTTP ports
     frozen_metrics: bool = False  # the page stays as it was last read
+    hanging_metrics: bool = False  # a scrape gets no answer
+    metrics_page: bytes | None = None  # served in place of the true page
+    error_status: int | None = None  # every generation request gets it at once
+    malformed_after_events: int | None = None  # in the next stream, the event after so many is not JSON
+    done_after_events: int | None = None  # the next stream ends after so many, with [DONE] and no finish reason
     cut_after_bytes: int | None = None  # the next reply that the engine decodes ends there, headers included
     poison: str | None = None  # a request that holds this text kills the server
     tokens_per_event: int = 1  # vLLM merges tokens into one event when its API server falls behind

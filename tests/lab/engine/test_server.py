@@ -8,9 +8,10 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton_core.prometheus import total
 from baton_lab.engine.language import expected_reply
 from baton_lab.timing import steady_profile
-from tests.lab.engine.contract import CHAT, COMPLETIONS, asking, choices, streamed_text, text_of
+from tests.lab.engine.contract import CHAT, COMPLETIONS, MESSAGES, RESPONSES, asking, choices, streamed_text, text_of
 from tests.lab.engine.test_handoff import BODY, until
 
 ENDLESS = BODY | {"max_tokens": 10_000}
@@ -101,6 +102,121 @@ async def test_frozen_metrics_stay_as_they_were(start):
     await engine.ask(COMPLETIONS, **BODY)
 
     assert await engine.page() == page
+
+
+async def test_metrics_can_hang_or_be_nonsense_while_the_engine_serves(start):
+    engine = await start(None)
+    engine.server.faults.hanging_metrics = True
+    with pytest.raises(httpx.ReadTimeout):
+        await engine.http.get("/metrics", timeout=httpx.Timeout(20, read=0.05))
+    await engine.ask(COMPLETIONS, **BODY)
+
+    engine.server.faults.hanging_metrics = False
+    engine.server.faults.metrics_page = b"\xff<html>"
+    assert await engine.page() == b"\xff<html>"
+    engine.server.faults.metrics_page = None
+    assert await engine.metric("generation_tokens_total") == 4
+
+
+@pytest.mark.parametrize(
+    ("status", "kind"), [(400, "BadRequestError"), (429, "TooManyRequestsError"), (500, "InternalServerError")]
+)
+async def test_an_engine_can_refuse_every_generation_and_look_healthy(start, status, kind):
+    engine = await start(None)
+    engine.server.faults.error_status = status
+    for path in (COMPLETIONS, CHAT, RESPONSES, MESSAGES):
+        response = await engine.post(path, **asking(path, "a"), max_tokens=1, stream=True)
+        assert (response.status_code, response.json()["error"]["type"]) == (status, kind)
+
+    assert (await engine.http.get("/health")).status_code == 200
+    assert await engine.metric("generation_tokens_total") == 0
+    engine.server.faults.error_status = None
+    await engine.ask(COMPLETIONS, **BODY)
+
+
+async def test_a_slowed_engine_reports_longer_prefills_and_token_gaps(start):
+    engine = await start(None, profile=steady_profile(0.001))
+
+    async def totals_after_a_request(factor):
+        engine.server.slow_down(factor)
+        await engine.ask(COMPLETIONS, **BODY)
+        return [await engine.metric(f"{name}_seconds_sum") for name in ("request_prefill_time", "inter_token_latency")]
+
+    assert await totals_after_a_request(10) == pytest.approx([0.010, 0.030])
+    assert await totals_after_a_request(1) == pytest.approx([0.011, 0.033])
+    with pytest.raises(ValueError, match="above zero"):
+        engine.server.slow_down(0)
+
+
+async def test_slowing_down_reaches_a_request_that_is_running(start):
+    engine = await start(None, profile=SLOW)
+    async with engine.open(COMPLETIONS, **ENDLESS):
+        await until(lambda: engine.server.held_blocks > 1)
+        engine.server.slow_down(10)
+
+        async with asyncio.timeout(20):
+            while True:
+                page = await engine.page()
+                gaps = total(page, "vllm:inter_token_latency_seconds_count")
+                if total(page, "vllm:inter_token_latency_seconds_sum") > 2 * 0.005 * gaps:
+                    break
+        assert engine.server.in_flight == 1
+
+
+async def test_a_sleeping_engine_says_so_only_in_its_metrics_and_answers_once_woken(start):
+    engine = await start(None)
+    assert await engine.metric("engine_sleep_state", sleep_state="awake") == 1
+    engine.server.sleep()
+    reply = asyncio.create_task(engine.ask(COMPLETIONS, **BODY))
+    await until(lambda: engine.server.in_flight)
+    engine.server.resume()  # which ends a stall, but not sleep
+
+    assert (await engine.http.get("/health")).status_code == 200
+    assert await engine.metric("engine_sleep_state", sleep_state="awake") == 0
+    assert await engine.metric("engine_sleep_state", sleep_state="weights_offloaded") == 1
+    assert (await engine.metric("generation_tokens_total"), reply.done()) == (0, False)
+    engine.server.wake_up()
+    assert text_of(await reply) == expected_reply(COMPLETIONS, BODY).text
+    assert await engine.metric("engine_sleep_state", sleep_state="awake") == 1
+
+
+async def test_one_event_of_one_stream_can_be_malformed(start):
+    engine = await start(None)
+    engine.server.faults.malformed_after_events = 2
+    response = await engine.post(COMPLETIONS, **BODY, stream=True)
+    first, second, broken, last, done = (event.removeprefix("data: ") for event in response.text.split("\n\n")[:-1])
+
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(broken)
+    texts = expected_reply(COMPLETIONS, BODY).texts
+    assert streamed_text([*map(json.loads, (first, second, last)), done]) == texts[0] + texts[1] + texts[3]
+    assert streamed_text(await engine.stream(COMPLETIONS, **BODY)) == "".join(texts)
+
+
+async def test_one_stream_can_end_with_done_and_no_finish_reason(start):
+    engine = await start(None, profile=SLOW)
+    engine.server.faults.done_after_events = 2
+    events = await engine.stream(COMPLETIONS, **ENDLESS)
+
+    assert ([choice["finish_reason"] for choice in choices(events)], events[-1]) == ([None, None], "[DONE]")
+    assert engine.server.held_blocks == 0
+    assert choices(await engine.stream(COMPLETIONS, **BODY))[-1]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+async def test_the_length_limit_is_published_and_a_prompt_over_it_is_counted_but_refused(start, path):
+    engine = await start(None, max_length=50)
+    (model,) = (await engine.http.get("/v1/models")).json()["data"]
+    short = await engine.ask("/tokenize", **asking(path, "word" * 10))
+    long = await engine.ask("/tokenize", **asking(path, "word" * 51))
+
+    assert model["max_model_len"] == long["max_model_len"] == 50
+    assert long["count"] == len(long["tokens"]) == short["count"] + 41
+    served = await engine.ask(path, **asking(path, "word" * 10), max_tokens=1)
+    assert served["usage"]["prompt_tokens"] == short["count"]
+    refused = await engine.post(path, **asking(path, "word" * 51))
+    assert refused.status_code == 400
+    assert "maximum context length is 50 tokens" in refused.json()["error"]["message"]
 
 
 async def test_one_reply_can_be_cut_at_any_byte(start):
