@@ -17,7 +17,7 @@ from baton_core.vllm import metrics
 
 
 @dataclass
-class Engine:
+class EngineProcess:
     name: str
     url: str
     pid: int
@@ -53,7 +53,7 @@ class RunningPool:
     def engines(self):
         """Each engine by name, such as decode-0. A restart keeps the URL and changes the pid."""
         starts = sorted(re.findall(r"(\w+-\d+) is ready at (\S+) .*pid (\d+)", self.output), key=lambda start: start[0])
-        return {name: Engine(name, url, int(pid), self._directory / f"{name}.log") for name, url, pid in starts}
+        return {name: EngineProcess(name, url, int(pid), self._directory / f"{name}.log") for name, url, pid in starts}
 
     def kill(self, name):
         """Kills an engine outright and returns at once. `baton up` starts it again."""

@@ -9,15 +9,16 @@ import itertools
 import os
 import random
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import httpx
 import msgspec
+from httpx_sse import EventSource
 
-from baton.addresses import http_url, is_loopback
 from baton.api.errors import RequestError, RequestTimeoutError, UnreachableError
+from baton_core.addresses import is_http_url, is_loopback
 from baton_core.errors import InputError
 from baton_core.open_files import allow_open_files
 
@@ -100,19 +101,21 @@ class Connection:
             yield self._events(response)
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[Any]:
-        # httpx's own line reader also splits at U+2028 and the like, which a model can write.
-        rest, done = b"", False
-        async for received in response.aiter_bytes():
-            *lines, rest = (rest + received).split(b"\n")
-            for data in (line.removeprefix(b"data:").strip() for line in lines if line.startswith(b"data:")):
-                if data == b"[DONE]":
+        done = False
+        async with aclosing(EventSource(response).aiter_sse()) as events:
+            async for event in events:
+                if event.data == "[DONE]":
                     done = True
-                elif "error" in (event := self._decode(data)):
-                    raise RequestError(_error_message(data))
-                else:
-                    yield event
+                elif event.data:
+                    yield self._decode_chunk(event.data.encode())
         if not done:
             raise RequestError(f"the stream from {self.url} ended before the reply did")
+
+    def _decode_chunk(self, data: bytes) -> Any:
+        chunk = self._decode(data)
+        if "error" in chunk:
+            raise RequestError(_error_message(data))
+        return chunk
 
     def _decode(self, content: bytes) -> Any:
         try:
@@ -203,10 +206,11 @@ def _cause(error: Exception) -> str:
 
 def _parse_url(url: str) -> httpx.URL:
     """Also takes the address as OpenAI's clients want it, with `/v1` at the end."""
-    address = http_url(url.strip().rstrip("/").removesuffix("/v1"))
-    if address is None:
-        raise InputError("the pool's URL must look like http://HOST:PORT or https://HOST")
-    return address
+    text = url.strip().rstrip("/").removesuffix("/v1")
+    if is_http_url(text):
+        with suppress(httpx.InvalidURL):
+            return httpx.URL(text)
+    raise InputError("the pool's URL must look like http://HOST:PORT or https://HOST")
 
 
 def _authorization(api_key: str | None) -> dict[str, str]:

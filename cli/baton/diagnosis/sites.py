@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import httpx
 
-from baton.addresses import http_url, is_loopback
 from baton.diagnosis import probe, tunnel
+from baton_core.addresses import is_http_url, is_loopback
 from baton_core.errors import BatonError, InputError
 from baton_core.pool import names
 from baton_core.pool.pods import nodes, ordinal
@@ -165,10 +165,13 @@ async def open_site(target: str | None, namespace: str | None, context: str | No
 
 
 def _admin_url(text: str) -> str:
-    url = http_url(text if "://" in text else f"http://{text}")
-    if url is None or url.userinfo:
-        raise InputError("the admin URL must look like http://127.0.0.1:9000")
-    return str(url).rstrip("/")
+    address = text if "://" in text else f"http://{text}"
+    if is_http_url(address):
+        with contextlib.suppress(httpx.InvalidURL):
+            url = httpx.URL(address)
+            if not url.userinfo:
+                return str(url).rstrip("/")
+    raise InputError("the admin URL must look like http://127.0.0.1:9000")
 
 
 def _runs(pod: Object) -> bool:

@@ -2,6 +2,10 @@
 
 These are what `kubectl port-forward` and `kubectl exec` do. Unlike the API server's proxy, they pass an Authorization
 header on and are not stopped by a NetworkPolicy.
+
+kubernetes-asyncio has nothing that does this work. Its `WsApiClient` either hands back a raw aiohttp WebSocket, or
+mixes stdout with stderr and drops the exit status, and it cannot forward a port. So aiohttp's types appear here, for
+sockets that come from kubernetes-asyncio's own session.
 """
 
 import asyncio

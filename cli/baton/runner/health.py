@@ -1,12 +1,12 @@
 """Asks a local pool's processes whether they are ready."""
 
 import json
-import urllib.request
-from http.client import HTTPException
+
+import httpx
 
 from baton.runner.process import Process
 
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_TIMEOUT = httpx.Timeout(2.0)
 
 
 def is_healthy(url: str) -> bool:
@@ -21,8 +21,12 @@ def unused_engines(admin_url: str, engines: list[Process]) -> list[str]:
 
 
 def _get(url: str) -> bytes | None:
+    """Uses a bare transport, since a client would obey proxy variables, and log each poll in the caller's program."""
+    request = httpx.Request("GET", url, extensions={"timeout": _TIMEOUT.as_dict()})
     try:
-        with _DIRECT.open(url, timeout=2) as reply:
-            return bytes(reply.read())
-    except (OSError, HTTPException):
+        # These URLs are plain HTTP, and loading the certificates is slow.
+        with httpx.HTTPTransport(verify=False) as transport:
+            response = transport.handle_request(request)
+            return response.read() if response.is_success else None
+    except httpx.TransportError:
         return None

@@ -22,7 +22,8 @@ def streamed(*events, done=True, **options):
         for byte in "".join(f"{line}\r\n\r\n" for line in [": ping", *lines]).encode():
             yield bytes([byte])
 
-    queue = pool_of(lambda _: httpx.Response(200, content=body())).queue(stream=True)
+    response = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=body())
+    queue = pool_of(lambda _: response).queue(stream=True)
     queue.submit("a", "prompt", **options)
     return list(queue)
 
@@ -113,3 +114,18 @@ def test_a_stream_that_breaks_ends_in_an_error(ending, done, message):
     first, last = streamed(piece("a"), *ending, done=done)
     assert (first.text, last.finished) == ("a", True)
     assert message in str(last.error)
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_a_stream_that_is_cut_inside_an_event_ends_in_an_error(reset):
+    async def body():
+        yield f'data: {json.dumps(piece("a"))}\n\ndata: {{"choices": [{{"ind'.encode()
+        if reset:
+            raise httpx.ReadError("reset")
+
+    response = httpx.Response(200, headers={"content-type": "text/event-stream"}, content=body())
+    queue = pool_of(lambda _: response).queue(stream=True)
+    queue.submit("a", "prompt")
+    first, last = queue
+    assert first.text == "a"
+    assert ("broke: reset" if reset else "ended before the reply did") in str(last.error)

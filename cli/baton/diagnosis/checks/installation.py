@@ -9,6 +9,7 @@ from baton.diagnosis.sites import ClusterSite
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool import names
+from baton_core.pool.pods import is_paused
 from baton_core.pool.spec import InferencePool
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
@@ -61,7 +62,7 @@ async def check_operator(site: ClusterSite) -> list[Finding]:
         check.fail(_name(operator), "has no pod running", f"See `kubectl describe {where}` and `kubectl logs {where}`.")
     elif site.pool.get("status", {}).get("observedGeneration") != site.pool["metadata"]["generation"]:
         check.warn(_name(operator), "has not acted on the pool's latest spec", f"If that lasts: `kubectl logs {where}`")
-    if site.pool["metadata"].get("annotations", {}).get(names.PAUSE_ANNOTATION, "").lower() == "true":
+    if is_paused(site.pool):
         check.warn("", "the pool is paused", f"Remove its annotation {names.PAUSE_ANNOTATION}.")
     return check.conclude(f"{_name(operator)} is running") + await _check_rights(site, operator)
 

@@ -5,10 +5,10 @@ An engine answers /health whatever the state of its side channel, so nothing els
 
 import httpx
 
-from baton.addresses import is_loopback
 from baton.diagnosis.examination import Examination
 from baton.diagnosis.findings import Check, Finding
 from baton.diagnosis.fleet import Engine, each
+from baton_core.addresses import is_loopback
 
 UNREACHABLE_FIX = (
     "Let engines reach each other on every TCP port (NetworkPolicy, firewall, service mesh), and check "
