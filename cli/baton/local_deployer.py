@@ -13,7 +13,7 @@ from baton_core.keys import read_keys
 from baton_core.pool.spec import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.progress import Progress
-from baton_lab.results import Run
+from baton_lab.results import Record, Run
 from baton_lab.workloads import Request
 
 
@@ -31,14 +31,14 @@ class LocalDeployer:
         return pool.spec.engine.simulate
 
     @asynccontextmanager
-    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_Running"]:
+    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_LocalDeployment"]:
         runner = Runner(pool, vllm=self.vllm, log_dir=logs)
         progress.stage(f"Starting {sum(pool.spec.counts().values())} engines, whose logs are in {logs}")
         try:
             await asyncio.to_thread(runner.start)
             # A certificate is for the router's public name, not for its address on this machine.
             target = Target(runner.url, pool.spec.model.served_as, api_key=_client_key(), verify_tls=False)
-            yield _Running(target, pool.spec.gpus, logs)
+            yield _LocalDeployment(target, pool.spec.gpus, logs)
         finally:
             runner.stop()  # it blocks, so nothing can cancel it
 
@@ -51,13 +51,16 @@ def _client_key() -> str | None:
 
 
 @dataclass(frozen=True)
-class _Running:
+class _LocalDeployment:
     target: Target
     gpus: int
     logs: Path
 
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
-        return await run_load(self.target, requests, on_record=lambda record: progress.advance(1, not record.ok))
+        def count(record: Record) -> None:
+            progress.advance(finished=1, failed=0 if record.ok else 1)
+
+        return await run_load(self.target, requests, on_record=count)
 
     async def save_logs(self, folder: Path) -> None:
         if folder != self.logs:

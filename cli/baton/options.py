@@ -66,7 +66,8 @@ def workload_options(*, without: tuple[str, ...] = ()) -> Callable[[_Callback], 
     def decorate(callback: _Callback) -> _Callback:
         @functools.wraps(callback)
         def with_workload(workload: str | None, **arguments: Any) -> None:
-            flags = {name: value for name in names if (value := arguments.pop(name)) is not None}
+            values = {name: arguments.pop(name) for name in names}
+            flags = {name: value for name, value in values.items() if value is not None}
             callback(workload=_workload(workload, flags), **arguments)
 
         decorated: _Callback = with_workload
@@ -89,7 +90,8 @@ def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
     elif source is not None:
         if not Path(source).exists():
             raise click.BadParameter(f"{source!r} is not chat, agent or a file", param_hint="--workload")
-        if not (document := read_document(source)):
+        document = read_document(source)
+        if not document:
             raise click.BadParameter(f"{source} is empty", param_hint="--workload")
         base = parse(Workload, document, source).beside(Path(source))
     return base.changed(**flags)
@@ -108,4 +110,5 @@ def objectives_from(ttft: str | None, tpot: str | None, base: "Objectives | None
     from baton_core.pool.scheduling import Objectives
 
     given = {name: value for name, value in {"ttft": ttft, "tpot": tpot}.items() if value is not None}
-    return parse(Objectives, (base.model_dump() if base else {}) | given, "the objectives")
+    defaults = base.model_dump() if base else {}
+    return parse(Objectives, defaults | given, "the objectives")

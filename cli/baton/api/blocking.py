@@ -1,6 +1,6 @@
 """The pool and queue for ordinary code.
 
-Each method hands its async twin to an event loop on another thread, and waits. So it works where a loop is already
+Each method hands its async form to an event loop on another thread, and waits. So it works where a loop is already
 running, as in a notebook; any thread may call it; and a queue's requests carry on between calls.
 """
 
@@ -34,7 +34,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 def _wait_for(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
     """On Ctrl-C, cancels the coroutine and waits while it aborts its requests or ends its processes."""
-    loop, ended = _loop(), threading.Event()
+    loop = _loop()
+    ended = threading.Event()
     task: asyncio.Task[_Result] | None = None
 
     def start() -> None:
@@ -63,12 +64,13 @@ def _blocking(
 ) -> Callable[Concatenate[Any, _Arguments], _Result]:
     @functools.wraps(method)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> _Result:
-        return _wait_for(method(self._twin, *map(_drained, args), **{k: _drained(v) for k, v in kwargs.items()}))
+        keywords = {name: _materialized(value) for name, value in kwargs.items()}
+        return _wait_for(method(self._wrapped, *map(_materialized, args), **keywords))
 
     return call
 
 
-def _drained(value: Any) -> Any:
+def _materialized(value: Any) -> Any:
     """A generator must run on the caller's thread: on the loop's, one that calls the pool would wait for itself."""
     return list(value) if isinstance(value, Iterator) else value
 
@@ -76,8 +78,8 @@ def _drained(value: Any) -> Any:
 class Queue:
     """Made by `Pool.queue`. Each id ends in exactly one output with `finished` set, even if it fails."""
 
-    def __init__(self, twin: AsyncQueue) -> None:
-        self._twin = twin
+    def __init__(self, queue: AsyncQueue) -> None:
+        self._wrapped = queue
 
     submit = _blocking(AsyncQueue.submit)
     cancel = _blocking(AsyncQueue.cancel)
@@ -87,11 +89,14 @@ class Queue:
     @property
     def pending(self) -> int:
         """How many ids have a last output that is yet to be collected."""
-        return self._twin.pending
+        return self._wrapped.pending
 
     def __iter__(self) -> Iterator[Output]:
         """Outputs as they come, until no id is pending."""
-        while output := _wait_for(self._next()):
+        while True:
+            output = _wait_for(self._next())
+            if output is None:
+                return
             yield output
 
     def __enter__(self) -> Self:
@@ -101,14 +106,14 @@ class Queue:
         self.close()
 
     async def _next(self) -> Output | None:
-        return await anext(self._twin, None)
+        return await anext(self._wrapped, None)
 
 
 class Pool(Constructors):
     """A pool at a URL, or with `from_model` or `from_manifest`, one that runs on this machine."""
 
     def __init__(self, url: Target, **settings: Unpack[PoolSettings]) -> None:
-        self._twin = AsyncPool(url, **settings)
+        self._wrapped = AsyncPool(url, **settings)
 
     start = _blocking(AsyncPool.start)
     stop = _blocking(AsyncPool.stop)
@@ -122,7 +127,7 @@ class Pool(Constructors):
     @property
     def url(self) -> str:
         """The router's address, for any other client."""
-        return self._twin.url
+        return self._wrapped.url
 
     def __enter__(self) -> Self:
         self.start()
@@ -137,7 +142,7 @@ class Pool(Constructors):
     def generate(self, prompts: Iterable[Prompt], **options: Unpack[SamplingOptions]) -> list[Output]: ...
     @functools.wraps(AsyncPool.generate, assigned=["__doc__"])
     def generate(self, prompts: Any, **options: Any) -> Any:
-        return _wait_for(self._twin.generate(_drained(prompts), **options))
+        return _wait_for(self._wrapped.generate(_materialized(prompts), **options))
 
     @overload
     def chat(self, messages: Conversation, **options: Unpack[ChatOptions]) -> Output: ...
@@ -145,7 +150,7 @@ class Pool(Constructors):
     def chat(self, messages: Iterable[Conversation], **options: Unpack[ChatOptions]) -> list[Output]: ...
     @functools.wraps(AsyncPool.chat, assigned=["__doc__"])
     def chat(self, messages: Any, **options: Any) -> Any:
-        return _wait_for(self._twin.chat(_drained(messages), **options))
+        return _wait_for(self._wrapped.chat(_materialized(messages), **options))
 
     @overload
     def embed(self, prompts: Prompt, **options: Unpack[EmbedOptions]) -> Embedding: ...  # type: ignore[overload-overlap]
@@ -153,8 +158,8 @@ class Pool(Constructors):
     def embed(self, prompts: Iterable[Prompt], **options: Unpack[EmbedOptions]) -> list[Embedding]: ...
     @functools.wraps(AsyncPool.embed, assigned=["__doc__"])
     def embed(self, prompts: Any, **options: Any) -> Any:
-        return _wait_for(self._twin.embed(_drained(prompts), **options))
+        return _wait_for(self._wrapped.embed(_materialized(prompts), **options))
 
     def queue(self, *, stream: bool = False) -> Queue:
         """A queue that takes requests at any time. With `stream`, its outputs are the pieces of each reply."""
-        return Queue(self._twin.queue(stream=stream))
+        return Queue(self._wrapped.queue(stream=stream))

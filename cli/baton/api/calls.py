@@ -12,7 +12,7 @@ from baton_core.errors import InputError
 
 
 @dataclass(frozen=True)
-class Call:
+class RequestTemplate:
     """A request that lacks only its input."""
 
     path: str
@@ -29,8 +29,9 @@ class Call:
     def chat(cls, options: Mapping[str, Any]) -> Self:
         check_names(options, ChatOptions.__optional_keys__)
         fields = {**template_fields(options), "return_token_ids": True}
-        if (count := fields.pop("logprobs", None)) is not None:
-            fields |= {"logprobs": True, "top_logprobs": int(count)}
+        top_count = fields.pop("logprobs", None)
+        if top_count is not None:
+            fields |= {"logprobs": True, "top_logprobs": int(top_count)}
         return cls._of("/v1/chat/completions", "messages", fields)
 
     @classmethod
@@ -40,16 +41,19 @@ class Call:
 
     @classmethod
     def _of(cls, path: str, input_field: str, fields: dict[str, Any]) -> Self:
-        if adapter := fields.pop("adapter", None):
+        adapter = fields.pop("adapter", None)
+        if adapter:
             fields["model"] = adapter
-        if constraint := fields.get("structured_outputs"):
+        constraint = fields.get("structured_outputs")
+        if constraint:
             fields["structured_outputs"] = _constraint(constraint)
         priority = fields.pop("priority", 0)
         if not isinstance(priority, Integral):
             raise InputError(f"priority must be an integer, not {priority!r}")
         fields |= fields.pop("extra_body", None) or {}
         to_json(fields)  # A bad option fails the call at once, not each input in turn.
-        return cls(path, input_field, fields, {"x-baton-priority": str(int(priority))} if priority else {})
+        headers = {"x-baton-priority": str(int(priority))} if priority else {}
+        return cls(path, input_field, fields, headers)
 
     def body(self, item: Any, **more: Any) -> bytes:
         item = _plain(item)
@@ -63,7 +67,9 @@ class Call:
 
 def template_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     """vLLM refuses to both continue the last message and open a new one, and the latter is its default."""
-    return {"add_generation_prompt": False, **options} if options.get("continue_final_message") else dict(options)
+    if options.get("continue_final_message"):
+        return {"add_generation_prompt": False, **options}
+    return dict(options)
 
 
 def is_prompt(value: object) -> bool:
@@ -71,11 +77,13 @@ def is_prompt(value: object) -> bool:
 
 
 def is_conversation(value: object) -> bool:
+    if _starts_with(value, Mapping):
+        return True
     # A conversation that is being continued can hold the message objects of OpenAI's client.
-    return _starts_with(value, Mapping) or (isinstance(value, list) and bool(value) and hasattr(value[0], "role"))
+    return isinstance(value, list) and bool(value) and hasattr(value[0], "role")
 
 
-def gathered(inputs: Any) -> str | list[Any]:
+def text_or_list(inputs: Any) -> str | list[Any]:
     """One input or many, as text or a list, from any iterable or array."""
     if isinstance(inputs, str):
         return inputs
@@ -95,8 +103,9 @@ def _constraint(constraint: Any) -> dict[str, Any]:
     if not isinstance(constraint, Mapping):
         raise InputError('structured_outputs is a dict, such as {"json": Model} or {"regex": "[0-9]+"}')
     check_names(constraint, StructuredOutputs.__optional_keys__, "key of structured_outputs")
-    if schema_of := getattr(constraint.get("json"), "model_json_schema", None):
-        return {**constraint, "json": schema_of()}
+    schema: Any = constraint.get("json")
+    if hasattr(schema, "model_json_schema"):
+        return {**constraint, "json": schema.model_json_schema()}
     return dict(constraint)
 
 

@@ -24,8 +24,8 @@ from baton_core.open_files import allow_open_files
 
 BUSY_STATUSES = frozenset({429, 503})
 _CONNECT_TIMEOUT_SECONDS = 10.0
-_FIRST_PAUSE_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 30.0
+_FIRST_BACKOFF_SECONDS = 0.25
+_LONGEST_BACKOFF_SECONDS = 30.0
 _OTHER_OPEN_FILES = 1024
 _NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout)
 
@@ -88,7 +88,7 @@ class Connection:
         """The JSON of a successful answer."""
         response = await self.send(path, body, headers)
         if not response.is_success:
-            raise refusal(response)
+            raise error_of(response)
         return self._decode(response.content)
 
     @asynccontextmanager
@@ -97,7 +97,7 @@ class Connection:
         async with self._exchange(path, body, headers) as response:
             if not response.is_success:
                 await response.aread()
-                raise refusal(response)
+                raise error_of(response)
             yield self._events(response)
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[Any]:
@@ -145,15 +145,16 @@ class Connection:
                 raise RequestError(f"the connection to {self.url} broke: {_cause(error)}") from error
 
     async def _send_until_accepted(self, client: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-        pause_seconds = _FIRST_PAUSE_SECONDS
+        backoff_seconds = _FIRST_BACKOFF_SECONDS
         for attempt in itertools.count():
             if self._closed:
                 break
-            asked_seconds = 0.0
+            retry_after_seconds = 0.0
             try:
                 response = await client.send(request, stream=True)
             except httpx.TransportError as error:
-                if attempt == self._retries or (isinstance(error, _NOT_CONNECTED) and not self._seen_alive):
+                is_absent = isinstance(error, _NOT_CONNECTED) and not self._seen_alive
+                if is_absent or attempt == self._retries:
                     raise
             else:
                 self._seen_alive = True
@@ -161,9 +162,9 @@ class Connection:
                     return response
                 await response.aclose()
                 retry_after = response.headers.get("retry-after", "")
-                asked_seconds = float(retry_after) if retry_after.isdecimal() else 0.0
-            await asyncio.sleep(asked_seconds + random.uniform(pause_seconds / 2, pause_seconds))
-            pause_seconds = min(2 * pause_seconds, _LONGEST_PAUSE_SECONDS)
+                retry_after_seconds = float(retry_after) if retry_after.isdecimal() else 0.0
+            await asyncio.sleep(retry_after_seconds + random.uniform(backoff_seconds / 2, backoff_seconds))
+            backoff_seconds = min(2 * backoff_seconds, _LONGEST_BACKOFF_SECONDS)
         raise RequestError("the pool was stopped")
 
     @asynccontextmanager
@@ -183,10 +184,12 @@ class Connection:
         """Sockets belong to one loop, and a pool can outlive it: across `asyncio.run` calls, or a fork."""
         loop = asyncio.get_running_loop()
         if loop is not self._loop:
-            self._loop, self._slots, self._idle = loop, asyncio.Semaphore(self.concurrency), []
+            self._loop = loop
+            self._slots = asyncio.Semaphore(self.concurrency)
+            self._idle = []
 
 
-def refusal(response: httpx.Response) -> RequestError:
+def error_of(response: httpx.Response) -> RequestError:
     """The error that an unsuccessful answer stands for."""
     status = response.status_code
     return RequestError(f"HTTP {status}: {_error_message(response.content) or response.reason_phrase}", status)

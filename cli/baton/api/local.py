@@ -23,7 +23,9 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
     def fields(*names: str) -> dict[str, Any]:
         return {to_camel(name): settings[name] for name in names if settings.get(name) is not None}
 
-    adapters, args = settings.get("adapters") or {}, settings.get("args") or ()
+    args = settings.get("args") or ()
+    engine_args = shlex.split(args) if isinstance(args, str) else [str(arg) for arg in args]
+    adapters = settings.get("adapters") or {}
     if not isinstance(adapters, Mapping):
         raise InputError("adapters must be a dict from each name to its path")
     spec: dict[str, Any] = {
@@ -32,7 +34,7 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
             "adapters": [{"name": name, "path": str(path)} for name, path in adapters.items()],
             **fields(*_MODEL),
         },
-        "engine": {"args": shlex.split(args) if isinstance(args, str) else list(map(str, args)), **fields("device")},
+        "engine": {"args": engine_args, **fields("device")},
         "decode": {"replicas": settings.get("decode"), **fields(*_ROLE)},
         "router": fields("policy", "disaggregate"),
     }
@@ -45,7 +47,8 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
 
 def runners_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Callable[[], Runner]:
     """A runner starts only once, so a pool that is started again needs another."""
-    first_gpu, log_dir = settings.get("first_gpu", 0), settings.get("log_dir")
+    first_gpu = settings.get("first_gpu", 0)
+    log_dir = settings.get("log_dir")
     if not isinstance(first_gpu, int) or first_gpu < 0:
         raise InputError("first_gpu must be an integer of at least 0")
     return partial(

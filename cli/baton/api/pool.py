@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from baton.api.calls import Call, gathered, is_conversation, is_prompt, template_fields, to_json
+from baton.api.calls import RequestTemplate, is_conversation, is_prompt, template_fields, text_or_list, to_json
 from baton.api.connection import Connection, ConnectionSettings
 from baton.api.options import (
     ChatOptions,
@@ -21,7 +21,7 @@ from baton.api.options import (
 from baton.api.queue import AsyncQueue
 from baton.api.results import Embedding, Output, read_embedding, read_output
 from baton.api.settings import LocalSettings, ModelSettings, PoolSettings
-from baton.api.workers import work_through
+from baton.api.workers import run_concurrently
 from baton_core.errors import BatonError, InputError
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class AsyncPool(Constructors):
         self._settings = ConnectionSettings(**given)
         self._target = url
         self._runner: Runner | None = None
-        self._open = Connection(url, self._settings) if isinstance(url, str) else None
+        self._open_connection = Connection(url, self._settings) if isinstance(url, str) else None
         self._queues: weakref.WeakSet[AsyncQueue] = weakref.WeakSet()
         self._starting = asyncio.Lock()
 
@@ -81,19 +81,23 @@ class AsyncPool(Constructors):
         try:
             async with self._starting:
                 if isinstance(self._target, str):
-                    self._open = self._open or Connection(self._target, self._settings)
-                    await self._open.send("/health", None)
+                    self._open_connection = self._open_connection or Connection(self._target, self._settings)
+                    await self._open_connection.send("/health", None)
                 elif self._runner is None:
-                    runner = self._runner = self._target()
+                    runner = self._target()
+                    self._runner = runner
                     await asyncio.to_thread(runner.start)
-                    self._open = Connection(runner.url, self._settings)
+                    self._open_connection = Connection(runner.url, self._settings)
         except BaseException:
             await self.stop()
             raise
 
     async def stop(self) -> None:
         """Cancels what is in the queues, closes the connections, and ends a local pool's processes."""
-        connection, runner, self._open, self._runner = self._open, self._runner, None, None
+        connection = self._open_connection
+        runner = self._runner
+        self._open_connection = None
+        self._runner = None
         try:
             for queue in list(self._queues):
                 await queue.close()
@@ -116,7 +120,7 @@ class AsyncPool(Constructors):
     async def generate(self, prompts: Iterable[Prompt], **options: Unpack[SamplingOptions]) -> list[Output]: ...
     async def generate(self, prompts: Any, **options: Any) -> Any:
         """Continues one prompt, of text or token ids, or each of many. Among many, a failure is an output's `error`."""
-        return await self._run(Call.generate(options), prompts, is_prompt, read_output, _failed_output)
+        return await self._run(RequestTemplate.generate(options), prompts, is_prompt, read_output, _failed_output)
 
     @overload
     async def chat(self, messages: Conversation, **options: Unpack[ChatOptions]) -> Output: ...
@@ -124,7 +128,7 @@ class AsyncPool(Constructors):
     async def chat(self, messages: Iterable[Conversation], **options: Unpack[ChatOptions]) -> list[Output]: ...
     async def chat(self, messages: Any, **options: Any) -> Any:
         """Answers one conversation, or each of many. Among many, a failure is an output's `error`."""
-        return await self._run(Call.chat(options), messages, is_conversation, read_output, _failed_output)
+        return await self._run(RequestTemplate.chat(options), messages, is_conversation, read_output, _failed_output)
 
     @overload
     async def embed(self, prompts: Prompt, **options: Unpack[EmbedOptions]) -> Embedding: ...  # type: ignore[overload-overlap]
@@ -133,7 +137,7 @@ class AsyncPool(Constructors):
     async def embed(self, prompts: Any, **options: Any) -> Any:
         """Embeds one prompt, of text or token ids, or each of many. Among many, a failure is a result's `error`."""
         return await self._run(
-            Call.embed(options),
+            RequestTemplate.embed(options),
             prompts,
             is_prompt,
             lambda _, reply: read_embedding(reply),
@@ -157,7 +161,8 @@ class AsyncPool(Constructors):
 
     async def decode(self, token_ids: Iterable[int]) -> str:
         """The text of token ids, special tokens included."""
-        return str((await self._connection.fetch("/detokenize", to_json({"tokens": gathered(token_ids)})))["prompt"])
+        reply = await self._connection.fetch("/detokenize", to_json({"tokens": text_or_list(token_ids)}))
+        return str(reply["prompt"])
 
     async def apply_chat_template(self, messages: Conversation, **options: Unpack[TemplateOptions]) -> str:
         """The text of a conversation, as `chat` would see it."""
@@ -165,44 +170,50 @@ class AsyncPool(Constructors):
 
     async def models(self) -> list[str]:
         """The names of the model and its adapters."""
-        return [model["id"] for model in (await self._connection.fetch("/v1/models"))["data"]]
+        reply = await self._connection.fetch("/v1/models")
+        return [model["id"] for model in reply["data"]]
 
     async def engine_version(self) -> str:
         """The version of vLLM that the engines run."""
-        return str((await self._connection.fetch("/version"))["version"])
+        reply = await self._connection.fetch("/version")
+        return str(reply["version"])
 
     @property
     def _connection(self) -> Connection:
-        if self._open is None:
+        if self._open_connection is None:
             raise BatonError("the pool is not started: use it in a `with` block, or call start()")
-        return self._open
+        return self._open_connection
 
     async def _tokenize(self, fields: dict[str, Any]) -> list[int]:
-        return list((await self._connection.fetch("/tokenize", to_json(fields)))["tokens"])
+        reply = await self._connection.fetch("/tokenize", to_json(fields))
+        return list(reply["tokens"])
 
     async def _run(
         self,
-        call: Call,
+        template: RequestTemplate,
         inputs: Any,
         is_one: Callable[[object], bool],
         read: Callable[[str, Any], _Result],
         failed: Callable[[str, BatonError], _Result],
     ) -> _Result | list[_Result]:
-        connection, items = self._connection, gathered(inputs)
+        connection = self._connection
+        items = text_or_list(inputs)
         if isinstance(items, str) or is_one(items):
-            return read("0", await connection.fetch(call.path, call.body(items), call.headers))
+            return read("0", await connection.fetch(template.path, template.body(items), template.headers))
         results: dict[int, _Result] = {}
 
         async def run(index: int) -> bool:
             try:
-                reply = await connection.fetch(call.path, call.body(items[index]), call.headers)
+                reply = await connection.fetch(template.path, template.body(items[index]), template.headers)
                 results[index] = read(str(index), reply)
             except BatonError as error:
                 results[index] = failed(str(index), error)
             return results[index].error is None
 
         indices = range(len(items))
-        await work_through(indices, run, total=len(items), concurrency=connection.concurrency, progress=self._progress)
+        await run_concurrently(
+            indices, run, total=len(items), concurrency=connection.concurrency, progress=self._progress
+        )
         return [results[index] for index in indices]
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Self, Unpack
 
-from baton.api.calls import Call, gathered, is_conversation
+from baton.api.calls import RequestTemplate, is_conversation, text_or_list
 from baton.api.connection import Connection
 from baton.api.errors import RequestError
 from baton.api.options import ChatOptions, Conversation, Prompt
@@ -35,13 +35,13 @@ class AsyncQueue:
         """Starts a prompt or a conversation, and returns at once. The id must not be pending."""
         if id in self._tasks:
             raise InputError(f"the id {id!r} is already in the queue")
-        item = gathered(prompt)
-        call = Call.chat(options) if is_conversation(item) else Call.generate(options)
+        item = text_or_list(prompt)
+        template = RequestTemplate.chat(options) if is_conversation(item) else RequestTemplate.generate(options)
         if self._stream:
-            body = call.body(item, stream=True, stream_options={"include_usage": True})
-            task = asyncio.create_task(self._streamed(id, call, body))
+            body = template.body(item, stream=True, stream_options={"include_usage": True})
+            task = asyncio.create_task(self._streamed(id, template, body))
         else:
-            task = asyncio.create_task(self._whole(id, call, call.body(item)))
+            task = asyncio.create_task(self._whole(id, template, template.body(item)))
         self._tasks[id] = task
         task.add_done_callback(partial(self._finish, id))
 
@@ -81,18 +81,19 @@ class AsyncQueue:
             raise StopAsyncIteration
         return self._take()
 
-    async def _whole(self, id: str, call: Call, body: bytes) -> Output:
-        return read_output(id, await self._connection.fetch(call.path, body, call.headers))
+    async def _whole(self, id: str, template: RequestTemplate, body: bytes) -> Output:
+        return read_output(id, await self._connection.fetch(template.path, body, template.headers))
 
-    async def _streamed(self, id: str, call: Call, body: bytes) -> Output:
+    async def _streamed(self, id: str, template: RequestTemplate, body: bytes) -> Output:
         """Passes on each piece but the last, which waits for the usage that follows it."""
-        unfinished_samples = call.fields.get("n") or 1
+        unfinished_samples = template.fields.get("n") or 1
         last = None
-        async with self._connection.stream(call.path, body, call.headers) as chunks:
+        async with self._connection.stream(template.path, body, template.headers) as chunks:
             async for chunk in chunks:
                 if chunk.get("choices"):
                     piece = read_output(id, chunk, finished=False)
-                    unfinished_samples -= sum(sample.finish_reason is not None for sample in piece.completions)
+                    ended = [sample for sample in piece.completions if sample.finish_reason is not None]
+                    unfinished_samples -= len(ended)
                     if unfinished_samples:
                         self._put(piece)
                     else:
@@ -106,11 +107,14 @@ class AsyncQueue:
     def _finish(self, id: str, task: asyncio.Task[Output]) -> None:
         if task.cancelled():
             self._put(Output(id, completions=[Completion(finish_reason="abort")]))
-        elif error := task.exception():
-            known = error if isinstance(error, BatonError) else RequestError(repr(error))
-            self._put(Output(id, error=known))
-        else:
+            return
+        error = task.exception()
+        if error is None:
             self._put(task.result())
+        elif isinstance(error, BatonError):
+            self._put(Output(id, error=error))
+        else:
+            self._put(Output(id, error=RequestError(repr(error))))
 
     def _put(self, output: Output) -> None:
         self._outputs.append(output)

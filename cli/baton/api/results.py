@@ -106,12 +106,12 @@ def read_output(id: str, reply: dict[str, Any], *, finished: bool = True) -> Out
     choices = reply["choices"]
     prompt = {**choices[0], **reply}
     return Output(
-        id,
-        finished,
-        sorted(map(_completion, choices), key=lambda completion: completion.index),
-        read_usage(reply),
-        prompt.get("prompt_token_ids") or [],
-        [
+        id=id,
+        finished=finished,
+        completions=sorted(map(_completion, choices), key=lambda completion: completion.index),
+        usage=read_usage(reply),
+        prompt_token_ids=prompt.get("prompt_token_ids") or [],
+        prompt_logprobs=[
             {int(token_id): entry["logprob"] for token_id, entry in (position or {}).items()}
             for position in prompt.get("prompt_logprobs") or []
         ],
@@ -127,7 +127,9 @@ def read_usage(reply: dict[str, Any]) -> Usage:
     usage = reply.get("usage") or {}
     details = usage.get("prompt_tokens_details") or {}
     return Usage(
-        usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0, details.get("cached_tokens") or 0
+        prompt_tokens=usage.get("prompt_tokens") or 0,
+        completion_tokens=usage.get("completion_tokens") or 0,
+        cached_tokens=details.get("cached_tokens") or 0,
     )
 
 

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 _Item = TypeVar("_Item")
 
 
-async def work_through(
+async def run_concurrently(
     items: Iterable[_Item], work: Callable[[_Item], Awaitable[bool]], *, total: int, concurrency: int, progress: bool
 ) -> None:
     """Takes an item only when a worker is free. `work` says whether it succeeded; if it raises, all work stops."""

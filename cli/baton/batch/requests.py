@@ -46,9 +46,7 @@ def parse_request(text: str) -> Request:
     except RecursionError:
         raise InputError("the JSON is nested too deeply") from None
     except msgspec.DecodeError as error:
-        byte = re.search(r"\(byte (\d+)\)$", str(error))
-        found = f" at {text.encode()[int(byte[1]) :][:20].decode(errors='ignore')!r}" if byte else ""
-        raise InputError(str(error).replace("$.", "") + found) from None
+        raise InputError(_describe(error, text)) from None
     if line.method.upper() != "POST":
         raise InputError(f"method must be POST, not {line.method!r:.40}")
     if line.url not in ROUTES:
@@ -60,6 +58,17 @@ def parse_request(text: str) -> Request:
     return Request(line.custom_id, line.url, msgspec.json.encode(line.body))
 
 
+def _describe(error: msgspec.DecodeError, text: str) -> str:
+    """Quotes the text at the byte offset that msgspec gives."""
+    message = str(error).replace("$.", "")
+    offset = re.search(r"\(byte (\d+)\)$", message)
+    if not offset:
+        return message
+    start = int(offset[1])
+    excerpt = text.encode()[start : start + 20].decode(errors="ignore")
+    return f"{message} at {excerpt!r}"
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number. Bad bytes are kept, so that they spoil only their own line."""
     try:
@@ -68,7 +77,8 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 if len(line) == _MAX_LINE_CHARS:
                     raise InputError(f"{path}:{number}: the line is over {_MAX_LINE_CHARS >> 20} MiB")
                 # Files that were joined together have a byte order mark at each join.
-                if line := line.removeprefix("\ufeff").strip():
-                    yield number, line
+                content = line.removeprefix("\ufeff").strip()
+                if content:
+                    yield number, content
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {error}") from None

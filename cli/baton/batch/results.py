@@ -41,7 +41,8 @@ class Result(msgspec.Struct):
         try:
             body = msgspec.json.decode(answer.content)
         except ValueError:
-            body, error = answer.text, {"code": "invalid_reply", "message": "the reply is not JSON"}
+            body = answer.text
+            error = {"code": "invalid_reply", "message": "the reply is not JSON"}
         response = Response(answer.status_code, answer.headers.get("x-request-id", ""), body)
         return cls(request.result_id, request.custom_id, response, error)
 
@@ -74,8 +75,7 @@ class ResultFile:
                     # An editor with which a result was removed may have added a byte order mark.
                     yield msgspec.json.decode(line.removeprefix(codecs.BOM_UTF8), type=Result)
                 except ValueError:
-                    # After a power cut, the end of a file can read as zeros.
-                    if line.endswith(b"\n") or not _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)]):
+                    if not _is_cut_short(line):
                         raise InputError(
                             f"{self.path}:{number} is not a batch result: remove that line, or choose another output"
                         ) from None
@@ -125,6 +125,12 @@ class ResultFile:
             yield
         except OSError as error:
             raise BatonError(f"cannot write {self.path}: {error.strerror or error}") from None
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """Whether the line is the start of a result, and the last of its file."""
+    written = line.rstrip(b"\0")  # After a power cut, the end of a file can read as zeros.
+    return not line.endswith(b"\n") and _LINE_START.startswith(written[: len(_LINE_START)])
 
 
 def _encode(result: Result) -> bytes:

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import httpx
 
-from baton.api.connection import BUSY_STATUSES, Connection, refusal
+from baton.api.connection import BUSY_STATUSES, Connection, error_of
 from baton.api.errors import RequestError, UnreachableError
-from baton.api.workers import work_through
+from baton.api.workers import run_concurrently
 from baton.batch.requests import Request, parse_request, read_lines
 from baton.batch.results import Result, ResultFile
 from baton_core.errors import BatonError, InputError
@@ -25,7 +25,7 @@ _MAX_LEADING_BAD_LINES = 100
 
 
 @dataclass
-class Tally:
+class BatchCounts:
     """`succeeded` and `failed` count the whole output file, of which `resumed` results were already there."""
 
     succeeded: int = 0
@@ -33,37 +33,39 @@ class Tally:
     resumed: int = 0
     bad_lines: int = 0
 
-    def count(self, result: Result) -> None:
-        self.succeeded += result.ok
-        self.failed += not result.ok
+    def add(self, result: Result) -> None:
+        if result.ok:
+            self.succeeded += 1
+        else:
+            self.failed += 1
 
 
 async def run_batch(
     source: Path, output: Path, connection: Connection, *, retry_failed: bool, report: Callable[[str], None]
-) -> Tally:
+) -> BatchCounts:
     """Appends a result for each request that has none. `report` is told of each bad line before anything is sent."""
     if not source.is_file():
         raise InputError(f"{source} is not a regular file, which a batch needs in order to resume")
     if output.exists() and output.samefile(source):
         raise InputError("the output must not be the input file")
     with closing(_Backlog(source)) as backlog:
-        tally = Tally(bad_lines=backlog.load(report))
+        counts = BatchCounts(bad_lines=backlog.load(report))
         with closing(ResultFile(output)) as results:
             if retry_failed:
                 results.drop_failures()
             for result in results.recover():
-                if backlog.strike(result, output):
-                    tally.count(result)
-                    tally.resumed += 1
+                if backlog.mark_done(result, output):
+                    counts.add(result)
+                    counts.resumed += 1
 
             async def send(request: Request) -> bool:
                 result = Result.of(request, await _answer(connection, request))
                 results.append(result)
-                tally.count(result)
+                counts.add(result)
                 return result.ok
 
-            await work_through(backlog, send, total=len(backlog), concurrency=connection.concurrency, progress=True)
-    return tally
+            await run_concurrently(backlog, send, total=len(backlog), concurrency=connection.concurrency, progress=True)
+    return counts
 
 
 async def _answer(connection: Connection, request: Request) -> httpx.Response | RequestError:
@@ -74,7 +76,7 @@ async def _answer(connection: Connection, request: Request) -> httpx.Response | 
     except RequestError as error:
         return error
     if response.status_code in _STOPPING_STATUSES:
-        raise refusal(response)
+        raise error_of(response)
     return response
 
 
@@ -91,7 +93,8 @@ class _Backlog:
 
     def load(self, report: Callable[[str], None]) -> int:
         """Returns the number of bad lines."""
-        good = bad = 0
+        good = 0
+        bad = 0
         for number, text in read_lines(self._source):
             try:
                 self._add(number, parse_request(text))
@@ -107,28 +110,31 @@ class _Backlog:
             )
         return bad
 
-    def strike(self, result: Result, output: Path) -> bool:
+    def mark_done(self, result: Result, output: Path) -> bool:
         """Takes out the request that a result answers, if there is one."""
-        if (row := self._find(result.custom_id)) is None:
+        row = self._find(result.custom_id)
+        if row is None:
             return False
         line, result_id = row
         if result_id != result.id:
-            way_out = "remove that result" if result.ok else "pass --retry-failed"
+            fix = "remove that result" if result.ok else "pass --retry-failed"
             raise InputError(
                 f"{output} has a result for custom_id {result.custom_id!r}, but not for the request that is now at "
-                f"{self._source}:{line}: {way_out}, or choose another output"
+                f"{self._source}:{line}: {fix}, or choose another output"
             )
         self._index.execute("DELETE FROM backlog WHERE line = ?", (line,))
         return True
 
     def __len__(self) -> int:
-        return int(self._index.execute("SELECT count(*) FROM backlog").fetchone()[0])
+        [count] = self._index.execute("SELECT count(*) FROM backlog").fetchone()
+        return int(count)
 
     def __iter__(self) -> Iterator[Request]:
         lines = read_lines(self._source)
         for wanted, result_id in self._index.execute("SELECT line, result_id FROM backlog ORDER BY line"):
+            text = next((text for number, text in lines if number == wanted), "")
             try:
-                request = parse_request(next((text for number, text in lines if number == wanted), ""))
+                request = parse_request(text)
             except InputError:
                 request = None
             if request is None or request.result_id != result_id:
@@ -136,7 +142,8 @@ class _Backlog:
             yield request
 
     def _add(self, line: int, request: Request) -> None:
-        if row := self._find(request.custom_id):
+        row = self._find(request.custom_id)
+        if row:
             raise InputError(f"custom_id {request.custom_id!r:.80} is already used on line {row[0]}")
         self._index.execute("INSERT INTO backlog VALUES (?, ?, ?)", (line, str(request.custom_id), request.result_id))
 

@@ -8,7 +8,7 @@ import click
 from baton.options import time_option
 
 if TYPE_CHECKING:
-    from baton.batch.run import Tally
+    from baton.batch.run import BatchCounts
 
 
 @click.command()
@@ -43,25 +43,25 @@ def command(
 
     settings = ConnectionSettings(concurrency=concurrency, timeout=timeout, retries=retries)
 
-    async def run() -> "Tally":
+    async def run() -> "BatchCounts":
         async with aclosing(Connection(url, settings)) as pool:
             return await run_batch(source, output, pool, retry_failed=retry_failed, report=_say)
 
     try:
-        tally = asyncio.run(run())
+        counts = asyncio.run(run())
     except RequestError as error:
         raise click.ClickException(f"{error}\nRun the same command again to resume.") from error
     except KeyboardInterrupt:
         _say("Interrupted. Run the same command again to resume.")
         raise SystemExit(130) from None
 
-    earlier = f" ({tally.resumed:,} from an earlier run)" if tally.resumed else ""
-    _say(f"{output}: {tally.succeeded:,} succeeded, {tally.failed:,} failed{earlier}")
-    if tally.failed:
+    earlier = f" ({counts.resumed:,} from an earlier run)" if counts.resumed else ""
+    _say(f"{output}: {counts.succeeded:,} succeeded, {counts.failed:,} failed{earlier}")
+    if counts.failed:
         _say("Each failed result says why. Pass --retry-failed to send those again.")
-    if tally.bad_lines:
-        _say(f"Bad lines skipped: {tally.bad_lines:,}. Fix them and run the same command again.")
-    if tally.failed or tally.bad_lines:
+    if counts.bad_lines:
+        _say(f"Bad lines skipped: {counts.bad_lines:,}. Fix them and run the same command again.")
+    if counts.failed or counts.bad_lines:
         raise SystemExit(1)
 
 

@@ -20,12 +20,13 @@ def _list_of(kind: type[float]) -> Callable[[click.Context, click.Parameter, tup
         try:
             return [kind(word) for text in texts for word in text.split(",")]
         except ValueError:
-            raise click.BadParameter(f"give {'whole ' * (kind is int)}numbers and commas, such as 1,8,32") from None
+            numbers = "whole numbers" if kind is int else "numbers"
+            raise click.BadParameter(f"give {numbers} and commas, such as 1,8,32") from None
 
     return parse
 
 
-def _object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any]:
+def _json_object(context: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, Any]:
     try:
         value = json.loads(text or "{}")
     except ValueError:
@@ -60,7 +61,7 @@ def _object(context: click.Context, parameter: click.Parameter, text: str | None
 @click.option("--model", metavar="NAME", help="The model to ask for.  [default: the first that the endpoint lists]")
 @click.option("--api", type=click.Choice(["completions", "chat"]), help="[default: completions, or as the URL ends]")
 @click.option("--stream/--no-stream", default=True, help="Without streaming there is no TTFT or TPOT.")
-@click.option("--extra", callback=_object, metavar="JSON", help="Fields to add to each request; null removes one.")
+@click.option("--extra", callback=_json_object, metavar="JSON", help="Fields to add to each request; null removes one.")
 @time_option("--timeout", default="10m", help="The longest a request may take.")
 @click.option("--compare", is_flag=True, help="Measure each URL by itself, instead of sharing the load among them.")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="The GPUs under load, for throughput per GPU.")
@@ -110,13 +111,13 @@ def command(
 
     if rates and concurrencies:
         raise click.UsageError("give --rate or --concurrency, not both")
-    loads = [workload.changed(rate=each) for each in rates]
-    loads += [workload.changed(concurrency=each) for each in concurrencies]
+    loads = [workload.changed(rate=rate) for rate in rates]
+    loads += [workload.changed(concurrency=users) for users in concurrencies]
     key = os.environ.get("BATON_API_KEY", "").strip() or None
-    targets = [
-        Target(url, model or "", api or ("chat" if "/chat/" in url else "completions"), stream, extra, timeout, key)
-        for url in urls
-    ]
+    targets = []
+    for url in urls:
+        api_of_url: Literal["completions", "chat"] = "chat" if "/chat/" in url else "completions"
+        targets.append(Target(url, model or "", api or api_of_url, stream, extra, timeout, key))
     folder = output or Path(f"bench-{datetime.now():%Y%m%d-%H%M%S}")
     bench = Bench(targets, loads or [workload], objectives_from(ttft, tpot), folder, rounds, warmup, compare, gpus)
     with TerminalProgress() as progress:

@@ -22,21 +22,21 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
 
     from rich.console import Console
 
+    from baton.diagnosis.access import open_access
     from baton.diagnosis.doctor import diagnose, exit_status
     from baton.diagnosis.findings import Finding
-    from baton.diagnosis.sites import open_site
     from baton.diagnosis.views import doctor_view
     from baton.terminal.printing import print_json
 
-    async def examine() -> tuple[str, list[Finding]]:
+    async def run_checks() -> tuple[str, list[Finding]]:
         with Console(stderr=True).status("Connecting") as progress:
-            async with open_site(target, namespace, context) as site:
-                findings = await diagnose(site, os.environ.get("BATON_ENGINE_KEY", "").strip(), progress.update)
-                return site.title, findings
+            async with open_access(target, namespace, context) as access:
+                findings = await diagnose(access, os.environ.get("BATON_ENGINE_KEY", "").strip(), progress.update)
+                return access.title, findings
 
-    title, findings = asyncio.run(examine())
+    title, findings = asyncio.run(run_checks())
     if as_json:
-        print_json({"target": title, "findings": list(map(vars, findings))})
+        print_json({"target": title, "findings": [vars(finding) for finding in findings]})
     else:
         Console(highlight=False).print(doctor_view(title, findings))
     raise SystemExit(exit_status(findings))

@@ -60,7 +60,8 @@ def command(
         if path.resolve() in taken:
             raise click.UsageError(f"writing {path} would overwrite the timings")
         taken.add(path.resolve())
-    if is_live := bool(re.match(r"\w+://|[\w.-]+:\d+", source)):
+    is_live = re.match(r"\w+://|[\w.-]+:\d+", source) is not None
+    if is_live:
         target = Target(source, api_key=os.environ.get("BATON_ENGINE_KEY", "").strip() or None)
         with TerminalProgress() as progress:
             measured = uvloop.run(measure(target, progress, max_length))

@@ -68,9 +68,11 @@ def command(
     pool = load_pool(file)
     router = pool.spec.router
     if policy:
-        router = router.model_copy(update={"policy": parse(Scheduling, {"policy": policy}, "--policy").policy})
+        scheduling = parse(Scheduling, {"policy": policy}, "--policy")
+        router = router.model_copy(update={"policy": scheduling.policy})
     objectives = objectives_from(ttft, tpot, pool.spec.objectives)
-    pool = pool.model_copy(update={"spec": pool.spec.model_copy(update={"router": router, "objectives": objectives})})
+    spec = pool.spec.model_copy(update={"router": router, "objectives": objectives})
+    pool = pool.model_copy(update={"spec": spec})
 
     experiment = Experiment(pool, workload.build(), load_profile(profile or DEFAULT_PROFILE), workload.seed)
     with TerminalProgress() as progress:

@@ -23,16 +23,16 @@ def command(
     import asyncio
     import contextlib
 
-    from baton.diagnosis.sites import open_site
+    from baton.diagnosis.access import open_access
     from baton.diagnosis.status import keep_showing, show_once
 
     async def once() -> bool:
-        async with open_site(target, namespace, context) as site:
-            return await show_once(site, interval, as_json=as_json)
+        async with open_access(target, namespace, context) as access:
+            return await show_once(access, interval, as_json=as_json)
 
     async def until_interrupted() -> None:
-        async with open_site(target, namespace, context) as site:
-            await keep_showing(site, interval, as_json=as_json)
+        async with open_access(target, namespace, context) as access:
+            await keep_showing(access, interval, as_json=as_json)
 
     if watch:
         with contextlib.suppress(KeyboardInterrupt):

@@ -89,8 +89,9 @@ def command(
         nonlocal sweep
         async with _deployer(place, folder, context, namespace, vllm, profiles) as deployer:
             sweep = Sweep(grid, deployer, folder)
-            if done := sum(not point.error for point in sweep.results.points):
-                progress.stage(f"Resuming: {done} of {len(grid.trials)} points are already in {folder}")
+            done = [point for point in sweep.results.points if not point.error]
+            if done:
+                progress.stage(f"Resuming: {len(done)} of {len(grid.trials)} points are already in {folder}")
             await sweep.run(progress)
 
     with TerminalProgress() as progress:

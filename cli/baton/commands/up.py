@@ -70,7 +70,8 @@ def _curl(spec: "PoolSpec", url: str) -> str:
     from baton_core.vllm import flags
 
     if flags.given(spec.engine.args, "--runner --convert") and not spec.disaggregated:
-        route, body = "embeddings", json.dumps({"model": spec.model.served_as, "input": "Hello"})
+        route = "embeddings"
+        body = json.dumps({"model": spec.model.served_as, "input": "Hello"})
     else:
         messages = [{"role": "user", "content": "What is a relay race?"}]
         route = "chat/completions"

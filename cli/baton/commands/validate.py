@@ -40,4 +40,6 @@ def _summary(spec: "PoolSpec") -> str:
     size = " and ".join(f"{spec.counts()[role]} {role}" for role in spec.roles)
     if spec.engine.simulate:
         return f"engines: {size}; simulated"
-    return f"engines: {size}; " + ("on CPUs" if spec.engine.device == "CPU" else f"GPUs: {spec.gpus}")
+    if spec.engine.device == "CPU":
+        return f"engines: {size}; on CPUs"
+    return f"engines: {size}; GPUs: {spec.gpus}"

@@ -31,20 +31,22 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
     if not decode:
         return Verdict("decode", "No decode engine is ready.", "Run `baton doctor` for the cause.")
 
-    on_prefill, on_decode = _prefill_signs(load, prefill), _decode_signs(load, decode)
-    signs = " ".join(on_prefill + on_decode)
+    on_prefill = _prefill_symptoms(load, prefill)
+    on_decode = _decode_symptoms(load, decode)
+    symptoms = " ".join(on_prefill + on_decode)
     if on_prefill and on_decode:
-        return Verdict("both", signs, "Add engines to both roles. `baton plan` finds the split.")
+        return Verdict("both", symptoms, "Add engines to both roles. `baton plan` finds the split.")
     if on_decode:
         spare = len(prefill) > 1 and _sum(engine.running for engine in prefill) < len(prefill) - 1
         more = "Move an engine from prefill to decode" if spare else "Add decode engines"
-        return Verdict("decode", signs, f"{more}, or give each more KV room (gpuMemoryFraction, tensorParallel).")
-    if slow := _slow_transfers(load, prefill, decode):
+        return Verdict("decode", symptoms, f"{more}, or give each more KV room (gpuMemoryFraction, tensorParallel).")
+    slow = _slow_transfers(load, prefill, decode)
+    if slow:
         return Verdict("transfer", slow, "Run `baton doctor`, which tells TCP from RDMA, and see spec.engine.rdma.")
     if on_prefill:
         spare = len(decode) > 1 and _mean(engine.kv_usage for engine in decode) < _SPARE_KV
         more = "Move an engine from decode to prefill" if spare else "Add prefill engines"
-        return Verdict("prefill", signs, f"{more}, or raise prefill.maxBatchedTokens.")
+        return Verdict("prefill", symptoms, f"{more}, or raise prefill.maxBatchedTokens.")
     if _missed(load, "ttft", load.ttft_seconds):
         reason = f"Nothing queues, yet TTFT is {format_seconds(load.ttft_seconds)}, above its objective."
         return Verdict("prefill", reason, "More engines would not help. Raise prefill.tensorParallel.")
@@ -52,26 +54,28 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
     return Verdict(None, "Nothing queues, and no objective is missed." if busy else "The pool is idle.")
 
 
-def _prefill_signs(load: PoolLoad, prefill: list[EngineLoad]) -> list[str]:
+def _prefill_symptoms(load: PoolLoad, prefill: list[EngineLoad]) -> list[str]:
     # One waiting prompt keeps an engine from idling between two.
     waiting = load.queued_for_prefill + _sum(engine.waiting for engine in prefill)
-    signs = [f"{waiting:.0f} requests wait for prefill."] if waiting > max(1, len(prefill)) else []
+    symptoms = [f"{waiting:.0f} requests wait for prefill."] if waiting > max(1, len(prefill)) else []
     queue_seconds = _mean(engine.queue_seconds for engine in prefill)
     if _missed(load, "ttft", 2 * queue_seconds):
-        signs.append(f"Prompts queue for {format_seconds(queue_seconds)} on prefill engines.")
-    return signs
+        symptoms.append(f"Prompts queue for {format_seconds(queue_seconds)} on prefill engines.")
+    return symptoms
 
 
-def _decode_signs(load: PoolLoad, decode: list[EngineLoad]) -> list[str]:
+def _decode_symptoms(load: PoolLoad, decode: list[EngineLoad]) -> list[str]:
     waiting = load.queued_for_decode + _sum(engine.waiting_for_room for engine in decode)
-    signs = [f"{waiting:.0f} requests wait for room on a decode engine."] if waiting > len(decode) else []
-    if (usage := _mean(engine.kv_usage for engine in decode)) >= _FULL_KV:
-        signs.append(f"The decode KV cache is {usage:.0%} full.")
-    if load.window_seconds and (preemptions := _sum(engine.preemptions for engine in decode)):
-        signs.append(f"Decode engines preempted {preemptions:.0f} requests.")
+    symptoms = [f"{waiting:.0f} requests wait for room on a decode engine."] if waiting > len(decode) else []
+    usage = _mean(engine.kv_usage for engine in decode)
+    if usage >= _FULL_KV:
+        symptoms.append(f"The decode KV cache is {usage:.0%} full.")
+    preemptions = _sum(engine.preemptions for engine in decode)
+    if load.window_seconds and preemptions:
+        symptoms.append(f"Decode engines preempted {preemptions:.0f} requests.")
     if _missed(load, "tpot", load.tpot_seconds):
-        signs.append(f"TPOT is {format_seconds(load.tpot_seconds)}, above its objective.")
-    return signs
+        symptoms.append(f"TPOT is {format_seconds(load.tpot_seconds)}, above its objective.")
+    return symptoms
 
 
 def _slow_transfers(load: PoolLoad, prefill: list[EngineLoad], decode: list[EngineLoad]) -> str | None:

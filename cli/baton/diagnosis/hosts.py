@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 
-class Experts(msgspec.Struct):
+class ExpertParallelSupport(msgspec.Struct):
     backend: str
     ucx_version: str | None
     nvshmem: str | None  # the library's path
@@ -24,4 +24,4 @@ class Host(msgspec.Struct):
     shared_memory_bytes: int
     wants_rdma: bool
     model_config: dict[str, Any] | None
-    experts: Experts | None  # with expert parallelism
+    experts: ExpertParallelSupport | None  # with expert parallelism

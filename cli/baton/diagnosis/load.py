@@ -1,8 +1,8 @@
-"""What each engine is doing, from two readings of its metrics."""
+"""What each engine is doing, from two snapshots of its metrics."""
 
 from dataclasses import dataclass
 
-from baton.diagnosis.fleet import Engine, Fleet
+from baton.diagnosis.snapshot import EngineStatus, Snapshot
 from baton_core.demand import add_up, read_demand
 from baton_core.pool.names import Role
 from baton_core.prometheus import total
@@ -43,63 +43,68 @@ class PoolLoad:
     objectives: dict[str, float]
 
 
-def pool_load(before: Fleet, now: Fleet) -> PoolLoad:
-    """Means cover the time between the readings, or all time if no request finished in between."""
+def pool_load(before: Snapshot, now: Snapshot) -> PoolLoad:
+    """Means cover the time between the snapshots, or all time if no request finished in between."""
     recent = _load(before, now)
     return recent if any(engine.finished_requests for engine in recent.engines) else _load(None, now)
 
 
-def _load(before: Fleet | None, now: Fleet) -> PoolLoad:
-    demand = add_up(filter(None, map(read_demand, now.router_pages.values())))
+def _load(before: Snapshot | None, now: Snapshot) -> PoolLoad:
+    demand = add_up(filter(None, map(read_demand, now.router_metrics.values())))
 
-    def router_rise(name: str) -> float:
-        earlier = before.router_pages if before else {}
-        pages = now.router_pages.items()
-        return sum(_rise(total(earlier.get(router, b""), name), total(page, name)) or 0 for router, page in pages)
+    def router_increase(name: str) -> float:
+        earlier_pages = before.router_metrics if before else {}
+        increase = 0.0
+        for router, page in now.router_metrics.items():
+            earlier = total(earlier_pages.get(router, b""), name)
+            increase += _increase(earlier, total(page, name)) or 0
+        return increase
 
     return PoolLoad(
-        window_seconds=now.at - before.at if before else None,
+        window_seconds=now.taken_at - before.taken_at if before else None,
         engines=[_engine_load(engine, before, now) for engine in now.engines],
         queued_for_prefill=demand.prefill_queued_requests,
         queued_for_decode=demand.decode_queued_requests,
-        ttft_seconds=_ratio(router_rise("baton_ttft_seconds_sum"), router_rise("baton_ttft_seconds_count")),
-        tpot_seconds=_ratio(router_rise("baton_tpot_seconds_sum"), router_rise("baton_tpot_seconds_count")),
+        ttft_seconds=_ratio(router_increase("baton_ttft_seconds_sum"), router_increase("baton_ttft_seconds_count")),
+        tpot_seconds=_ratio(router_increase("baton_tpot_seconds_sum"), router_increase("baton_tpot_seconds_count")),
         objectives=now.objectives,
     )
 
 
-def _engine_load(engine: Engine, before: Fleet | None, now: Fleet) -> EngineLoad:
-    def rise(name: str) -> float | None:
-        return _rise(before.figure(engine, name) if before else None, now.figure(engine, name))
+def _engine_load(engine: EngineStatus, before: Snapshot | None, now: Snapshot) -> EngineLoad:
+    def increase(name: str) -> float | None:
+        return _increase(before.metric(engine, name) if before else None, now.metric(engine, name))
 
     def mean(histogram: str) -> float | None:
-        return _ratio(rise(f"{histogram}_sum"), rise(f"{histogram}_count"))
+        return _ratio(increase(f"{histogram}_sum"), increase(f"{histogram}_count"))
 
     return EngineLoad(
         name=engine.name,
         role=engine.role,
         revision=engine.revision,
         state=engine.state,
-        running=now.figure(engine, "num_requests_running"),
-        waiting=now.figure(engine, "num_requests_waiting"),
-        waiting_for_room=now.figure(engine, "num_requests_waiting_by_reason", reason="capacity"),
-        kv_usage=now.figure(engine, "kv_cache_usage_perc"),
-        preemptions=rise("num_preemptions_total"),
-        finished_requests=rise("request_queue_time_seconds_count"),
-        cache_hit_ratio=_ratio(rise("prefix_cache_hits_total"), rise("prefix_cache_queries_total")),
+        running=now.metric(engine, "num_requests_running"),
+        waiting=now.metric(engine, "num_requests_waiting"),
+        waiting_for_room=now.metric(engine, "num_requests_waiting_by_reason", reason="capacity"),
+        kv_usage=now.metric(engine, "kv_cache_usage_perc"),
+        preemptions=increase("num_preemptions_total"),
+        finished_requests=increase("request_queue_time_seconds_count"),
+        cache_hit_ratio=_ratio(increase("prefix_cache_hits_total"), increase("prefix_cache_queries_total")),
         queue_seconds=mean("request_queue_time_seconds"),
         prefill_seconds=mean("request_prefill_time_seconds"),
         decode_seconds=mean("request_decode_time_seconds"),
         gap_seconds=mean("inter_token_latency_seconds"),
         transfer_seconds=mean("nixl_xfer_time_seconds"),
         transfer_bytes=mean("nixl_bytes_transferred"),
-        error=now.silent.get(engine.url),
+        error=now.scrape_errors.get(engine.url),
     )
 
 
-def _rise(before: float | None, now: float | None) -> float | None:
+def _increase(before: float | None, now: float | None) -> float | None:
     """A counter that fell belongs to a process that restarted."""
-    return now if now is None or before is None or now < before else now - before
+    if now is None or before is None or now < before:
+        return now
+    return now - before
 
 
 def _ratio(amount: float | None, count: float | None) -> float | None:

@@ -39,10 +39,12 @@ def _dial(address: tuple[str, int]) -> str:
 def describe(port: int, root: str = "/") -> dict[str, Any] | None:
     """The facts of `Host`, for the engine that was started with this `--port`. None if there is no such process."""
     system = Path(root)
-    process = next(
-        (path for path in sorted(system.glob("proc/[0-9]*")) if _serves(_words(path, "cmdline"), port)), None
-    )
-    if process is None or not (variables := _words(process, "environ")):
+    processes = sorted(system.glob("proc/[0-9]*"))
+    process = next((path for path in processes if _serves(_words(path, "cmdline"), port)), None)
+    if process is None:
+        return None
+    variables = _words(process, "environ")
+    if not variables:
         return None
     argv = _words(process, "cmdline")
     env = dict(variable.partition("=")[::2] for variable in variables)
@@ -104,15 +106,10 @@ def _experts(system: Path, argv: list[str], env: dict[str, str]) -> dict[str, An
     interpreter = Path(argv[0]).parent.parent
     packages = [*interpreter.glob("lib/python*/*-packages"), *(Path(path) for path in sys.path if "-packages" in path)]
     packages += [Path(path) for path in env.get("PYTHONPATH", "").split(":") if path]
-    directories = [
-        *(
-            found
-            for path in packages
-            for pattern in ("nixl*.libs", "nvidia/nvshmem/lib")
-            for found in path.glob(pattern)
-        ),
-        *(Path(path) for path in env.get("LD_LIBRARY_PATH", "").split(":") if path),
-    ]
+    directories: list[Path] = []
+    for path in packages:
+        directories += [*path.glob("nixl*.libs"), *path.glob("nvidia/nvshmem/lib")]
+    directories += [Path(path) for path in env.get("LD_LIBRARY_PATH", "").split(":") if path]
 
     def library(name: str) -> str | None:
         files = (file for directory in directories for file in sorted(directory.glob(f"lib{name}[-.]*")))

@@ -18,8 +18,14 @@ import aiohttp
 from baton_core.errors import BatonError
 from baton_operator.cluster import ApiError, Cluster
 
-_FORWARD_DATA, _FORWARD_ERROR = 0, 1
-_STDIN, _STDOUT, _STDERR, _EXIT = 0, 1, 2, 3
+# The channels of a port-forward.
+_FORWARD_DATA = 0
+_FORWARD_ERROR = 1
+# The channels of an exec.
+_STDIN = 0
+_STDOUT = 1
+_STDERR = 2
+_EXIT = 3
 
 
 @contextlib.asynccontextmanager
@@ -39,7 +45,8 @@ async def forward(cluster: Cluster, namespace: str, pod: str, port: int) -> Asyn
                 await reader.read()  # closing with the request unread would reset the connection, and lose the reply
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        relays.add(task := asyncio.create_task(relay(reader, writer)))
+        task = asyncio.create_task(relay(reader, writer))
+        relays.add(task)
         task.add_done_callback(relays.discard)
 
     server = await asyncio.start_server(accept, "127.0.0.1", 0)
@@ -91,10 +98,10 @@ async def execute(
             await socket.send_bytes(bytes([_STDIN]) + stdin)
         async for channel, data in _messages(socket):
             received[channel] += data
-    ending = json.loads(received[_EXIT] or b"{}")
-    if ending.get("status") != "Success":
-        last_words = received[_STDERR].decode(errors="replace").strip().rpartition("\n")[2]
-        raise BatonError(f"{command[0]} failed in {pod}: {last_words or ending.get('message', 'the connection broke')}")
+    status = json.loads(received[_EXIT] or b"{}")
+    if status.get("status") != "Success":
+        last_line = received[_STDERR].decode(errors="replace").strip().rpartition("\n")[2]
+        raise BatonError(f"{command[0]} failed in {pod}: {last_line or status.get('message', 'the connection broke')}")
     return received[_STDOUT]
 
 

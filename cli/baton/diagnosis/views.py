@@ -42,8 +42,10 @@ def status_view(title: str, load: PoolLoad, verdict: Verdict, *, live: bool = Fa
     )
     advice = f"{verdict.reason}\n{verdict.change or ''}".strip()
     conclusion = Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), advice)
-    first, last = (conclusion, tables) if live else (tables, conclusion)
-    return Group(Text(title, style="bold"), first, "", last)
+    heading = Text(title, style="bold")
+    if live:
+        return Group(heading, conclusion, "", tables)
+    return Group(heading, tables, "", conclusion)
 
 
 def status_document(title: str, load: PoolLoad, verdict: Verdict) -> dict[str, object]:

@@ -23,7 +23,7 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5.0
 _DISCOVERY_SECONDS = 60.0
 _STEADY_SECONDS = 60.0  # a process that served this long is restarted with no delay
-_MAX_DELAY_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
 
 
 class Runner:
@@ -50,12 +50,15 @@ class Runner:
     ) -> None:
         engine = pool.spec.engine.model_copy(update={"simulate": simulate or pool.spec.engine.simulate})
         self._spec = pool.spec.model_copy(update={"engine": engine})
-        self._port, self._vllm, self._first_gpu, self._given_log_dir = port, vllm, first_gpu, log_dir
-        self._tell = on_event or (lambda _: None)
+        self._port = port
+        self._vllm = vllm
+        self._first_gpu = first_gpu
+        self._given_log_dir = log_dir
+        self._on_event = on_event or (lambda _: None)
         self._ports = Ports(avoid=(port, port + _ADMIN_OFFSET) if port else ())
         self._lock = threading.Lock()  # held to start or stop any process
         self._stopped = threading.Event()
-        self._delays: dict[Process, float] = {}
+        self._backoff_seconds: dict[Process, float] = {}
         self._restart_at: dict[Process, float] = {}
         self._logs_to_remove: Path | None = None
         self.engines: list[Process] = []
@@ -112,21 +115,25 @@ class Runner:
 
         self.log_dir = self._given_log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
         self._logs_to_remove = None if self._given_log_dir else self.log_dir
-        self.engines = list(layout.engines(self._spec, self._ports, self.log_dir, self._vllm, self._first_gpu))
+        self.engines = list(layout.engine_processes(self._spec, self._ports, self.log_dir, self._vllm, self._first_gpu))
         try:
             self.log_dir.mkdir(parents=True, exist_ok=True)
-            self.processes = [*self.engines, layout.router(self._spec, self.engines, port, admin_port, self.log_dir)]
+            self.processes = [
+                *self.engines,
+                layout.router_process(self._spec, self.engines, port, admin_port, self.log_dir),
+            ]
         except OSError as error:
             raise BatonError(f"cannot write logs to {self.log_dir}: {error.strerror}") from None
-        for field in layout.ignored(self._spec):
-            self._tell(f"{field} has no effect on this machine")
-        self._tell(f"logs are in {self.log_dir}")
+        for field in layout.ignored_fields(self._spec):
+            self._on_event(f"{field} has no effect on this machine")
+        self._on_event(f"logs are in {self.log_dir}")
 
     def _wait_for_discovery(self) -> None:
         """Until the router has seen every engine, it would serve the first requests on too few."""
         deadline = time.monotonic() + _DISCOVERY_SECONDS + self._spec.router.scrape_interval
         self._wait_until(lambda: not unused_engines(self.admin_url, self.engines) or time.monotonic() > deadline)
-        if unused := unused_engines(self.admin_url, self.engines):
+        unused = unused_engines(self.admin_url, self.engines)
+        if unused:
             self._logs_to_remove = None
             raise BatonError(f"the router does not use {', '.join(unused)} (see {self.processes[-1].log})")
 
@@ -137,7 +144,8 @@ class Runner:
             with self._lock:
                 self._refuse_if_stopped()
                 for process in self.processes:
-                    if failure := self._check(process):
+                    failure = self._check(process)
+                    if failure:
                         raise BatonError(failure)
 
     def _supervise(self) -> None:
@@ -151,34 +159,44 @@ class Runner:
         now = time.monotonic()
         if not process.running:
             if now >= self._restart_at[process]:
-                try:
-                    process.start()
-                except OSError as error:  # a machine that has just killed an engine may still be out of memory
-                    self._retry(process, f"{process.name} could not be started: {error}", self._delays[process])
-        elif failure := self._check(process):
-            delay = 0 if process.ready and now - process.started_at > _STEADY_SECONDS else self._delays.get(process, 0)
-            self._retry(process, failure, delay)
+                self._restart(process)
+            return
+        failure = self._check(process)
+        if failure:
+            was_steady = process.ready and now - process.started_at > _STEADY_SECONDS
+            self._schedule_restart(process, failure, 0 if was_steady else self._backoff_seconds.get(process, 0))
 
-    def _retry(self, process: Process, failure: str, delay: float) -> None:
-        self._restart_at[process] = time.monotonic() + delay
-        self._delays[process] = min(2 * delay or 1, _MAX_DELAY_SECONDS)
+    def _restart(self, process: Process) -> None:
+        try:
+            process.start()
+        except OSError as error:  # a machine that has just killed an engine may still be out of memory
+            self._schedule_restart(
+                process, f"{process.name} could not be started: {error}", self._backoff_seconds[process]
+            )
+
+    def _schedule_restart(self, process: Process, failure: str, delay_seconds: float) -> None:
+        self._restart_at[process] = time.monotonic() + delay_seconds
+        self._backoff_seconds[process] = min(2 * delay_seconds or 1, _MAX_BACKOFF_SECONDS)
         process.stop()
-        self._tell(f"{failure}; restarting it" + (f" in {delay:.0f} s" if delay else ""))
+        self._on_event(f"{failure}; restarting it" + (f" in {delay_seconds:.0f} s" if delay_seconds else ""))
 
     def _check(self, process: Process) -> str | None:
         """Notes that a process has become ready, or says how it has failed."""
         age = time.monotonic() - process.started_at
+        limit = self._spec.engine.startup_timeout
         failure = process.exit_status()
         if not failure and not process.ready:
             if process.probe():
                 process.ready = True
-                self._tell(f"{process.name} is ready at {process.url} after {age:.0f} s (pid {process.pid})")
-            elif age > (limit := self._spec.engine.startup_timeout):
+                self._on_event(f"{process.name} is ready at {process.url} after {age:.0f} s (pid {process.pid})")
+            elif age > limit:
                 failure = f"was not ready within spec.engine.startupTimeout ({format_duration(limit)})"
         if not failure:
             return None
         self._logs_to_remove = None
-        cause = logs.cause(process.output()) or ("" if process.ready else process.last_line())
+        cause = logs.cause(process.output())
+        if not cause and not process.ready:
+            cause = process.last_line()
         if cause:
             failure += f": {cause}"
         return f"{process.name} {failure} (see {process.log})"

@@ -18,7 +18,9 @@ from baton_core.vllm import launch
 _BATON = [sys.executable, "-P", "-m", "baton"]
 
 
-def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None, first_gpu: int) -> Iterator[Process]:
+def engine_processes(
+    spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None, first_gpu: int
+) -> Iterator[Process]:
     wanted = [(role, index) for role in ROLES for index in range(spec.counts()[role])]
     on_gpus = spec.engine.device == "GPU" and not spec.engine.simulate
     # The router has no key for the engines, and VLLM_PORT would make them all pick the same internal ports.
@@ -30,7 +32,8 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
         program = [str(executable), "serve"]
         # vLLM compiles kernels with tools from its own virtualenv.
         inherited["PATH"] = f"{executable.parent}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
-    gpus = iter(find_gpus(sum(spec.role(role).gpus for role, _ in wanted), first_gpu) if on_gpus else ())
+    gpu_count = sum(spec.role(role).gpus for role, _ in wanted)
+    gpus = iter(find_gpus(gpu_count, first_gpu) if on_gpus else ())
 
     for role, index in wanted:
         location = _location(spec, role, ports)
@@ -38,13 +41,14 @@ def engines(spec: PoolSpec, ports: Ports, log_dir: Path, vllm: Path | str | None
         if on_gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(next(gpus) for _ in range(spec.role(role).gpus))
         env |= {item.name: item.value or "" for item in launch.engine_env(spec, role, location) if not item.value_from}
-        name, url = f"{role}-{index}", f"http://{LOOPBACK}:{location.port}"
+        name = f"{role}-{index}"
+        url = f"http://{LOOPBACK}:{location.port}"
         command = [*program, *launch.engine_args(spec, role, location)]
         yield Process(name, role, url, log_dir / f"{name}.log", command, env, partial(is_healthy, url))
 
 
-def router(spec: PoolSpec, fleet: list[Process], port: int, admin_port: int, log_dir: Path) -> Process:
-    urls = {role: [engine.url for engine in fleet if engine.role == role] for role in ROLES}
+def router_process(spec: PoolSpec, engines: list[Process], port: int, admin_port: int, log_dir: Path) -> Process:
+    urls = {role: [engine.url for engine in engines if engine.role == role] for role in ROLES}
     settings = router_settings(spec, prefill=urls["prefill"], decode=urls["decode"], wake_timeout=None)
     config = log_dir / "router.json"
     config.write_text(settings.model_dump_json(indent=2, exclude_defaults=True))
@@ -64,7 +68,7 @@ def router_urls(port: int, admin_port: int) -> tuple[str, str]:
     return f"{scheme}://{host}:{port}", f"http://{host}:{admin_port}"
 
 
-def ignored(spec: PoolSpec) -> list[str]:
+def ignored_fields(spec: PoolSpec) -> list[str]:
     """The fields that are set, would change how the pool behaves, and work only on Kubernetes."""
     fields = {
         "spec.autoscaling": spec.autoscaling,
@@ -95,4 +99,6 @@ def _directory(volume: Volume | None) -> str | None:
 def _loopback_env(spec: PoolSpec) -> dict[str, str]:
     """Keeps the engines' own sockets off the network. GPU engines choose their devices, since some are faster."""
     env = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
-    return env | {"UCX_NET_DEVICES": "lo"} if spec.engine.device == "CPU" and not spec.engine.rdma else env
+    if spec.engine.device == "CPU" and not spec.engine.rdma:
+        env["UCX_NET_DEVICES"] = "lo"
+    return env

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from baton_core.vllm import logs
 
-_TETHER = """
+_WATCHDOG_SCRIPT = """
 exec 3<&0 </dev/null
 (trap '' TERM; read -r _ <&3; kill -KILL 0) &
 exec "$@" 3<&-
@@ -48,7 +48,7 @@ class Process:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             self._child = subprocess.Popen(
-                ["/bin/sh", "-c", _TETHER, self.name, *self.command],
+                ["/bin/sh", "-c", _WATCHDOG_SCRIPT, self.name, *self.command],
                 env=self.env,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -56,7 +56,8 @@ class Process:
                 start_new_session=True,
             )
         _children.add(self._child)
-        self.pid, self.started_at = self._child.pid, time.monotonic()
+        self.pid = self._child.pid
+        self.started_at = time.monotonic()
 
     def exit_status(self) -> str | None:
         code = self._child.poll() if self._child else None
@@ -70,7 +71,9 @@ class Process:
 
     def stop(self, grace_seconds: float = 0) -> None:
         """Waits this long for the process to exit, then kills whatever is left of its group."""
-        child, self._child, self.ready = self._child, None, False
+        child = self._child
+        self._child = None
+        self.ready = False
         if child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(grace_seconds)
@@ -82,16 +85,18 @@ class Process:
         """The end of what it has logged since it last started."""
         try:
             with self.log.open("rb") as log:
-                log.seek(max(self._log_start, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                size = log.seek(0, os.SEEK_END)
+                log.seek(max(self._log_start, size - _TAIL_BYTES))
                 return log.read().decode(errors="replace")
         except FileNotFoundError:
             return ""
 
     def last_line(self) -> str:
-        return next(reversed(logs.lines(self.output()[-4096:])), "")
+        lines = logs.lines(self.output()[-4096:])
+        return lines[-1] if lines else ""
 
 
-def _let_go() -> None:
+def _close_watchdog_pipes() -> None:
     """A forked copy of the parent, such as a multiprocessing worker, must not hold the pipes open."""
     for child in _children:
         if child.stdin:
@@ -99,4 +104,4 @@ def _let_go() -> None:
 
 
 _children: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_let_go)
+os.register_at_fork(after_in_child=_close_watchdog_pipes)

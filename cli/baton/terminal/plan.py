@@ -40,7 +40,8 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
         }
         print_json(document)
         return
-    best, console = plan.best, Console(highlight=False)
+    best = plan.best
+    console = Console(highlight=False)
     console.print(_table(plan), "")
     headline = f"Deploy {best} ({best.profile.name}): {best.rate:,.1f} requests/s on {_gpus(best.gpus)}, simulated."
     console.print(Text(headline, style="bold"), soft_wrap=True)
@@ -50,7 +51,8 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
 
 
 def _verdict(plan: Plan) -> str:
-    best, rival = plan.best, plan.rival
+    best = plan.best
+    rival = plan.rival
     if not rival:
         if best.prefill:
             return "Disaggregation pays: no aggregated pool meets the objectives."
@@ -65,7 +67,7 @@ def _verdict(plan: Plan) -> str:
 
 
 def _gpus(count: int) -> str:
-    return f"{count} GPU{'s' * (count != 1)}"
+    return "1 GPU" if count == 1 else f"{count} GPUs"
 
 
 def _document(candidate: Candidate) -> dict[str, Any]:
@@ -90,11 +92,14 @@ def _table(plan: Plan) -> Table:
     for heading in ("GPUs", "Capacity\nreq/s", "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
         table.add_column(heading, justify="right")
     several = len({candidate.profile for candidate in plan.candidates}) > 1
-    for before, candidate in zip([None, *plan.candidates], plan.candidates, strict=False):
-        if several and not (before and before.profile == candidate.profile):
+    shown_profile = None
+    for candidate in plan.candidates:
+        if several and candidate.profile != shown_profile:
+            shown_profile = candidate.profile
             table.add_row(Text(candidate.profile.name, style="italic"))
         figures = [f"< {candidate.below:,.1f}" if candidate.below else "none"]
-        if summary := candidate.summary:
+        summary = candidate.summary
+        if summary:
             figures = [
                 f"{candidate.rate:,.1f}",
                 f"{candidate.handoff_share:.0%}",

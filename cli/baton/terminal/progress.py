@@ -29,7 +29,8 @@ class TerminalProgress(Progress):
             disable=not self._console.is_terminal,
         )
         self._task = self._bar.add_task("", total=None, count="")
-        self._finished = self._failed = 0
+        self._finished = 0
+        self._failed = 0
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -40,7 +41,8 @@ class TerminalProgress(Progress):
             self._bar.stop()
 
     def stage(self, text: str, requests: int | None = None) -> None:
-        self._finished = self._failed = 0
+        self._finished = 0
+        self._failed = 0
         self._bar.remove_task(self._task)
         self._task = self._bar.add_task(text, total=requests, count="")
         if not self._console.is_terminal:
@@ -54,7 +56,8 @@ class TerminalProgress(Progress):
 
     def point(self, point: Point) -> None:
         if point.summary and not point.error:
-            tokens, met = format_number(point.summary.output_tokens_per_second), point.summary.attainment
+            tokens = format_number(point.summary.output_tokens_per_second)
+            met = point.summary.attainment
             self._console.print(Text(f"{point.name}: {tokens} output tokens/s, {met:.0%} met the objectives"))
         else:
             self._console.print(Text(f"{point.name}: {point.error}", style="red"))

@@ -27,10 +27,13 @@ def show_results(
         _print_tables(results)
     print_warnings(_warnings(results.points))
     if (folder / REPORT).exists():
-        click.echo(f"{'Stopped. ' * bool(stopped_by)}Report: {folder / REPORT}", err=True)
+        prefix = "Stopped. " if stopped_by else ""
+        click.echo(f"{prefix}Report: {folder / REPORT}", err=True)
     if stopped_by:
         sys.exit(128 + stopped_by)
-    if any(point.error or (fail_on_error and point.summary and point.summary.failed) for point in results.points):
+    if any(point.error for point in results.points):
+        sys.exit(1)
+    if fail_on_error and any(point.summary and point.summary.failed for point in results.points):
         sys.exit(1)
 
 
@@ -62,7 +65,7 @@ def _table(points: tuple[Point, ...]) -> Iterator[Text]:
         ["", "", "", "Goodput", "Output", "TTFT ms", "TPOT ms", "E2E s"],
         ["Load", "Failed", "Met", "req/s", "tok/s/GPU" if per_gpu else "tok/s", *["p50/p99"] * 3],
     ]
-    rows = [[point.load, *(_figures(point.summary, point.gpus) if point.summary else ())] for point in points]
+    rows = [[point.load, *_figures(point.summary, point.gpus)] for point in points]
     widths = [max(map(len, column)) for column in itertools.zip_longest(*headings, *rows, fillvalue="")]
 
     def line(row: list[str]) -> str:
@@ -71,13 +74,21 @@ def _table(points: tuple[Point, ...]) -> Iterator[Text]:
     yield from (Text(line(row), style="bold") for row in headings)
     shown = ""
     for point, row in zip(points, rows, strict=True):
-        if (settings := describe(point.deployment | point.traffic)) != shown:
-            yield Text(shown := settings, style="cyan")
+        settings = describe(point.deployment | point.traffic)
+        if settings != shown:
+            shown = settings
+            yield Text(settings, style="cyan")
         yield Text(line(row))
-        yield from error_lines(point.summary) if point.summary else [Text(f"Failed: {point.error}", style="red")]
+        if point.summary:
+            yield from error_lines(point.summary)
+        else:
+            yield Text(f"Failed: {point.error}", style="red")
 
 
-def _figures(summary: Summary, gpus: int | None) -> list[str]:
+def _figures(summary: Summary | None, gpus: int | None) -> list[str]:
+    if summary is None:
+        return []
+
     def pair(times: Percentiles | None, scale: float) -> str:
         return f"{format_number(times.p50 * scale)}/{format_number(times.p99 * scale)}" if times else "-"
 

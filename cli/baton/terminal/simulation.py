@@ -13,13 +13,15 @@ from baton_lab.simulator import SimulatedRun
 
 
 def print_outcome(outcome: Outcome, as_json: bool) -> None:
-    run, experiment = outcome.run, outcome.experiment
+    run = outcome.run
+    experiment = outcome.experiment
     print_warnings(run.warnings)
     if as_json:
         print_json(_document(outcome))
         return
     console = Console(highlight=False)
-    policy, profile = experiment.pool.spec.router.policy, experiment.profile.name
+    policy = experiment.pool.spec.router.policy
+    profile = experiment.profile.name
     console.print(Text(f"Simulated with the {policy} policy and the {profile} profile\n", style="bold"))
     if outcome.capacity:
         console.print(f"[bold]Capacity[/]    {outcome.capacity:,.2f} requests/s")
@@ -33,7 +35,8 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
 
 
 def _document(outcome: Outcome) -> dict[str, Any]:
-    run, experiment = outcome.run, outcome.experiment
+    run = outcome.run
+    experiment = outcome.experiment
     return {
         "policy": experiment.pool.spec.router.policy,
         "profile": experiment.profile.name,

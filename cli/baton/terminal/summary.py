@@ -18,13 +18,15 @@ def summary_view(summary: Summary) -> RenderableType:
 def error_lines(summary: Summary) -> list[Text]:
     errors = list(summary.errors.items())
     lines = [f"{count:,} failed: {error}" for error, count in errors[:_ERRORS_SHOWN]]
-    if rest := sum(count for _, count in errors[_ERRORS_SHOWN:]):
+    rest = sum(count for _, count in errors[_ERRORS_SHOWN:])
+    if rest:
         lines.append(f"{rest:,} failed for other reasons")
     return [Text(line, style="red") for line in lines]
 
 
 def _totals(summary: Summary) -> Table:
-    ttft, tpot = format_duration(summary.objectives.ttft), format_duration(summary.objectives.tpot)
+    ttft = format_duration(summary.objectives.ttft)
+    tpot = format_duration(summary.objectives.tpot)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")
     table.add_row(

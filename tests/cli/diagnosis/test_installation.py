@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 
+from baton.diagnosis.access import ClusterAccess
 from baton.diagnosis.checks.installation import check_operator
-from baton.diagnosis.sites import ClusterSite
 from baton_core.pool.names import PAUSE_ANNOTATION
 
 OPERATOR = {
@@ -25,8 +25,8 @@ class HealthyCluster:
 
 @pytest.mark.parametrize(("value", "paused"), [("true", True), ("True", True), ("false", False)])
 async def test_a_pool_counts_as_paused_whenever_the_operator_takes_it_so(value, paused):
-    site = ClusterSite(HealthyCluster(), "team", "qwen", contextlib.AsyncExitStack())
+    access = ClusterAccess(HealthyCluster(), "team", "qwen", contextlib.AsyncExitStack())
     metadata = {"name": "qwen", "generation": 1, "annotations": {PAUSE_ANNOTATION: value}}
-    site.pool = {"metadata": metadata, "status": {"observedGeneration": 1}}
-    operator, _ = await check_operator(site)
+    access.pool = {"metadata": metadata, "status": {"observedGeneration": 1}}
+    operator, _ = await check_operator(access)
     assert operator.detail == ("the pool is paused" if paused else "baton-system/baton is running")

@@ -4,9 +4,10 @@ import itertools
 import json
 from typing import Any
 
-from baton.diagnosis.examination import Examination
+from baton.diagnosis.facts import EngineFacts
 from baton.diagnosis.findings import Check, Finding, listed
-from baton.diagnosis.fleet import Engine, Fleet
+from baton.diagnosis.hosts import Host
+from baton.diagnosis.snapshot import EngineStatus, Snapshot
 from baton_core.pool.names import ROLES
 from baton_core.prometheus import series
 
@@ -20,91 +21,106 @@ _KV_HEADS = (
 )
 
 
-def check_engines(fleet: Fleet, *, asleep: bool) -> list[Finding]:
+def check_engines(snapshot: Snapshot, *, scaled_to_zero: bool) -> list[Finding]:
     check = Check("engines")
-    for router, cause in fleet.silent.items():
-        if router not in {engine.url for engine in fleet.engines}:
+    for router, cause in snapshot.scrape_errors.items():
+        if router not in {engine.url for engine in snapshot.engines}:
             check.fail(router, f"this router does not answer: {cause}", "See its log.")
-    for engine in fleet.engines:
+    for engine in snapshot.engines:
         if engine.state in ("starting", "draining"):
             state = f"{engine.state} ({engine.problem})" if engine.problem else engine.state
             check.warn(engine.name, f"{state}, so it gets no requests", "Wait. If that lasts, see its log.")
         elif not engine.ready:
             check.fail(engine.name, f"{engine.state} ({engine.problem})", "See its log, and restart it.")
-        elif engine.url in fleet.silent:
-            check.skip(engine.name, f"its metrics cannot be read from here: {fleet.silent[engine.url]}")
-    ready = [engine.role for engine in fleet.engines if engine.ready]
-    if asleep and not ready:
+        elif engine.url in snapshot.scrape_errors:
+            check.skip(engine.name, f"its metrics cannot be read from here: {snapshot.scrape_errors[engine.url]}")
+    ready = [engine.role for engine in snapshot.engines if engine.ready]
+    if scaled_to_zero and not ready:
         check.skip("", "the pool is scaled to zero, until its next request")
     elif not ready:
         check.fail("", "no engine is ready, so every request is refused", "Fix what is named above, or add replicas.")
-    elif not fleet.aggregated:
+    elif not snapshot.aggregated:
         for role in set(ROLES) - set(ready):
             check.fail("", f"no {role} engine is ready, so the other role serves alone", f"Start a {role} engine.")
     return check.conclude(" and ".join(f"{ready.count(role)} {role}" for role in ROLES if role in ready) + " ready")
 
 
-def check_revisions(seen: Examination) -> list[Finding]:
+def check_revisions(facts: EngineFacts) -> list[Finding]:
     check = Check("revisions")
-    revisions: dict[str, list[Engine]] = {}
-    for engine in seen.servers():
+    revisions: dict[str, list[EngineStatus]] = {}
+    for engine in facts.servers():
         revisions.setdefault(engine.revision, []).append(engine)
     if len(revisions) > 1:
-        groups = "; ".join(f"{name} on {listed([e.name for e in engines])}" for name, engines in revisions.items())
-        report = check.warn if seen.pairs() or seen.fleet.aggregated else check.fail
+        groups = "; ".join(
+            f"{name} on {listed([engine.name for engine in engines])}" for name, engines in revisions.items()
+        )
+        report = check.warn if facts.pairs() or facts.snapshot.aggregated else check.fail
         fix = "That is normal during a rollout. If it lasts, see the pool's Progressing condition, or revert its spec."
         report("", f"the engines differ, and only equal ones exchange KV caches: {groups}", fix)
-    models = {server: model.id for server, model in seen.models.items()}
-    for engines, (what, values) in itertools.product(revisions.values(), [("vLLM", seen.versions), ("model", models)]):
-        if len({values[engine.url] for engine in engines if engine.url in values}) > 1:
-            kinds = {values[engine.url]: engine.name for engine in engines if engine.url in values}
-            cause = ", but ".join(f"{name} has {what} {value}" for value, name in kinds.items())
+    models = {server: model.id for server, model in facts.models.items()}
+    for engines, (what, values) in itertools.product(revisions.values(), [("vLLM", facts.versions), ("model", models)]):
+        engine_by_value = {values[engine.url]: engine.name for engine in engines if engine.url in values}
+        if len(engine_by_value) > 1:
+            cause = ", but ".join(f"{name} has {what} {value}" for value, name in engine_by_value.items())
             check.fail("", cause, "Start every engine from one image digest and one model revision.")
-    for engine in seen.servers():
-        if engine.url not in seen.versions or engine.url not in models:
-            check.skip(engine.name, seen.refused.get(engine.url, "it does not give its version"))
-    return check.conclude(f"every engine has the same model, on vLLM {listed(sorted(set(seen.versions.values())))}")
+    for engine in facts.servers():
+        if engine.url not in facts.versions or engine.url not in models:
+            check.skip(engine.name, facts.model_errors.get(engine.url, "it does not give its version"))
+    return check.conclude(f"every engine has the same model, on vLLM {listed(sorted(set(facts.versions.values())))}")
 
 
-def check_layout(seen: Examination) -> list[Finding]:
+def check_layout(facts: EngineFacts) -> list[Finding]:
     """vLLM applies these rules only at the first transfer."""
     check = Check("layout")
-    for prefill, decode in seen.pairs():
-        _check_blocks(check, seen.fleet, prefill, decode)
-        if unseen := [engine for engine in (prefill, decode) if engine.url not in seen.hosts]:
-            check.skip(unseen[0].name, seen.unseen[unseen[0].url])
-            continue
-        source, target = seen.hosts[prefill.url][0], seen.hosts[decode.url][0]
-        theirs, ours = source.tensor_parallel, target.tensor_parallel
-        sizes = f"tensor parallelism is {theirs} on prefill and {ours} on decode"
-        if max(theirs, ours) % min(theirs, ours):
-            check.fail("", sizes, "Make one of them a multiple of the other.")
-        elif theirs > ours and not (heads := _kv_heads(source.model_config or {})):
-            check.skip("", f"{sizes}, and the model's config.json was not found, so its KV heads are unknown")
-        elif theirs > ours and theirs > heads and not _may_replicate(source.model_config or {}):
-            fix = f"Lower prefill.tensorParallel to {heads}, or raise decode.tensorParallel to {theirs}."
-            check.fail("", f"{sizes}, but the model has only {heads} KV heads, so prefill holds copies of them", fix)
-    if not seen.pairs():
+    for prefill, decode in facts.pairs():
+        _check_blocks(check, facts.snapshot, prefill, decode)
+        unprobed = [engine for engine in (prefill, decode) if engine.url not in facts.hosts]
+        if unprobed:
+            check.skip(unprobed[0].name, facts.probe_errors[unprobed[0].url])
+        else:
+            _check_tensor_parallelism(check, facts.hosts[prefill.url][0], facts.hosts[decode.url][0])
+    if not facts.pairs():
         check.skip("", "there is no pair of engines")
     return check.conclude("tensor parallelism, KV heads and block sizes fit together")
 
 
-def _check_blocks(check: Check, fleet: Fleet, prefill: Engine, decode: Engine) -> None:
-    theirs, ours = _block_tokens(fleet, prefill), _block_tokens(fleet, decode)
-    if not (theirs and ours):
-        check.skip((decode if theirs else prefill).name, "it does not give its block size")
-    elif ours % theirs:
-        cause = f"blocks hold {theirs} tokens on prefill and {ours} on decode"
+def _check_tensor_parallelism(check: Check, prefill: Host, decode: Host) -> None:
+    prefill_size = prefill.tensor_parallel
+    decode_size = decode.tensor_parallel
+    sizes = f"tensor parallelism is {prefill_size} on prefill and {decode_size} on decode"
+    if max(prefill_size, decode_size) % min(prefill_size, decode_size):
+        check.fail("", sizes, "Make one of them a multiple of the other.")
+        return
+    if prefill_size <= decode_size:
+        return
+    config = prefill.model_config or {}
+    heads = _kv_heads(config)
+    if not heads:
+        check.skip("", f"{sizes}, and the model's config.json was not found, so its KV heads are unknown")
+    elif prefill_size > heads and not _may_replicate(config):
+        fix = f"Lower prefill.tensorParallel to {heads}, or raise decode.tensorParallel to {prefill_size}."
+        check.fail("", f"{sizes}, but the model has only {heads} KV heads, so prefill holds copies of them", fix)
+
+
+def _check_blocks(check: Check, snapshot: Snapshot, prefill: EngineStatus, decode: EngineStatus) -> None:
+    prefill_tokens = _block_tokens(snapshot, prefill)
+    decode_tokens = _block_tokens(snapshot, decode)
+    if not (prefill_tokens and decode_tokens):
+        check.skip((decode if prefill_tokens else prefill).name, "it does not give its block size")
+    elif decode_tokens % prefill_tokens:
+        cause = f"blocks hold {prefill_tokens} tokens on prefill and {decode_tokens} on decode"
         check.fail("", cause, "Give both roles the same --block-size, in spec.engine.args.")
 
 
-def _block_tokens(fleet: Fleet, engine: Engine) -> int | None:
-    labels, _ = next(series(fleet.engine_pages.get(engine.url, b""), "vllm:cache_config_info"), ({}, 0))
+def _block_tokens(snapshot: Snapshot, engine: EngineStatus) -> int | None:
+    labels, _ = next(series(snapshot.engine_metrics.get(engine.url, b""), "vllm:cache_config_info"), ({}, 0))
     return int(labels["block_size"]) if labels.get("block_size", "").isdecimal() else None
 
 
 def _kv_heads(config: dict[str, Any]) -> int:
-    return 1 if config.get("multi_query") else next((config[key] for key in _KV_HEADS if config.get(key)), 0)
+    if config.get("multi_query"):
+        return 1
+    return next((config[key] for key in _KV_HEADS if config.get(key)), 0)
 
 
 def _may_replicate(config: dict[str, Any]) -> bool:

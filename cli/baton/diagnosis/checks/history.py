@@ -3,7 +3,7 @@
 from collections import Counter
 
 from baton.diagnosis.findings import Check, Finding
-from baton.diagnosis.fleet import Fleet
+from baton.diagnosis.snapshot import Snapshot
 from baton_core.prometheus import series, total
 
 _FREQUENT = 0.05
@@ -20,15 +20,14 @@ _FIXES = {
 }
 
 
-def check_fallbacks(fleet: Fleet) -> list[Finding]:
+def check_fallbacks(snapshot: Snapshot) -> list[Finding]:
     check = Check("fallbacks")
     reasons: Counter[str] = Counter()
-    for page in fleet.router_pages.values():
+    for page in snapshot.router_metrics.values():
         for labels, count in series(page, "baton_fallbacks_total"):
             reasons[labels.get("reason", "")] += round(count)
-    requests = reasons.total() + round(
-        sum(total(page, "baton_handoffs_total") or 0 for page in fleet.router_pages.values())
-    )
+    handoffs = sum(total(page, "baton_handoffs_total") or 0 for page in snapshot.router_metrics.values())
+    requests = reasons.total() + round(handoffs)
     faults = {reason: reasons[reason] for reason in _FIXES if reasons[reason]}
     if not requests:
         check.skip("", "the routers have had no request yet")
@@ -38,16 +37,18 @@ def check_fallbacks(fleet: Fleet) -> list[Finding]:
     return check.conclude(f"{sum(faults.values()):,} of {requests:,} requests were served whole because of a fault")
 
 
-def check_leases(fleet: Fleet) -> list[Finding]:
+def check_leases(snapshot: Snapshot) -> list[Finding]:
     check = Check("leases")
     expired = 0.0
-    for engine in (engine for engine in fleet.engines if engine.ready):
-        count = fleet.figure(engine, "nixl_num_kv_expired_reqs_total")
+    for engine in snapshot.engines:
+        if not engine.ready:
+            continue
+        count = snapshot.metric(engine, "nixl_num_kv_expired_reqs_total")
         if count is None:
             check.skip(engine.name, "it gives no NIXL metrics")
             continue
         expired += count
-        requests = fleet.figure(engine, "request_success_total") or 0
+        requests = snapshot.metric(engine, "request_success_total") or 0
         if count >= max(_ENOUGH_EVENTS, _FREQUENT_EXPIRY * requests):
             cause = (
                 f"{count:,.0f} leases of {requests:,.0f} requests expired unclaimed, each holding KV room until then"

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterator
 
+from baton.diagnosis.access import ClusterAccess
+from baton.diagnosis.concurrency import gather_by_key
 from baton.diagnosis.findings import Check, Finding, not_checked
-from baton.diagnosis.fleet import each
-from baton.diagnosis.sites import ClusterSite
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool import names
@@ -42,43 +42,44 @@ async def check_crd(cluster: Cluster) -> list[Finding]:
     return check.conclude(f"{names.PLURAL}.{names.GROUP}/{names.VERSION} is served")
 
 
-async def check_operator(site: ClusterSite) -> list[Finding]:
+async def check_operator(access: ClusterAccess) -> list[Finding]:
     try:
-        deployments = await site.cluster.list("Deployment", None, labels=_OPERATOR_LABELS)
+        deployments = await access.cluster.list("Deployment", None, labels=_OPERATOR_LABELS)
     except ApiError as error:
         return not_checked(["operator", "RBAC"], str(error))
     check = Check("operator")
-    serving = [deployment for deployment in deployments if _serves(deployment, site.namespace)]
+    serving = [deployment for deployment in deployments if _serves(deployment, access.namespace)]
     if not serving:
-        cause = f"no operator serves namespace {site.namespace}" if deployments else "no operator is installed"
-        check.fail("", cause, f"{_UPGRADE}, with `namespaces` empty or holding {site.namespace}.")
+        cause = f"no operator serves namespace {access.namespace}" if deployments else "no operator is installed"
+        check.fail("", cause, f"{_UPGRADE}, with `namespaces` empty or holding {access.namespace}.")
         return check.findings() + not_checked(["RBAC"], cause)
     if len(serving) > 1:
         for deployment in serving:
-            check.fail(_name(deployment), f"all serve {site.namespace}", "Give each release its own `namespaces`.")
+            check.fail(_name(deployment), f"all serve {access.namespace}", "Give each release its own `namespaces`.")
     operator = serving[0]
     where = f"-n {operator['metadata']['namespace']} deployment/{operator['metadata']['name']}"
     if not operator.get("status", {}).get("availableReplicas"):
         check.fail(_name(operator), "has no pod running", f"See `kubectl describe {where}` and `kubectl logs {where}`.")
-    elif site.pool.get("status", {}).get("observedGeneration") != site.pool["metadata"]["generation"]:
+    elif access.pool.get("status", {}).get("observedGeneration") != access.pool["metadata"]["generation"]:
         check.warn(_name(operator), "has not acted on the pool's latest spec", f"If that lasts: `kubectl logs {where}`")
-    if is_paused(site.pool):
+    if is_paused(access.pool):
         check.warn("", "the pool is paused", f"Remove its annotation {names.PAUSE_ANNOTATION}.")
-    return check.conclude(f"{_name(operator)} is running") + await _check_rights(site, operator)
+    return check.conclude(f"{_name(operator)} is running") + await _check_rights(access, operator)
 
 
-async def check_pods(site: ClusterSite) -> list[Finding]:
+async def check_pods(access: ClusterAccess) -> list[Finding]:
     """Looks for itself, since the pool's status is stale when the operator is down."""
     check = Check("pods")
     try:
-        pool = parse(InferencePool, site.pool, site.title)
-        seen = await observe(site.cluster, pool)
+        pool = parse(InferencePool, access.pool, access.title)
+        observed = await observe(access.cluster, pool)
     except (ApiError, InputError) as error:
         return not_checked([check.name], str(error))
-    found = {pod.name: problems.of_pod(pod, seen) for pod in seen.pods}
-    for pod in seen.pods:
-        look = f"See `kubectl describe pod -n {site.namespace} {pod.name}` and its logs."
-        if problem := found[pod.name]:
+    found = {pod.name: problems.of_pod(pod, observed) for pod in observed.pods}
+    for pod in observed.pods:
+        look = f"See `kubectl describe pod -n {access.namespace} {pod.name}` and its logs."
+        problem = found[pod.name]
+        if problem:
             cause = problem.message.removeprefix(f"{pod.name} ")
             check.fail(pod.name if cause != problem.message else "", cause, _FIXES.get(problem.reason, look))
         elif not pod.ready:
@@ -86,18 +87,18 @@ async def check_pods(site: ClusterSite) -> list[Finding]:
             check.warn(pod.name, state, "Wait. Loading a model and draining a long reply both take minutes.")
     degraded = pool.status and pool.status.condition("Degraded")
     if degraded and degraded.status == "True" and not any(found.values()):
-        look = f"See `kubectl describe pdpool -n {site.namespace} {pool.metadata.name}`."
+        look = f"See `kubectl describe pdpool -n {access.namespace} {pool.metadata.name}`."
         check.fail("", degraded.message, _FIXES.get(degraded.reason, look))
-    elif not seen.pods:
+    elif not observed.pods:
         check.fail("", "the pool has no pods", "Fix the operator first.")
-    return check.conclude(f"all {len(seen.pods)} are ready")
+    return check.conclude(f"all {len(observed.pods)} are ready")
 
 
-async def _check_rights(site: ClusterSite, operator: Object) -> list[Finding]:
+async def _check_rights(access: ClusterAccess, operator: Object) -> list[Finding]:
     check = Check("RBAC")
     accounts = {
         "operator": (operator["metadata"]["namespace"], operator["spec"]["template"]["spec"]["serviceAccountName"]),
-        "router": (site.namespace, f"{site.pool['metadata']['name']}-{names.ROUTER}"),
+        "router": (access.namespace, f"{access.pool['metadata']['name']}-{names.ROUTER}"),
     }
     rights = [("operator", *right) for right in _operator_rights()] + [("router", "", "pods", verb) for verb in _READ]
 
@@ -109,16 +110,18 @@ async def _check_rights(site: ClusterSite, operator: Object) -> list[Finding]:
         spec = {
             "user": f"system:serviceaccount:{namespace}:{account}",
             "groups": ["system:serviceaccounts", f"system:serviceaccounts:{namespace}", "system:authenticated"],
-            "resourceAttributes": {"namespace": site.namespace, **asked},
+            "resourceAttributes": {"namespace": access.namespace, **asked},
         }
-        url = f"/apis/authorization.k8s.io/v1/namespaces/{site.namespace}/localsubjectaccessreviews"
-        review = {"metadata": {"namespace": site.namespace}, "spec": spec}
-        return bool(json.loads(await site.cluster.request("POST", url, body=review))["status"]["allowed"])
+        url = f"/apis/authorization.k8s.io/v1/namespaces/{access.namespace}/localsubjectaccessreviews"
+        review = {"metadata": {"namespace": access.namespace}, "spec": spec}
+        reply = json.loads(await access.cluster.request("POST", url, body=review))
+        return bool(reply["status"]["allowed"])
 
-    granted, unknown = await each(rights, is_granted)
+    granted, unknown = await gather_by_key(rights, is_granted)
     for reason in unknown.values():
         check.skip("", reason)
-    for holder, _, resource, verb in (right for right, allowed in granted.items() if not allowed):
+    denied = [right for right, allowed in granted.items() if not allowed]
+    for holder, _, resource, verb in denied:
         fix = f"{_UPGRADE}, which restores its role." if holder == "operator" else "The operator restores its Role."
         check.fail(f"{verb} {resource}", f"denied to the {holder}", fix)
     return check.conclude("the operator and the routers have the rights that they need")

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from baton.diagnosis.examination import Examination
+from baton.diagnosis.facts import EngineFacts
 from baton.diagnosis.findings import Check, Finding
-from baton.diagnosis.hosts import Experts, Host
+from baton.diagnosis.hosts import ExpertParallelSupport, Host
 
 _SHARED_MEMORY_BYTES = 1 << 30
 _UCX_VERSION = (1, 19)
@@ -16,11 +16,12 @@ _ENABLE_IBGDA = (
 )
 
 
-def check_shared_memory(seen: Examination) -> list[Finding]:
+def check_shared_memory(facts: EngineFacts) -> list[Finding]:
     check = Check("/dev/shm")
     sizes = []
-    for name, host in _hosts(seen, check):
-        sizes.append(size := host.shared_memory_bytes)
+    for name, host in _hosts(facts, check):
+        size = host.shared_memory_bytes
+        sizes.append(size)
         fix = "Set the role's sharedMemory to several Gi. In a container of your own, raise --shm-size."
         if size < _SHARED_MEMORY_BYTES and host.tensor_parallel * host.data_parallel > 1:
             check.fail(name, f"{size >> 20} MiB is too little for NCCL and several workers", fix)
@@ -29,13 +30,16 @@ def check_shared_memory(seen: Examination) -> list[Finding]:
     return check.conclude(f"at least {min(sizes, default=0) / (1 << 30):.0f} GiB")
 
 
-def check_experts(seen: Examination) -> list[Finding]:
+def check_experts(facts: EngineFacts) -> list[Finding]:
     """Says nothing of a pool that is known not to use expert parallelism."""
-    if not seen.unseen and not any(host.experts for hosts in seen.hosts.values() for host in hosts):
+    if not facts.probe_errors and not any(host.experts for hosts in facts.hosts.values() for host in hosts):
         return []
-    ucx, nvshmem, ibgda = Check("UCX"), Check("NVSHMEM"), Check("IBGDA")
-    for name, host in _hosts(seen, ucx, nvshmem, ibgda):
-        if experts := host.experts:
+    ucx = Check("UCX")
+    nvshmem = Check("NVSHMEM")
+    ibgda = Check("IBGDA")
+    for name, host in _hosts(facts, ucx, nvshmem, ibgda):
+        experts = host.experts
+        if experts:
             _check_ucx(ucx, name, experts)
             if not experts.nvshmem:
                 report = nvshmem.fail if _uses_deepep(experts) else nvshmem.warn
@@ -44,14 +48,14 @@ def check_experts(seen: Examination) -> list[Finding]:
     return [*ucx.conclude("1.19 or later"), *nvshmem.conclude("installed"), *ibgda.conclude("the driver allows it")]
 
 
-def _check_ucx(check: Check, name: str, experts: Experts) -> None:
+def _check_ucx(check: Check, name: str, experts: ExpertParallelSupport) -> None:
     if experts.ucx_version is None:
         check.skip(name, "no UCX library was found")
     elif tuple(map(int, re.findall(r"\d+", experts.ucx_version))) < _UCX_VERSION:
         check.fail(name, f"{experts.ucx_version} is older than 1.19", _USE_ENGINE_IMAGE)
 
 
-def _check_ibgda(check: Check, name: str, experts: Experts) -> None:
+def _check_ibgda(check: Check, name: str, experts: ExpertParallelSupport) -> None:
     report = check.fail if _uses_deepep(experts) else check.warn
     parameters = experts.driver_parameters
     if (experts.ibgda_variable or "").lower() in ("0", "false", "no", "n"):
@@ -64,15 +68,17 @@ def _check_ibgda(check: Check, name: str, experts: Experts) -> None:
             report(name, "turned off in the NVIDIA driver", _ENABLE_IBGDA)
 
 
-def _uses_deepep(experts: Experts) -> bool:
+def _uses_deepep(experts: ExpertParallelSupport) -> bool:
     return experts.backend.startswith("deepep")
 
 
-def _hosts(seen: Examination, *checks: Check) -> Iterator[tuple[str, Host]]:
-    """Each host that was seen, by a name for the report. The others are skipped in these checks."""
-    for engine in seen.servers():
-        hosts = seen.hosts.get(engine.url, [])
-        for check in () if hosts else checks:
-            check.skip(engine.name, seen.unseen[engine.url])
+def _hosts(facts: EngineFacts, *checks: Check) -> Iterator[tuple[str, Host]]:
+    """Each host that was probed, by a name for the report. The others are skipped in these checks."""
+    for engine in facts.servers():
+        hosts = facts.hosts.get(engine.url, [])
+        if not hosts:
+            for check in checks:
+                check.skip(engine.name, facts.probe_errors[engine.url])
         for index, host in enumerate(hosts):
-            yield f"{engine.name} (pod {index} of it)" if len(hosts) > 1 else engine.name, host
+            name = f"{engine.name} (pod {index} of it)" if len(hosts) > 1 else engine.name
+            yield name, host

@@ -5,9 +5,10 @@ An engine answers /health whatever the state of its side channel, so nothing els
 
 import httpx
 
-from baton.diagnosis.examination import Examination
+from baton.diagnosis.concurrency import gather_by_key
+from baton.diagnosis.facts import EngineFacts
 from baton.diagnosis.findings import Check, Finding
-from baton.diagnosis.fleet import Engine, each
+from baton.diagnosis.snapshot import EngineStatus
 from baton_core.addresses import is_loopback
 
 UNREACHABLE_FIX = (
@@ -20,18 +21,18 @@ def unreachable(host: str, port: int, cause: str) -> str:
     return f"answers /health, but its side channel at {host}:{port} is unreachable ({cause})"
 
 
-async def check_side_channels(seen: Examination) -> tuple[list[Finding], set[tuple[str, str]]]:
+async def check_side_channels(facts: EngineFacts) -> tuple[list[Finding], set[tuple[str, str]]]:
     """Also returns the ways that are blocked, as the name of a rank and the server that cannot reach it."""
     check = Check("side channel")
-    addresses = _addresses(seen, check)
+    addresses = _addresses(facts, check)
     channels = list(addresses)
 
-    async def dial_from(origin: Engine) -> list[str]:
-        return await seen.dial(origin, [addresses[engine] for engine in channels])
+    async def dial_from(origin: EngineStatus) -> list[str]:
+        return await facts.dial(origin, [addresses[engine] for engine in channels])
 
     # Only decode engines pull, from prefill engines and, for migration, from each other.
-    origins = seen.servers("decode") or seen.servers()[:1]
-    dialled, undialled = await each(origins if channels else [], dial_from)
+    origins = facts.servers("decode") or facts.servers()[:1]
+    dialled, undialled = await gather_by_key(origins if channels else [], dial_from)
     for origin, reason in undialled.items():
         check.skip(origin.name, reason)
     blocked = set()
@@ -45,19 +46,22 @@ async def check_side_channels(seen: Examination) -> tuple[list[Finding], set[tup
     return check.conclude(f"all {len(channels)} ranks answer, from every decode engine"), blocked
 
 
-def _addresses(seen: Examination, check: Check) -> dict[Engine, tuple[str, int]]:
+def _addresses(facts: EngineFacts, check: Check) -> dict[EngineStatus, tuple[str, int]]:
     addresses = {}
-    for engine in seen.ready():
-        if seen.fleet.lacks_connector(engine):
+    for engine in facts.ready():
+        if facts.snapshot.lacks_connector(engine):
             check.fail(engine.name, "runs without NixlConnector", "Start it with --kv-transfer-config.")
             continue
-        if not (hosts := seen.hosts.get(engine.url)):
-            check.skip(engine.name, seen.unseen[engine.url])
+        hosts = facts.hosts.get(engine.url)
+        if not hosts:
+            check.skip(engine.name, facts.probe_errors[engine.url])
             continue
         ranks = max(hosts[0].data_parallel, engine.rank + 1)
         host = hosts[engine.rank * len(hosts) // ranks]
         address = host.side_channel_host
-        if not is_loopback(httpx.URL(engine.url).host) and (is_loopback(address) or address in ("0.0.0.0", "::")):
+        engine_is_remote = not is_loopback(httpx.URL(engine.url).host)
+        address_is_local = is_loopback(address) or address in ("0.0.0.0", "::")
+        if engine_is_remote and address_is_local:
             cause = f"advertises {address} as its side channel, so the engine that pulls would dial itself"
             check.fail(engine.name, cause, "Set VLLM_NIXL_SIDE_CHANNEL_HOST to the engine's own address.")
         else:

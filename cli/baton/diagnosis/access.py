@@ -1,4 +1,4 @@
-"""The two places where a pool can be: behind a router's admin URL, or in a cluster."""
+"""The two ways to reach a pool: by a router's admin URL, or through a cluster's API server."""
 
 import asyncio
 import base64
@@ -28,7 +28,7 @@ print(json.dumps(globals()[function](argument)))
 """
 
 
-class Site(Protocol):
+class PoolAccess(Protocol):
     """A `server` is an engine's URL as its router knows it. A `host` is one of the places where that engine runs."""
 
     title: str
@@ -36,7 +36,7 @@ class Site(Protocol):
     async def routers(self) -> dict[str, str]:
         """Each router's name, and a URL by which its admin port can be reached from here."""
 
-    async def reach(self, server: str) -> str:
+    async def url_for(self, server: str) -> str:
         """A URL by which the server can be reached from here."""
 
     def hosts(self, server: str) -> list[str]:
@@ -46,17 +46,17 @@ class Site(Protocol):
         """Call a function of probe.py on the host."""
 
     async def engine_key(self) -> str | None:
-        """The engines' API key, if the site knows it."""
+        """The engines' API key, if it can be read from here."""
 
 
-class LocalSite:
+class UrlAccess:
     def __init__(self, admin_url: str) -> None:
         self.title = admin_url
 
     async def routers(self) -> dict[str, str]:
         return {self.title: self.title}
 
-    async def reach(self, server: str) -> str:
+    async def url_for(self, server: str) -> str:
         return server
 
     def hosts(self, server: str) -> list[str]:
@@ -72,7 +72,7 @@ class LocalSite:
         return None
 
 
-class ClusterSite:
+class ClusterAccess:
     def __init__(self, cluster: Cluster, namespace: str, name: str | None, stack: contextlib.AsyncExitStack) -> None:
         self.cluster = cluster
         self.namespace = namespace
@@ -93,11 +93,12 @@ class ClusterSite:
 
     async def routers(self) -> dict[str, str]:
         await self.refresh()
-        pods = (pod["metadata"]["name"] for pod in self.pods if _routes(pod))
+        pods = (pod["metadata"]["name"] for pod in self.pods if _has_router(pod))
         return {pod: await self._forward(pod, names.ADMIN_PORT) for pod in pods}
 
-    async def reach(self, server: str) -> str:
-        return await self._forward(self._pod_at(server)["metadata"]["name"], httpx.URL(server).port or 80)
+    async def url_for(self, server: str) -> str:
+        pod = self._pod_at(server)
+        return await self._forward(pod["metadata"]["name"], httpx.URL(server).port or 80)
 
     def hosts(self, server: str) -> list[str]:
         leader = self._pod_at(server)
@@ -123,20 +124,27 @@ class ClusterSite:
         return base64.b64decode(data.get(reference["key"], "")).decode().strip()
 
     async def _find_pool(self) -> Object:
-        if self._name and (pool := await self.cluster.get(names.KIND, self.namespace, self._name)):
-            return pool
+        if self._name:
+            pool = await self.cluster.get(names.KIND, self.namespace, self._name)
+            if pool:
+                return pool
         pools = await self.cluster.list(names.KIND, self.namespace)
         if len(pools) == 1 and not self._name:
             return pools[0]
         found = ", ".join(pool["metadata"]["name"] for pool in pools)
-        missing = f"has no pool {self._name}" if self._name else "has several pools" if pools else "has no pool"
+        if self._name:
+            missing = f"has no pool {self._name}"
+        elif pools:
+            missing = "has several pools"
+        else:
+            missing = "has no pool"
         hint = f"name one of {found}" if pools else "try --namespace, or give a router's admin URL"
         raise InputError(f"namespace {self.namespace} {missing}: {hint}")
 
     def _pod_at(self, server: str) -> Object:
         address = httpx.URL(server).host
         for pod in self.pods:
-            if _runs(pod) and pod["status"].get("podIP") == address:
+            if _is_running(pod) and pod["status"].get("podIP") == address:
                 return pod
         raise BatonError(f"no pod has the address {address} any more")
 
@@ -148,12 +156,12 @@ class ClusterSite:
 
 
 @contextlib.asynccontextmanager
-async def open_site(target: str | None, namespace: str | None, context: str | None) -> AsyncIterator[Site]:
+async def open_access(target: str | None, namespace: str | None, context: str | None) -> AsyncIterator[PoolAccess]:
     """`target` is a router's admin URL, a pool's name, or None for the only pool of the namespace."""
     if target and ":" in target:
         if namespace or context:
             raise InputError("--namespace and --context go with a pool's name, not with a URL")
-        yield LocalSite(_admin_url(target))
+        yield UrlAccess(_admin_url(target))
         return
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -161,7 +169,7 @@ async def open_site(target: str | None, namespace: str | None, context: str | No
         except BatonError as error:
             raise BatonError(f"{error}\nFor a local pool, give its admin URL, such as http://127.0.0.1:9000") from error
         # kubectl writes a pool as pdpool/NAME.
-        yield ClusterSite(cluster, namespace or cluster.namespace, target and target.rpartition("/")[2], stack)
+        yield ClusterAccess(cluster, namespace or cluster.namespace, target and target.rpartition("/")[2], stack)
 
 
 def _admin_url(text: str) -> str:
@@ -174,10 +182,10 @@ def _admin_url(text: str) -> str:
     raise InputError("the admin URL must look like http://127.0.0.1:9000")
 
 
-def _runs(pod: Object) -> bool:
+def _is_running(pod: Object) -> bool:
     return pod.get("status", {}).get("phase") in ("Pending", "Running") and "podIP" in pod["status"]
 
 
-def _routes(pod: Object) -> bool:
+def _has_router(pod: Object) -> bool:
     metadata = pod["metadata"]
-    return _runs(pod) and names.ROUTES_LABEL in metadata["labels"] and "deletionTimestamp" not in metadata
+    return _is_running(pod) and names.ROUTES_LABEL in metadata["labels"] and "deletionTimestamp" not in metadata
