@@ -52,7 +52,11 @@ class Result(msgspec.Struct):
 
 
 class ResultFile:
-    """Locked while it is open, since two runs on one file would each send every request."""
+    """Locked while it is open, since two runs on one file would each send every request.
+
+    The lock does not stop an editor, `mv` or log rotation, and writes to an open file succeed even after it is deleted.
+    So each change is preceded by `check_intact`.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -60,10 +64,24 @@ class ResultFile:
             raise InputError(f"{path} is not a regular file, which a batch needs in order to resume")
         with self._reporting():
             self._file = self._open(path)
+            self._size_bytes = os.fstat(self._file.fileno()).st_size
 
     def close(self) -> None:
         with self._reporting(), self._file:
             os.fsync(self._file.fileno())
+
+    def check_intact(self) -> None:
+        """Raises unless the path still leads to the open file, and nothing else has changed its size."""
+        with self._reporting():
+            opened = os.fstat(self._file.fileno())
+            try:
+                is_same_file = os.path.samestat(opened, self.path.stat())
+            except FileNotFoundError:
+                raise self._changed("moved or deleted") from None
+        if not is_same_file:
+            raise self._changed("replaced")
+        if opened.st_size != self._size_bytes:
+            raise self._changed("truncated or edited")
 
     def recover(self) -> Iterator[Result]:
         """The results so far. After the last, removes a line that an interruption cut short."""
@@ -79,7 +97,8 @@ class ResultFile:
                         raise InputError(
                             f"{self.path}:{number} is not a batch result: remove that line, or choose another output"
                         ) from None
-                    self._file.truncate(file.tell() - len(line))
+                    self.check_intact()
+                    self._size_bytes = self._file.truncate(file.tell() - len(line))
                 else:
                     if not line.endswith(b"\n"):
                         self._write(b"\n")
@@ -96,8 +115,11 @@ class ResultFile:
                 with copy.open("ab") as writer:
                     writer.writelines(_encode(result) for result in self.recover() if result.ok)
                 os.fsync(file.fileno())
+                size_bytes = os.fstat(file.fileno()).st_size
+                self.check_intact()
                 copy.replace(target)
                 self._file, file = file, self._file
+                self._size_bytes = size_bytes
             finally:
                 file.close()
                 copy.unlink(missing_ok=True)
@@ -107,8 +129,17 @@ class ResultFile:
             self._write(_encode(result))
 
     def _write(self, data: bytes) -> None:
-        if self._file.write(data) < len(data):
+        self.check_intact()
+        written_bytes = self._file.write(data)
+        self._size_bytes += written_bytes
+        if written_bytes < len(data):
             raise OSError("the disk is full, or the file is at its size limit")
+
+    def _changed(self, how: str) -> BatonError:
+        return BatonError(
+            f"{self.path} was {how} while the batch ran. "
+            "Run the same command again: it sends the requests that have no result in the file of that name."
+        )
 
     def _open(self, path: Path) -> io.FileIO:
         file = io.FileIO(path, "a")

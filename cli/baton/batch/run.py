@@ -65,6 +65,7 @@ async def run_batch(
                 return result.ok
 
             await run_concurrently(backlog, send, total=len(backlog), concurrency=connection.concurrency, progress=True)
+            results.check_intact()
     return counts
 
 

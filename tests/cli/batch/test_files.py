@@ -2,12 +2,15 @@ import asyncio
 import fcntl
 import gzip
 import json
+import os
+import shutil
 
 import httpx
 import pytest
 
 import baton
 from baton.api.connection import Connection, ConnectionSettings
+from baton.batch.results import ResultFile
 from baton.batch.run import run_batch
 from tests.cli.api.canned import echo, prompt_of, refusal
 
@@ -202,3 +205,64 @@ async def test_an_input_that_changes_during_the_run_stops_it(batch):
 
     with pytest.raises(baton.BatonError, match="changed while the batch ran"):
         await batch.run(line("a") + line("b", "long " * 100_000), handler, concurrency=1)
+
+
+def saved_as_a_new_file(path):
+    shutil.copy(path, path.with_suffix(".new")).replace(path)
+
+
+def rotated(path):
+    path.rename(path.with_suffix(".1"))
+    path.touch()
+
+
+OUTPUT_CHANGES = {
+    "replaced": saved_as_a_new_file,
+    "moved": lambda path: path.rename(path.with_suffix(".old")),
+    "rotated": rotated,
+    "deleted": lambda path: path.unlink(),
+    "truncated": lambda path: os.truncate(path, 0),
+    "cut inside a line": lambda path: os.truncate(path, 30),
+    "folder moved": lambda path: path.parent.rename(path.parent.with_name("old")),
+}
+
+
+@pytest.mark.parametrize("change", OUTPUT_CHANGES.values(), ids=OUTPUT_CHANGES)
+@pytest.mark.parametrize("retry_failed", [False, True])
+async def test_an_output_that_changes_during_the_run_stops_it_and_the_next_run_is_whole(batch, change, retry_failed):
+    def handler(request):
+        if prompt_of(request) == "b":
+            change(batch.output)
+        return echo(request)
+
+    batch.output = batch.output.parent / "results" / "out.jsonl"
+    batch.output.parent.mkdir()
+    with pytest.raises(baton.BatonError, match=r"out\.jsonl was .* while the batch ran"):
+        await batch.run(line("a") + line("b") + line("c"), handler, retry_failed, concurrency=1)
+    assert batch.sent == ["a", "b"]
+    batch.output.parent.mkdir(exist_ok=True)
+    await batch.run(concurrency=1)
+    assert batch.texts == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize("change", ["replaced", "deleted", "truncated"])
+async def test_an_output_that_changes_around_the_last_result_fails_the_run(batch, change, monkeypatch):
+    append = ResultFile.append
+
+    def append_then_change(results, result):
+        append(results, result)
+        OUTPUT_CHANGES[change](batch.output)
+
+    monkeypatch.setattr(ResultFile, "append", append_then_change)
+    with pytest.raises(baton.BatonError, match="while the batch ran"):
+        await batch.run(line("a"))
+
+
+async def test_reading_copying_or_touching_the_output_does_not_stop_the_run(batch):
+    def handler(request):
+        shutil.copy(batch.output, batch.output.with_suffix(".copy"))
+        batch.output.touch()
+        return echo(request)
+
+    await batch.run(line("a") + line("b"), handler, concurrency=1)
+    assert batch.texts == ["a", "b"]
