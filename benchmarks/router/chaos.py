@@ -176,7 +176,7 @@ def _text(chunk: dict[str, Any]) -> str:
     return choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
 
 
-async def run(requests: int, faults: int) -> Outcome:
+async def run(requests: int, faults: int, disaggregate: str) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
         engines = {
             f"{role}-{index}": SimulatedServer(role, profile=steady_profile(0.01), port=rig.ports.take())
@@ -186,7 +186,7 @@ async def run(requests: int, faults: int) -> Outcome:
         for engine in engines.values():
             await stack.enter_async_context(engine)
         config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "router.yaml"
-        config.write_text(f"stallTimeout: {STALL_SECONDS}s\n")
+        config.write_text(f"stallTimeout: {STALL_SECONDS}s\ndisaggregate: {disaggregate}\n")
         starting = rig.baton(
             [(role, engines[f"{role}-{n}"].url) for role in ROLES for n in range(ENGINES_PER_ROLE)],
             f"--config={config}",
@@ -198,9 +198,10 @@ async def run(requests: int, faults: int) -> Outcome:
 @click.command(help=__doc__)
 @click.option("--requests", default=10_000, type=click.IntRange(100, 1_000_000))
 @click.option("--faults", default=120, type=click.IntRange(1, 10_000))
-def main(requests: int, faults: int) -> None:
+@click.option("--disaggregate", default="auto", type=click.Choice(["auto", "always"]))
+def main(requests: int, faults: int, disaggregate: str) -> None:
     logging.basicConfig()
-    outcome = uvloop.run(run(requests, faults))
+    outcome = uvloop.run(run(requests, faults, disaggregate))
     print(json.dumps(vars(outcome), indent=2))
     raise SystemExit(0 if outcome.clean else 1)
 

@@ -25,11 +25,14 @@ class Case(NamedTuple):
     prompt_bytes: int = 0
     chunks: int = 0  # of each stream; 0 for a reply that is not streamed
     opening_seconds: float = 0  # over which the clients begin
+    always_split: bool = True  # as the peer does; otherwise Baton chooses, as it does by default
 
 
 CASES = [
     Case("CPU per small request (µs)", 1.25, 4000, 16),
+    Case("The same, with `disaggregate: auto` (µs)", 1.25, 4000, 16, always_split=False),
     Case("CPU per request with a 100 KB prompt (µs)", 0.7, 800, 16, prompt_bytes=100_000),
+    Case("The same 100 KB, with `disaggregate: auto` (µs)", 0.7, 800, 16, prompt_bytes=100_000, always_split=False),
     Case("CPU per streamed chunk, 64 streams (µs)", 1.0, 128, 64, chunks=256),
     Case("CPU per streamed chunk, 512 streams (µs)", 1.0, 512, 512, chunks=256),
 ]
@@ -57,11 +60,12 @@ def main(vllm_router: Path, rounds: int) -> None:
     figures: dict[str, tuple[list[float], list[float]]] = {
         name: ([], []) for name in (*(c.name for c in CASES), MEMORY)
     }
-    with rig.light_engines() as engines:
+    with rig.light_engines() as strict, rig.light_engines(serve_whole=True) as lenient:
         for number in range(rounds):
             for case in CASES:
+                baton = (strict, rig.ALWAYS_SPLIT) if case.always_split else (lenient, "--disaggregate=auto")
                 for side in (0, 1) if number % 2 else (1, 0):
-                    with rig.peer(vllm_router, engines) if side else rig.baton(engines) as router:
+                    with rig.peer(vllm_router, strict) if side else rig.baton(*baton) as router:
                         figures[case.name][side].append(uvloop.run(measure(router, case)))
                         if case is CASES[-1]:
                             figures[MEMORY][side].append(router.memory_mb())

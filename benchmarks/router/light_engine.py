@@ -1,13 +1,13 @@
 """Engines that cost almost nothing, so that a router in front of them is the thing measured.
 
-    python -m benchmarks.router.light_engine STEP_MS ROLE:PORT...
+    python -m benchmarks.router.light_engine STEP_MS split|any ROLE:PORT...
 
 It is a bare mock, with no framework, on purpose. The simulated engine spends more CPU on a token than a router does, so
 with it the engines would saturate first, and would take the cores from the router.
 
 Each step writes one chunk to every running stream, as a real engine's does. The prefill role puts a checksum of the
-prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. The metrics page
-is a real engine's.
+prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. With `any`, either
+role also serves a request whole. The metrics page is a real engine's.
 """
 
 import asyncio
@@ -40,7 +40,8 @@ _streams: dict[asyncio.Transport, Iterator[bytes]] = {}
 
 
 class _Connection(asyncio.Protocol):
-    def __init__(self, role: str, port: int) -> None:
+    def __init__(self, role: str, port: int, serves_whole: bool) -> None:
+        self._serves_whole = serves_whole
         self._role = role
         self._port = port
         self._parser = httptools.HttpRequestParser(self)
@@ -83,8 +84,10 @@ class _Connection(asyncio.Protocol):
         count = request.get("max_completion_tokens") or request["max_tokens"]
         given = request.get("kv_transfer_params") or {}
         handoff = None
-        if self._role == "prefill":
-            good = given.get("do_remote_decode") and count == 1 and not request.get("stream")
+        if not given:
+            good = self._serves_whole
+        elif self._role == "prefill":
+            good = bool(given.get("do_remote_decode")) and count == 1 and not request.get("stream")
             handoff = {
                 "do_remote_prefill": True,
                 "do_remote_decode": False,
@@ -96,7 +99,7 @@ class _Connection(asyncio.Protocol):
                 "tp_size": 1,
             }
         else:
-            good = given.get("do_remote_prefill") and given.get("remote_request_id") == checksum
+            good = bool(given.get("do_remote_prefill")) and given.get("remote_request_id") == checksum
         head = {"id": checksum, "object": "chat.completion", "created": int(time.time()), "model": "light"}
         if not good:
             self._reply(400, b'{"error":{"message":"this is not the handoff of this prompt"}}')
@@ -128,11 +131,12 @@ def _frame(data: bytes) -> bytes:
     return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
 
 
-async def _serve(step_ms: str, *engines: str) -> None:
+async def _serve(step_ms: str, mode: str, *engines: str) -> None:
     loop = asyncio.get_running_loop()
     for engine in engines:
         role, port = engine.split(":")
-        await loop.create_server(functools.partial(_Connection, role, int(port)), "127.0.0.1", int(port), backlog=8192)
+        connection = functools.partial(_Connection, role, int(port), mode == "any")
+        await loop.create_server(connection, "127.0.0.1", int(port), backlog=8192)
     while True:
         await asyncio.sleep(float(step_ms) / 1000)
         for transport, writes in list(_streams.items()):

@@ -58,7 +58,7 @@ class Load:
     """Each request has the same history, as an agent's do, and a last turn of its own."""
 
     def __init__(self, url: str, *, prompt_bytes: int = 0, stream: bool = False) -> None:
-        self._origin, self._stream = ConnectionPool(url), stream
+        self._connections, self._stream = ConnectionPool(url), stream
         words = random.Random(0)
         turns = [" ".join(words.choices(_WORDS, k=335)) for _ in range(prompt_bytes // _MESSAGE_BYTES)]
         messages = ({"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns))
@@ -79,7 +79,7 @@ class Load:
         return replies
 
     def close(self) -> None:
-        self._origin.close()
+        self._connections.close()
 
     async def _ask(self, tokens: int) -> Reply:
         turn = f"Question {next(_serial)}: what does this function return?"
@@ -88,7 +88,7 @@ class Load:
             {"model": "light", "messages": messages, "max_tokens": tokens, "stream": self._stream}
         )
         reply = Reply(f"{zlib.crc32(turn.encode(), self._checksum):08x}", tokens)
-        exchange = await self._origin.send("/v1/chat/completions", body, on_stream=reply.take)
+        exchange = await self._connections.send("/v1/chat/completions", body, on_stream=reply.take)
         await exchange.wait()
         if self._stream and exchange.status == 200 and not exchange.streamed:  # the peer labels a stream as JSON
             for piece in exchange.pieces:

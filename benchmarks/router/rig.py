@@ -18,6 +18,8 @@ from baton_core.pool.names import Role
 
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 
+ALWAYS_SPLIT = "--disaggregate=always"  # as the peer does
+
 ports = Ports()
 atexit.register(ports.release)
 
@@ -55,19 +57,20 @@ def process(*command: str | Path, ready_url: str) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def light_engines(per_role: int = 1, step_ms: float = 10) -> Iterator[Engines]:
+def light_engines(per_role: int = 1, step_ms: float = 10, *, serve_whole: bool = False) -> Iterator[Engines]:
+    """Unless they may `serve_whole`, they refuse a request that does not make both steps."""
     roles: list[Role] = ["prefill", "decode"]
     engines = [(role, ports.take()) for role in roles for _ in range(per_role)]
-    command = [sys.executable, "-m", "benchmarks.router.light_engine", str(step_ms)]
+    command = [sys.executable, "-m", "benchmarks.router.light_engine", str(step_ms), "any" if serve_whole else "split"]
     with process(*command, *(f"{role}:{port}" for role, port in engines), ready_url=f"{_url(engines[-1][1])}/health"):
         yield [(role, _url(port)) for role, port in engines]
 
 
 @contextlib.contextmanager
 def baton(engines: Engines, *flags: str) -> Iterator[Running]:
-    """With every default on, and both steps for each request, as the peer makes."""
+    """With default settings, but for the flags."""
     port, admin = ports.take(), ports.take()
-    command = [sys.executable, "-m", "baton", "router", "--disaggregate", "always", *_flags(engines), *flags]
+    command = [sys.executable, "-m", "baton", "router", *_flags(engines), *flags]
     with process(*command, f"--port={port}", f"--admin-port={admin}", ready_url=f"{_url(port)}/is_ready") as pid:
         yield Running(_url(port), _url(admin), pid)
 

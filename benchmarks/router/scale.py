@@ -20,7 +20,7 @@ _IDLE_SECONDS = 10
 
 
 def scraping(engines: int) -> dict[str, float]:
-    with rig.light_engines(engines // 2) as fleet, rig.baton(fleet) as router:
+    with rig.light_engines(engines // 2) as urls, rig.baton(urls, rig.ALWAYS_SPLIT) as router:
         time.sleep(2)
         before = router.cpu_seconds
         time.sleep(_IDLE_SECONDS)
@@ -28,7 +28,7 @@ def scraping(engines: int) -> dict[str, float]:
 
 
 def streams(count: int) -> dict[str, float]:
-    with rig.light_engines(step_ms=250) as fleet, rig.baton(fleet) as router:
+    with rig.light_engines(step_ms=250) as urls, rig.baton(urls, rig.ALWAYS_SPLIT) as router:
         before = router.memory_mb()
         # Each lasts 16 s, so all are open together. All at once would pass the default maxQueue.
         cost = uvloop.run(measure(router, Case("", 0, count, count, chunks=64, opening_seconds=5)))
@@ -36,7 +36,7 @@ def streams(count: int) -> dict[str, float]:
 
 
 def prompts(kilobytes: int) -> dict[str, float]:
-    with rig.light_engines() as fleet, rig.baton(fleet) as router:
+    with rig.light_engines() as urls, rig.baton(urls, rig.ALWAYS_SPLIT) as router:
         cost = uvloop.run(measure(router, Case("", 0, 200, 4, prompt_bytes=kilobytes * 1000)))
         delays = uvloop.run(_delays_beside(router, kilobytes * 1000))
     return {"CPU per request (ms)": cost / 1000, "p99 delay of other clients' chunks (ms)": delays * 1000}

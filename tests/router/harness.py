@@ -171,7 +171,7 @@ async def pool_of(prefill=1, decode=1, *, engine=None, client_keys=None, engine_
                 engines[f"{role}-{index}"] = server
                 urls[role].append(server.url)
         port, admin_port = stack.enter_context(free_ports(2))
-        defaults = {"disaggregate": "always", "scrape_interval": "50ms", "port": port, "admin_port": admin_port}
+        defaults = {"scrape_interval": "50ms", "port": port, "admin_port": admin_port}
         pool = Pool(engines, Config(RouterSettings(**urls | defaults | settings), client_keys, engine_key))
         await stack.enter_async_context(pool.router.serving())
         await stack.enter_async_context(pool.http)
@@ -181,3 +181,8 @@ async def pool_of(prefill=1, decode=1, *, engine=None, client_keys=None, engine_
         assert pool.metric("engine_in_flight") == pool.metric("queued_requests") == 0
         misuses = [misuse for server in engines.values() for misuse in server.misuses]
         assert not misuses, misuses
+
+
+def split_pool_of(*counts, **settings):
+    """For tests of the handoff itself. By default, a short prompt skips it once the router has timed a prefill."""
+    return pool_of(*counts, disaggregate="always", **settings)

@@ -23,7 +23,7 @@ from baton_lab.engine.server import SimulatedServer
 from baton_router import app
 from baton_router.config import load_config
 from baton_router.endpoints.info import listed_endpoints
-from tests.router.harness import Streamed, body_for, free_ports, paced, pool_of, until
+from tests.router.harness import Streamed, body_for, free_ports, paced, pool_of, split_pool_of, until
 
 ENGINE = {"decode": ("http://127.0.0.1:8200",)}
 
@@ -123,7 +123,7 @@ async def test_settings_reload_live_and_a_bad_file_changes_nothing(caplog):
     def broken():
         raise InputError("policy: must be one of")
 
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         pool.configure(disaggregate="never")
         await until(lambda: pool.router.settings().disaggregate == "never")
         pool.router._load = broken
@@ -141,7 +141,7 @@ async def test_settings_that_are_caught_half_written_never_take_effect(caplog):
 
 
 async def test_each_request_logs_one_line_without_its_prompt(capsys):
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         await pool.stream(CHAT, body_for(CHAT, "a private matter", max_tokens=7), headers={"x-request-id": "mine"})
         await pool.http.post(CHAT, json=body_for(CHAT, model='x\n{"forged": 1}'))
         await pool.settle()
@@ -159,7 +159,7 @@ async def test_each_request_logs_one_line_without_its_prompt(capsys):
 
 async def test_the_admin_port_has_metrics_engines_and_explanations():
     body = body_for(CHAT, "the same long prompt " * 500, max_tokens=3)
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         await pool.stream(CHAT, body)
         await pool.settle()
         assert pool.metric("ttft_seconds_count") == pool.metric("requests_total", route=CHAT, outcome="ok") == 1

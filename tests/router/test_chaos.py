@@ -3,9 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
-def test_no_request_is_lost_while_engines_are_killed_stalled_drained_and_restarted():
+
+@pytest.mark.parametrize("disaggregate", ["auto", "always"])
+def test_no_request_is_lost_while_engines_are_killed_stalled_drained_and_restarted(disaggregate):
     command = [sys.executable, "-m", "benchmarks.router.chaos", "--requests=600", "--faults=8"]
+    command += ["--disaggregate", disaggregate]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     outcome = json.loads(done.stdout)

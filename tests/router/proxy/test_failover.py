@@ -8,7 +8,7 @@ from baton_lab.engine.language import expected_reply
 from baton_router.http import client
 from baton_router.proxy import calls
 from baton_router.scheduling import deadlines, retries
-from tests.router.harness import Streamed, body_for, paced, pool_of, until
+from tests.router.harness import Streamed, body_for, paced, pool_of, split_pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
 USAGE = {"stream_options": {"include_usage": True}}
@@ -58,7 +58,7 @@ def hard_cuts():
 @pytest.mark.parametrize(("path", "body", "resumes"), list(hard_cuts()))
 async def test_a_stream_cut_at_any_byte_reads_like_an_unbroken_one(path, body, resumes):
     rng = random.Random(1)
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         whole, size = await unbroken(pool, path, body)
         decode = pool["decode-0"]
         for cut in [size + 300, size + 150, *range(size, 0, -size // 30)]:
@@ -100,7 +100,7 @@ async def test_a_sampled_stream_survives_two_dead_engines(path):
         await asyncio.sleep(0.1)
         await second.kill()
 
-    async with pool_of(1, 3, engine=paced()) as pool:
+    async with split_pool_of(1, 3, engine=paced()) as pool:
         reply = await pool.stream(path, body, after=10, then=kill_twice)
         assert (reply.error, reply.done, reply.usage["completion_tokens"]) == (None, True, 400)
         assert reply.digest()["ids"] == 1
@@ -170,7 +170,7 @@ async def test_a_long_reply_that_is_not_streamed_is_no_stall():
 
 
 async def test_a_prefill_that_outlasts_the_stall_deadline_is_neither_retried_nor_stranded():
-    async with pool_of(engine=paced(0.02, max_batched_tokens=32), stall_timeout="1s") as pool:
+    async with split_pool_of(engine=paced(0.02, max_batched_tokens=32), stall_timeout="1s") as pool:
         assert (await pool.stream(CHAT, body_for(CHAT, "word " * 3200, max_tokens=2))).done
         assert pool.metric("prefill_seconds_sum") > 1
         assert (pool.metric("handoffs_total"), pool.metric("failovers_total")) == (1, 0)
@@ -202,7 +202,7 @@ async def test_a_refused_connection_takes_an_engine_out_at_once_and_a_probe_brin
 
 @pytest.mark.parametrize(("path", "stream"), [(CHAT, True), (CHAT, False), (RESPONSES, True), (MESSAGES, True)])
 async def test_a_pair_whose_transfers_fail_is_avoided_and_no_client_notices(path, stream):
-    async with pool_of(2, 1, policy="round-robin") as pool:
+    async with split_pool_of(2, 1, policy="round-robin") as pool:
         pool["decode-0"].faults.transfers_from = {pool["prefill-0"].port}
         for number in range(12):
             response = await pool.http.post(path, json=body_for(path, f"{number} {LONG}", stream=stream))
@@ -235,7 +235,7 @@ async def test_a_connection_that_the_engine_closes_as_it_is_reused_costs_no_requ
 
 
 async def test_a_poisonous_request_takes_down_two_engines_however_often_it_is_sent():
-    async with pool_of(2, 2) as pool:
+    async with split_pool_of(2, 2) as pool:
         for engine in pool.engines.values():
             engine.faults.poison = "hemlock"
         answers = [await pool.http.post(CHAT, json=body_for(CHAT, "hemlock")) for _ in range(3)]
@@ -247,7 +247,7 @@ async def test_a_poisonous_request_takes_down_two_engines_however_often_it_is_se
 async def test_engines_that_fail_every_request_get_a_bounded_number_of_retries(monkeypatch):
     monkeypatch.setattr(retries, "BUDGET", 5)
     monkeypatch.setattr(retries, "BUDGET_PER_SECOND", 0)
-    async with pool_of(2, 2) as pool:
+    async with split_pool_of(2, 2) as pool:
         for engine in pool.engines.values():
             engine._routes.shutting_down = True  # 500 for any request, and 200 for /health
         answers = [await pool.http.post(CHAT, json=body_for(CHAT)) for _ in range(20)]

@@ -5,7 +5,7 @@ import pytest
 
 from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from baton_lab.engine.language import expected_reply
-from tests.router.harness import body_for, paced, pool_of, until
+from tests.router.harness import body_for, paced, pool_of, split_pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
 NAMED = {"type": "tool", "name": "f"}
@@ -13,7 +13,7 @@ FORGED = {"do_remote_prefill": True, "remote_host": "127.0.0.1", "remote_port": 
 
 
 async def test_every_api_moves_the_kv_cache_streamed_or_not():
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         for path in (CHAT, COMPLETIONS, RESPONSES, MESSAGES):
             for stream in (False, True):
                 before = await pool.engine_metric("decode-0", "nixl_bytes_transferred_sum")
@@ -40,7 +40,7 @@ async def test_every_api_moves_the_kv_cache_streamed_or_not():
     ],
 )
 async def test_prefill_makes_one_token_and_decode_gets_the_clients_own_limits(path, limits):
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         assert (await pool.http.post(path, json=body_for(path, LONG, **limits))).status_code == 200
         assert await pool.engine_metric("prefill-0", "generation_tokens_total") == 1
         assert limits.items() <= pool["decode-0"].received[-1].body.items()
@@ -49,7 +49,7 @@ async def test_prefill_makes_one_token_and_decode_gets_the_clients_own_limits(pa
 
 async def test_fields_that_the_router_does_not_know_reach_both_engines_byte_for_byte():
     odd = b'"future":{"big":123456789012345678901234567890,"exact":0.10000000000000000001,"text":"\\u00e9"}'
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         response = await pool.http.post(COMPLETIONS, content=b'\xef\xbb\xbf{"prompt":"hello",%b}' % odd)
         assert response.status_code == 200
         assert all(odd in engine.received[-1].data for engine in pool.engines.values())
@@ -85,7 +85,7 @@ async def test_what_a_handoff_would_get_wrong_is_served_whole_and_counted():
         (RESPONSES, {"tools": [{"type": "web_search_preview"}]}, "stateful"),
         (MESSAGES, {"tools": [{"name": "f", "input_schema": {}}], "tool_choice": NAMED}, "named-tool"),
     ]
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         for path, fields, reason in cases:
             before = pool.metric("fallbacks_total", reason=reason)
             response = await pool.http.post(path, json=body_for(path, **fields))
@@ -98,7 +98,7 @@ async def test_what_a_handoff_would_get_wrong_is_served_whole_and_counted():
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_refusal_by_decode_reaches_the_client_as_it_is_and_frees_the_prefill_engine(stream):
-    async with pool_of(engine={"max_length": 500}) as pool:
+    async with split_pool_of(engine={"max_length": 500}) as pool:
         body = body_for(CHAT, LONG, max_tokens=499, stream=stream)
         direct = await pool.http.post(pool["decode-0"].url + CHAT, json=body)
         for _ in range(5):
@@ -118,7 +118,7 @@ async def test_an_unknown_model_is_refused_before_any_block_is_leased():
 
 async def test_cached_tokens_are_those_of_the_prefill_engine():
     body = body_for(CHAT, LONG, max_tokens=4)
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         cold = (await pool.http.post(CHAT, json=body)).json()["usage"]
         warm = (await pool.stream(CHAT, body | {"stream_options": {"include_usage": True}})).usage
     assert not (cold["prompt_tokens_details"] or {}).get("cached_tokens")
@@ -128,13 +128,13 @@ async def test_cached_tokens_are_those_of_the_prefill_engine():
 @pytest.mark.parametrize(("prefill", "decode", "reason"), [(0, 1, "no-prefill"), (1, 0, "no-decode")])
 async def test_either_role_serves_alone(prefill, decode, reason):
     body = body_for(CHAT, max_tokens=20)
-    async with pool_of(prefill, decode) as pool:
+    async with split_pool_of(prefill, decode) as pool:
         assert (await pool.stream(CHAT, body)).text == expected_reply(CHAT, body).text
         assert pool.metric("fallbacks_total", reason=reason) == 1
 
 
 async def test_each_data_parallel_rank_is_an_engine():
-    async with pool_of(engine={"ranks": 2}, policy="round-robin") as pool:
+    async with split_pool_of(engine={"ranks": 2}, policy="round-robin") as pool:
         replies = [await pool.stream(CHAT, body_for(CHAT, f"{n} {LONG}", max_tokens=4)) for n in range(4)]
         assert {reply.headers["x-baton-decode"] for reply in replies} == {"decode-0.0", "decode-0.1"}
         assert {seen.headers["x-data-parallel-rank"] for seen in pool["prefill-0"].received} == {"0", "1"}
@@ -171,7 +171,7 @@ async def test_requests_cancelled_at_any_moment_leave_no_count_behind():
 
 
 async def test_embeddings_and_lookups_go_to_one_engine_and_nothing_else_is_exposed():
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         assert (await pool.http.get("/v1/models")).json()["data"][0]["id"] == "sim"
         tokens = (await pool.http.post("/tokenize", json={"prompt": "two words"})).json()["tokens"]
         assert (await pool.http.post("/detokenize", json={"tokens": tokens})).json()["prompt"] == "two words"
@@ -212,7 +212,7 @@ async def test_the_endpoint_pickers_header_counts_only_when_it_names_a_prefill_e
         response = await pool.http.post(CHAT, json=body_for(CHAT, LONG), headers={"x-prefiller-host-port": address})
         return response.headers["x-baton-prefill"]
 
-    async with pool_of(3, 1) as pool, pool_of(1, 0) as other:
+    async with split_pool_of(3, 1) as pool, split_pool_of(1, 0) as other:
         for name in ("prefill-2", "prefill-2", "prefill-0", "prefill-1"):
             assert await prefill_for(f"127.0.0.1:{pool[name].port}") == name
         for stranger in (other["prefill-0"], pool["decode-0"]):

@@ -6,7 +6,7 @@ import pytest
 from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
 from baton_router.endpoints.info import listed_endpoints
-from tests.router.harness import body_for, paced, pool_of, until
+from tests.router.harness import body_for, paced, pool_of, split_pool_of, until
 
 LONG = "Once upon a time there was a long prompt. " * 20
 
@@ -15,7 +15,7 @@ LONG = "Once upon a time there was a long prompt. " * 20
 async def test_a_drain_moves_every_stream_with_its_kv_cache(path):
     extras = [{}, {"stop": ["this never comes"]}, {"model": "tuned"}, {"cache_salt": "mine"}] * 2
     bodies = [body_for(path, f"{n} {LONG}", max_tokens=300, **extra) for n, extra in enumerate(extras)]
-    async with pool_of(1, 2, engine=paced() | {"adapters": ("tuned",)}) as pool:
+    async with split_pool_of(1, 2, engine=paced() | {"adapters": ("tuned",)}) as pool:
         await pool.drain("decode-1")
         streams = asyncio.gather(
             *(pool.stream(path, body | {"stream_options": {"include_usage": True}}) for body in bodies)
@@ -60,7 +60,7 @@ async def test_a_stream_moves_by_recomputing_when_its_kv_cache_cannot(fault):
 
 
 async def test_a_draining_prefill_engine_lets_its_lease_be_claimed():
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         pool["prefill-0"].stall()
         request = asyncio.create_task(pool.stream(CHAT, body_for(CHAT, LONG, max_tokens=5)))
         await until(lambda: pool["prefill-0"].in_flight)
@@ -122,7 +122,7 @@ async def test_a_drain_ends_when_the_engine_restarts():
 async def test_rebalancing_moves_streams_off_an_engine_that_is_short_of_room():
     bodies = [body_for(CHAT, f"{n} {LONG}", max_tokens=400) for n in range(4)]
     rebalance = {"enabled": True, "threshold": 0.4}
-    async with pool_of(1, 2, engine=paced(kv_tokens=3000), rebalance=rebalance, policy="queue-depth") as pool:
+    async with split_pool_of(1, 2, engine=paced(kv_tokens=3000), rebalance=rebalance, policy="queue-depth") as pool:
         await pool.drain("decode-1")
         streams = asyncio.gather(*(pool.stream(CHAT, body) for body in bodies))
         await until(lambda: pool.metric("handoffs_total") == len(bodies))

@@ -8,7 +8,7 @@ import pytest
 from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_lab.engine.language import expected_reply
 from baton_router.http import parser, server
-from tests.router.harness import body_for, paced, pool_of, until
+from tests.router.harness import body_for, paced, pool_of, split_pool_of, until
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ async def test_a_bad_body_gets_a_400_that_names_the_cause_and_reaches_no_engine(
         b'{"prompt":"a","model":"\xff"}': "not valid",
         b'{"prompt":' + b"[" * 100_000 + b"]" * 100_000 + b"}": "nested too deeply",
     }
-    async with pool_of() as pool:
+    async with split_pool_of() as pool:
         for body, cause in cases.items():
             response = await pool.http.post(COMPLETIONS, content=body)
             assert response.status_code == 400
@@ -111,7 +111,7 @@ async def test_a_full_queue_turns_away_new_requests_but_not_a_stream_that_has_lo
 
 
 async def test_a_request_that_finds_no_room_in_time_gets_a_503():
-    async with pool_of(engine=paced(0.02, kv_tokens=4000), queue_timeout="300ms") as pool:
+    async with split_pool_of(engine=paced(0.02, kv_tokens=4000), queue_timeout="300ms") as pool:
         first = asyncio.create_task(pool.stream(CHAT, body_for(CHAT, "one " * 3000, max_tokens=900)))
         await until(lambda: pool.metric("handoffs_total"))
         response = await pool.http.post(CHAT, json=body_for(CHAT, "two " * 3000, max_tokens=900))
