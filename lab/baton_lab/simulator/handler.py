@@ -139,7 +139,9 @@ class SimulatedHandler:
         generated = rank.model.generated(self.sequence)
         if generated >= self.sequence.output_tokens:
             return
-        migration = self._job.successor(self.sequence.prompt_tokens + generated, None, self._record.arrived_at)
+        migration = self._job.successor(
+            self.sequence.prompt_tokens + generated, None, self._record.arrived_at, is_exact=True
+        )
         if not self._router.scheduler.receive(migration, source):
             return
         self._migration = migration

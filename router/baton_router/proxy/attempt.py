@@ -37,7 +37,8 @@ class Attempt:
         if splice:
             prompt_tokens = splice.resume.tokens
             max_tokens = max_tokens and max_tokens - len(splice.resume.output_ids)
-        job = self.job.successor(prompt_tokens, max_tokens, context.record.arrived_at)
+        is_exact = context.prompt.is_exact or splice is not None
+        job = self.job.successor(prompt_tokens, max_tokens, context.record.arrived_at, is_exact=is_exact)
         job.whole = context.request.whole
         job.avoid = engines_to_avoid(context.failures)
         job.revision = revision

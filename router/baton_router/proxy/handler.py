@@ -71,6 +71,7 @@ class RequestHandler:
         self._recovery.admit(context)
         job = Job(
             context.prompt.tokens,
+            is_exact=context.prompt.is_exact,
             blocks=context.prompt.blocks,
             max_tokens=context.request.max_tokens,
             priority=context.priority,

@@ -16,11 +16,13 @@ class Prompt(NamedTuple):
     tokens: int
     blocks: list[int]  # chained hashes of its full blocks
     fingerprint: int  # of all of it
+    is_exact: bool  # `tokens` was counted, not estimated
 
 
 def describe(request: Request) -> Prompt:
     text = b"".join(request.prompt)
-    if not request.is_conversation and text.startswith(b"[") and not request.whole:
+    is_token_ids = not request.is_conversation and text.startswith(b"[") and not request.whole
+    if is_token_ids:
         text = text.translate(None, b" \t\r\n")  # token ids, which hash the same however they were spaced
         tokens = count_ids(text)
     else:
@@ -35,4 +37,4 @@ def describe(request: Request) -> Prompt:
         blocks.append(digest)
     if request.media.count:  # keep each block at about the same number of tokens
         blocks = blocks[:: max(len(text) // (max(tokens, 1) * _BYTES_PER_TOKEN), 1)]
-    return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest))
+    return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest), is_exact=is_token_ids)

@@ -33,8 +33,9 @@ class PreferredEngine(NamedTuple):
 class Job:
     """One attempt at a request. A retry or a migration is a new job."""
 
-    prompt_tokens: int  # an estimate
+    prompt_tokens: int  # an estimate, unless `is_exact`
     blocks: Sequence[int] = field(default=(), repr=False)  # chained hashes of equal slices of the prompt
+    is_exact: bool = False
     max_tokens: int | None = None
     priority: int = 0  # lower goes first
     streamed: bool = True
@@ -66,11 +67,12 @@ class Job:
     has_engine: bool = field(default=False, init=False)  # whether any engine could serve it
     timed_since: float = field(default=0, init=False)  # when that last changed
 
-    def successor(self, prompt_tokens: int, max_tokens: int | None, arrived_at: float) -> "Job":
+    def successor(self, prompt_tokens: int, max_tokens: int | None, arrived_at: float, *, is_exact: bool) -> "Job":
         """The job of the request's next attempt, after a failure or for a migration."""
         return Job(
             prompt_tokens,
             blocks=self.blocks,
+            is_exact=is_exact,
             max_tokens=max_tokens,
             priority=self.priority,
             streamed=self.streamed,

@@ -187,7 +187,6 @@ class Scheduler:
         """Places a request that moves off `source` with its KV cache, at once or not at all."""
         now = self._clock()
         self._admit(job, now)
-        job.tokens = max(1, job.prompt_tokens)  # a moving request's tokens have been counted
         targets = [
             engine
             for engine in self._candidates.for_migration(source)
@@ -209,12 +208,8 @@ class Scheduler:
         """Whether a job should move now because its engine is draining."""
         if not job.generated or job.placement is None:
             return False
-        return job.placement.decode.draining and self.can_move(job)
-
-    def can_move(self, job: Job) -> bool:
-        if not job.movable or job.placement is None:
-            return False
-        return bool(self._candidates.for_migration(job.placement.decode))
+        engine = job.placement.decode
+        return engine.draining and job.movable and bool(self._candidates.for_migration(engine))
 
     def rebalance(self) -> list[Job]:
         """Movable jobs that should move now. Each is returned once."""
@@ -252,7 +247,8 @@ class Scheduler:
     def _admit(self, job: Job, now: float) -> None:
         """Sizes a job, as if it went to the engine that has cached most of it."""
         job.waiting_since = now if job.arrived_at is None else job.arrived_at
-        job.tokens = max(1, round(job.prompt_tokens * self.speeds.tokens_per_estimate))
+        correction = 1 if job.is_exact else self.speeds.tokens_per_estimate
+        job.tokens = max(1, round(job.prompt_tokens * correction))
         cached_tokens = self._prefixes.match(job).longest_tokens
         job.uncached_tokens = job.tokens - cached_tokens
         job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)

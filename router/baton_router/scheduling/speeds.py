@@ -83,6 +83,8 @@ class Speeds:
 
     def record_prompt_tokens(self, job: Job, prompt_tokens: int) -> None:
         """Corrects later estimates by an engine's count."""
+        if job.is_exact:
+            return
         error = prompt_tokens / max(1, job.prompt_tokens) / self.tokens_per_estimate - 1
         error = min(_MAX_ESTIMATE_ERROR, max(-_MAX_ESTIMATE_ERROR, error))
         self.tokens_per_estimate *= 1 + _TOKEN_ESTIMATE_WEIGHT * error
