@@ -11,9 +11,14 @@ import os
 import sys
 
 import msgspec
-import uvloop
-from aiohttp import web
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
 
+from baton_core.keys import parse_keys
 from baton_lab.load.generator import run_load
 from baton_lab.load.target import Target
 from baton_lab.results import Record, Run
@@ -22,17 +27,18 @@ from baton_lab.workloads import Request
 PORT = 8080
 KEYS_VARIABLE = "BATON_LOAD_API_KEYS"
 _MAX_BODY_BYTES = 1024**3
+_KEEP_ALIVE_SECONDS = 120  # longer than the API server's proxy keeps an idle connection
 
 
-class Order(msgspec.Struct):
-    """The first order with a new number starts a run. Any order is answered with that run's state."""
+class RunRequest(msgspec.Struct):
+    """The first one with a new number starts a run. Each is answered with that run's state."""
 
     token: str
     number: int
     requests: list[Request] = []
 
 
-class State(msgspec.Struct):
+class RunState(msgspec.Struct):
     finished: int = 0
     failed: int = 0
     run: Run | None = None
@@ -42,46 +48,66 @@ def token_hash(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
-def first_key(text: str) -> str | None:
-    """Of the keys that the router reads from the same Secret, one to a line."""
-    lines = (line.strip() for line in text.removeprefix("\ufeff").splitlines())
-    return next((line for line in lines if line and not line.startswith("#")), None)
+def pool_target(url: str, model: str) -> Target:
+    """The pool, with the first of the keys that its router reads from the same Secret."""
+    keys = parse_keys(os.fsencode(os.environ.get(KEYS_VARIABLE, "")), KEYS_VARIABLE)
+    # A pool's certificate is for its public name, not for the Service that a sweep makes up.
+    return Target(url, model, api_key=keys[0] if keys else None, verify_tls=False)
 
 
 class Agent:
     def __init__(self, target: Target, expected_hash: str) -> None:
-        self._target, self._expected_hash = target, expected_hash
-        self._number = 0
-        self._state = State()
+        self._target = target
+        self._expected_hash = expected_hash
+        self._run_number = 0
+        self._state = RunState()
         self._task: asyncio.Task[Run] | None = None
 
-    def application(self) -> web.Application:
-        application = web.Application(client_max_size=_MAX_BODY_BYTES)
-        application.router.add_post("/", self._obey)
-        return application
+    def application(self) -> Starlette:
+        return Starlette(routes=[Route("/", self._start_or_poll, methods=["POST"])])
 
-    async def _obey(self, request: web.Request) -> web.Response:
+    async def _start_or_poll(self, request: HttpRequest) -> Response:
         try:
-            order = msgspec.json.decode(await request.read(), type=Order)
+            asked = msgspec.json.decode(await _read_body(request), type=RunRequest)
         except msgspec.DecodeError as error:
-            raise web.HTTPBadRequest(text=f"the pool's image may be another version of Baton: {error}") from None
-        if not hmac.compare_digest(token_hash(order.token), self._expected_hash):
-            raise web.HTTPForbidden
-        if order.number != self._number or not self._task:
-            self._number, self._state = order.number, State()
-            self._task = asyncio.create_task(run_load(self._target, order.requests, on_record=self._count))
+            raise HTTPException(400, f"the pool's image may be another version of Baton: {error}") from None
+        if not hmac.compare_digest(token_hash(asked.token), self._expected_hash):
+            raise HTTPException(403)
+        if asked.number != self._run_number or not self._task:
+            self._run_number = asked.number
+            self._state = RunState()
+            self._task = asyncio.create_task(run_load(self._target, asked.requests, on_record=self._count))
         if self._task.done():
             self._state.run = self._task.result()
-        return web.Response(body=msgspec.json.encode(self._state), content_type="application/json")
+        return Response(msgspec.json.encode(self._state), media_type="application/json")
 
     def _count(self, record: Record) -> None:
         self._state.finished += 1
-        self._state.failed += not record.ok
+        if not record.ok:
+            self._state.failed += 1
+
+
+async def _read_body(request: HttpRequest) -> bytearray:
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > _MAX_BODY_BYTES:
+            raise HTTPException(413, f"the workload takes over {_MAX_BODY_BYTES:,} bytes")
+    return body
+
+
+def main(url: str, model: str, expected_hash: str) -> None:
+    agent = Agent(pool_target(url, model), expected_hash)
+    uvicorn.run(
+        agent.application(),
+        host="",  # every address of the pod, IPv4 or IPv6
+        port=PORT,
+        loop="uvloop",
+        ws="none",
+        access_log=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
 
 
 if __name__ == "__main__":
-    url, model, expected_hash = sys.argv[1:]
-    key = first_key(os.environ.get(KEYS_VARIABLE, ""))
-    # A pool's certificate is for its public name, not for the Service that a sweep makes up.
-    agent = Agent(Target(url, model, api_key=key, verify_tls=False), expected_hash)
-    web.run_app(agent.application(), port=PORT, access_log=None, loop=uvloop.new_event_loop())
+    main(*sys.argv[1:])

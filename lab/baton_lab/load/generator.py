@@ -1,6 +1,7 @@
 """Sends each request when it is due, however many are still open, and watches whether it keeps up itself.
 
-It shares no HTTP code with the router, so that a fault there cannot hide from the tool that measures it.
+It uses aiohttp, since httpx takes 2.6 times the CPU for each streamed token (docs/benchmarking.md). With the router's
+own client, a fault there could hide from the tool that measures the router.
 """
 
 import asyncio
@@ -31,19 +32,22 @@ async def run_load(
     on_record: Callable[[Record], None] = lambda record: None,
 ) -> Run:
     """Conversations go to the targets in turn."""
+    if isinstance(targets, Target):
+        targets = [targets]
     allow_open_files(_OPEN_FILES)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_CONNECTION_SECONDS)
-    no_timeout, no_cookies = aiohttp.ClientTimeout(), aiohttp.DummyCookieJar()
+    no_timeout = aiohttp.ClientTimeout()
+    no_cookies = aiohttp.DummyCookieJar()
     async with aiohttp.ClientSession(connector=connector, timeout=no_timeout, cookie_jar=no_cookies) as session:
-        load = _Load(session, [targets] if isinstance(targets, Target) else targets, requests, on_record)
+        load = _LoadGenerator(session, targets, requests, on_record)
         async with asyncio.TaskGroup() as group:
-            probe = group.create_task(load.probe())
+            probe = group.create_task(load.probe_lag())
             await load.play()
             probe.cancel()
         return load.result()
 
 
-class _Load:
+class _LoadGenerator:
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -59,16 +63,19 @@ class _Load:
         self._salt = secrets.token_hex(8)  # no run finds its prompts cached by an earlier one
         self._run = Run()
         self._lags: list[float] = []
-        self._asked_input = self._asked_output = self._without_usage = 0
-        self._started, self._cpu_started = time.perf_counter(), time.thread_time()
+        self._asked_input_tokens = 0
+        self._asked_output_tokens = 0
+        self._usage_is_missing = False
+        self._started_at = time.perf_counter()
+        self._cpu_seconds_at_start = time.thread_time()
 
     async def play(self) -> None:
         async with asyncio.TaskGroup() as group:
             for at, index in self._arrivals.scheduled():
                 await self._sleep_until(at)
-                group.create_task(self._user(index))
+                group.create_task(self._play_user(index))
 
-    async def probe(self) -> None:
+    async def probe_lag(self) -> None:
         """A timer fires as late as a request would be sent, or a token noticed."""
         while True:
             due = self._now() + _LAG_PROBE_SECONDS
@@ -81,18 +88,21 @@ class _Load:
         return self._run
 
     def _now(self) -> float:
-        return time.perf_counter() - self._started
+        return time.perf_counter() - self._started_at
 
     async def _sleep_until(self, at: float) -> None:
-        if (seconds := at - self._now()) > 0:
+        seconds = at - self._now()
+        if seconds > 0:
             await asyncio.sleep(seconds)
 
-    async def _user(self, index: int) -> None:
+    async def _play_user(self, index: int) -> None:
+        """Sends one request, and then each that was waiting for the last to end."""
         while True:
             record = await self._send(self._targets[index], self._requests[index])
             self._run.records.append(record)
             self._on_record(record)
-            if not (following := self._arrivals.finished(index, self._now())):
+            following = self._arrivals.finished(index, self._now())
+            if not following:
                 return
             at, index = following
             await self._sleep_until(at)
@@ -123,18 +133,19 @@ class _Load:
             if response.status != 200:
                 raise ReplyError(f"HTTP {response.status}: {error_message(await response.read())}")
             if target.stream and response.content_type != "application/json":
-                while data := await response.content.readany():
+                async for data in response.content.iter_any():
                     reply.feed(data, self._now())
                 reply.end_stream(self._now())
             else:
                 reply.read_whole(await response.read(), self._now(), request.output_tokens)
-        self._asked_input += request.input_tokens
-        self._asked_output += request.output_tokens
-        self._without_usage += not reply.has_usage
+        self._asked_input_tokens += request.input_tokens
+        self._asked_output_tokens += request.output_tokens
+        if not reply.has_usage:
+            self._usage_is_missing = True
 
     def _client_warnings(self) -> list[str]:
         seconds = self._now()
-        cpu = (time.thread_time() - self._cpu_started) / seconds
+        cpu = (time.thread_time() - self._cpu_seconds_at_start) / seconds
         lag = percentiles(self._lags)
         if not lag or (lag.p99 < _LAG_LIMIT_SECONDS and cpu < _CPU_LIMIT):
             return []
@@ -144,19 +155,21 @@ class _Load:
         ]
 
     def _length_warnings(self) -> list[str]:
-        served = [record for record in self._run.records if record.ok]
-        if self._without_usage:
+        if self._usage_is_missing:
             return ["The server reported no usage, so token counts are estimates."]
-        warnings = []
-        for name, asked, counted, cause in (
-            ("Prompts", self._asked_input, sum(each.input_tokens for each in served), "tokenizer or chat template"),
-            ("Answers", self._asked_output, sum(each.output_tokens for each in served), "handling of ignore_eos"),
-        ):
-            if abs(counted - asked) > _LENGTH_TOLERANCE * asked:
-                warnings.append(
-                    f"{name} were {counted / asked:.0%} of the workload's length: see the server's {cause}."
-                )
-        return warnings
+        served = [record for record in self._run.records if record.ok]
+        input_tokens = sum(record.input_tokens for record in served)
+        output_tokens = sum(record.output_tokens for record in served)
+        return [
+            *_length_warning("Prompts", self._asked_input_tokens, input_tokens, "tokenizer or chat template"),
+            *_length_warning("Answers", self._asked_output_tokens, output_tokens, "handling of ignore_eos"),
+        ]
+
+
+def _length_warning(subject: str, asked_tokens: int, counted_tokens: int, cause: str) -> list[str]:
+    if abs(counted_tokens - asked_tokens) <= _LENGTH_TOLERANCE * asked_tokens:
+        return []
+    return [f"{subject} were {counted_tokens / asked_tokens:.0%} of the workload's length: see the server's {cause}."]
 
 
 def _assign(targets: Sequence[Target], requests: Sequence[Request]) -> list[Target]:

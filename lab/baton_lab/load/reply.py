@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from baton_lab.results import Gaps, Record
+from baton_router.http.sse import Framer, data_of
 
 
 class ReplyError(Exception):
@@ -55,7 +56,7 @@ class Reply:
     def __init__(self, record: Record, gaps: Gaps) -> None:
         self._record = record
         self._gaps = gaps
-        self._partial_line = b""
+        self._framer = Framer()
         self._token_chunks = 0
         self._last_token_at: float | None = None
         self._ended_at: float | None = None
@@ -67,18 +68,15 @@ class Reply:
 
     def feed(self, data: bytes, now: float) -> None:
         """Takes the next bytes of an event stream."""
-        *lines, self._partial_line = (self._partial_line + data).split(b"\n")
-        for line in lines:
-            if not line.startswith(b"data:"):
-                continue
-            payload = line[5:].strip()
+        for event in self._framer.feed(data):
+            payload = data_of(event)
             if payload == b"[DONE]":
                 self._ended_at = self._ended_at or now
             elif payload:
-                self._streamed(self._chunk(payload), now)
+                self._time_chunk(self._parse_chunk(payload), now)
 
     def end_stream(self, now: float) -> None:
-        self.feed(b"\n", now)
+        self.feed(b"\n\n", now)  # the last event may lack its blank line
         if self._ended_at is None:
             raise ReplyError("the stream ended before the answer did")
         if not self._token_chunks and not self._usage.completion_tokens:
@@ -88,11 +86,11 @@ class Reply:
         self._finish(self._ended_at, self._token_chunks)
 
     def read_whole(self, content: bytes, now: float, asked_tokens: int) -> None:
-        if not self._chunk(content).choices:
+        if not self._parse_chunk(content).choices:
             raise ReplyError("the reply has no choices")
         self._finish(now, asked_tokens)
 
-    def _chunk(self, payload: bytes) -> _Chunk:
+    def _parse_chunk(self, payload: bytes) -> _Chunk:
         try:
             chunk = _decode(payload)
         except (ValueError, RecursionError) as error:
@@ -104,7 +102,7 @@ class Reply:
         self._usage = chunk.usage or self._usage
         return chunk
 
-    def _streamed(self, chunk: _Chunk, now: float) -> None:
+    def _time_chunk(self, chunk: _Chunk, now: float) -> None:
         if not chunk.choices:
             return
         choice = chunk.choices[0]
@@ -119,7 +117,8 @@ class Reply:
             self._ended_at = now
 
     def _finish(self, now: float, estimated_tokens: int) -> None:
-        record, usage = self._record, self._usage
+        record = self._record
+        usage = self._usage
         record.finished_at = now
         record.input_tokens = usage.prompt_tokens or record.input_tokens
         record.output_tokens = estimated_tokens if usage.completion_tokens is None else usage.completion_tokens
@@ -133,5 +132,6 @@ def error_message(content: bytes) -> str:
     except (ValueError, RecursionError):
         return content.decode(errors="replace")
     for name in ("error", "message"):
-        error = error.get(name, error) if isinstance(error, dict) else error
+        if isinstance(error, dict):
+            error = error.get(name, error)
     return str(error)

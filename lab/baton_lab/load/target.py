@@ -1,13 +1,15 @@
 """An endpoint under load, and what is sent to it."""
 
 import re
+import ssl
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-import aiohttp
+import httpx
 import msgspec
 
+from baton_core.addresses import is_http_url
 from baton_core.errors import BatonError, InputError
 from baton_lab.workloads import Request, messages, prompt
 
@@ -15,6 +17,7 @@ Api = Literal["completions", "chat"]
 
 _ROUTES: dict[Api, str] = {"completions": "completions", "chat": "chat/completions"}
 _MESSAGE_CHARACTERS = 200
+_LOOKUP_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,7 @@ class Target:
     def __post_init__(self) -> None:
         if re.search(r"[@?]", self.url):
             raise InputError("a URL may not hold a password or a query; give the API key in the environment")
-        try:
-            parts = urlsplit(self.url)
-            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_valid = False
-        if not is_valid:
+        if not is_http_url(self.url):
             raise InputError(f"{self.url!r} is not a URL like http://localhost:8000")
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
             raise InputError("the API key holds a line break or another character that a header cannot carry")
@@ -56,7 +54,19 @@ class Target:
     def headers(self) -> dict[str, str]:
         # A proxy that compresses a stream holds its tokens back.
         headers = {"content-type": "application/json", "accept-encoding": "identity"}
-        return headers | ({"authorization": f"Bearer {self.api_key}"} if self.api_key else {})
+        if self.api_key:
+            headers["authorization"] = f"Bearer {self.api_key}"
+        return headers
+
+    def client(self, timeout_seconds: float) -> httpx.AsyncClient:
+        """For all but the load itself. Like the load, it trusts the system's certificates and uses no proxy."""
+        return httpx.AsyncClient(
+            headers=self.headers,
+            timeout=timeout_seconds,
+            verify=ssl.create_default_context() if self.verify_tls else False,
+            trust_env=False,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
 
     def body(self, request: Request, salt: str) -> bytes:
         body: dict[str, Any] = {"model": self.model, "max_tokens": request.output_tokens, "ignore_eos": True}
@@ -66,7 +76,8 @@ class Target:
             body["prompt"] = prompt(request, salt)
         if self.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return msgspec.json.encode({name: value for name, value in (body | self.extra).items() if value is not None})
+        body |= self.extra
+        return msgspec.json.encode({name: value for name, value in body.items() if value is not None})
 
     def quote(self, message: str) -> str:
         """What a server said, as one short, printable line that does not repeat the key."""
@@ -88,16 +99,16 @@ async def served_model(target: Target, key_variable: str = "BATON_API_KEY") -> s
     """The first model that the endpoint lists. `key_variable` is where a user who is refused should put the key."""
     url = f"{target.base_url}/models"
     try:
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=30), headers=target.headers) as session,
-            session.get(url, allow_redirects=False, ssl=target.verify_tls) as response,
-        ):
-            status, content = response.status, await response.read()
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise BatonError(f"cannot reach {url}: {target.quote(str(error)) or 'no answer in 30 s'}") from None
+        async with target.client(_LOOKUP_SECONDS) as client:
+            response = await client.get(url)
+    except httpx.TimeoutException:
+        raise BatonError(f"cannot reach {url}: no answer in {_LOOKUP_SECONDS} s") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise BatonError(f"cannot reach {url}: {target.quote(str(error)) or type(error).__name__}") from None
+    status = response.status_code
     if status in (401, 403):
         raise BatonError(f"{url} answered {status}: it needs a valid key in {key_variable}")
     try:
-        return msgspec.json.decode(content, type=_Models).data[0].id
+        return msgspec.json.decode(response.content, type=_Models).data[0].id
     except (msgspec.DecodeError, IndexError):
         raise BatonError(f"{url} answered {status} and listed no model; name one with --model") from None

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import aiohttp
+import httpx
 import msgspec
 
 from baton_core.errors import BatonError
@@ -28,8 +28,10 @@ _SHORT_TOKENS = 32
 _LONGEST_PROMPT_TOKENS = 32_768
 _LONGEST_CONTEXT_TOKENS = 8192
 _LONGEST_OUTPUT_TOKENS = 8192
+_MOST_PROMPT_LENGTHS = 12
 _LARGEST_BATCH = 256
 _TIMED_STEPS = 16
+_FULL_AFTER_STEPS = 4  # a batch that takes in no waiting request for this long has no room
 _SLOW_SECONDS = 20  # once a prefill takes this long, larger ones are not tried
 _ORDINARY_TOKEN_IDS = range(1000, 8000)  # in every vocabulary, and special in none
 
@@ -41,11 +43,13 @@ class Measurements:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Metrics:
+    """One reading of the engine's gauges and counters."""
+
     running: float
     waiting: float
     first_tokens: float
-    gaps: float
+    gaps: float  # between tokens
     gap_seconds: float
 
 
@@ -53,25 +57,27 @@ async def measure(
     target: Target, progress: Progress, max_length: int | None = None, poll_seconds: float = 0.25
 ) -> Measurements:
     target = replace(target, model=await served_model(target, "BATON_ENGINE_KEY"))
-    headers = target.headers | {"x-data-parallel-rank": "0"}
-    timeout, connector = aiohttp.ClientTimeout(target.timeout_seconds), aiohttp.TCPConnector(limit=0, force_close=True)
-    async with aiohttp.ClientSession(headers=headers, timeout=timeout, connector=connector) as session:
+    async with target.client(target.timeout_seconds) as client:
+        client.headers["x-data-parallel-rank"] = "0"
         try:
-            return await _Engine(session, target, progress, poll_seconds).measure(max_length)
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise BatonError(f"{target.url} stopped answering: {target.quote(str(error)) or 'timed out'}") from None
+            return await _Profiler(client, target, progress, poll_seconds).measure(max_length)
+        except httpx.TimeoutException:
+            raise BatonError(f"{target.url} stopped answering: timed out") from None
+        except httpx.HTTPError as error:
+            cause = target.quote(str(error)) or type(error).__name__
+            raise BatonError(f"{target.url} stopped answering: {cause}") from None
 
 
-class _Engine:
-    def __init__(self, session: aiohttp.ClientSession, target: Target, progress: Progress, poll_seconds: float) -> None:
-        self._session = session
+class _Profiler:
+    def __init__(self, client: httpx.AsyncClient, target: Target, progress: Progress, poll_seconds: float) -> None:
+        self._client = client
         self._target = target
         self._progress = progress
         self._poll_seconds = poll_seconds
         self._found = Measurements()
 
     async def measure(self, max_length: int | None) -> Measurements:
-        page = await self._page()
+        page = await self._metrics_page()
         sample = read_samples(page).get(0)
         if not sample or not sample.kv_capacity_tokens or sample.token_gaps is None:
             raise BatonError(f"{self._target.url} has no vLLM metrics. Give the URL of one engine, not of a router.")
@@ -79,8 +85,8 @@ class _Engine:
             raise BatonError(f"{self._target.url} is serving other requests, which would spoil the timings")
         kv_tokens = int(sample.kv_capacity_tokens)
         self._found.facts = {"model": self._target.model, "kv_tokens": kv_tokens} | _transfer_facts(page)
-        models = msgspec.json.decode(await self._get(f"{self._target.base_url}/models"))
-        context = min(models["data"][0].get("max_model_len") or kv_tokens, kv_tokens)
+        models = await self._client.get(f"{self._target.base_url}/models")
+        context = min(models.json()["data"][0].get("max_model_len") or kv_tokens, kv_tokens)
         longest = min(context - 1, max_length or _LONGEST_PROMPT_TOKENS)
         if longest < 8 * _SHORT_TOKENS:
             raise BatonError(f"prompts of {longest} tokens are too short to profile: {8 * _SHORT_TOKENS} are needed")
@@ -93,7 +99,8 @@ class _Engine:
     async def _time_prefills(self, longest: int) -> None:
         self._progress.stage("Warming up")
         await self._complete(_SHORT_TOKENS, _TIMED_STEPS)
-        for length in sorted({longest >> shift for shift in range(12) if longest >> shift >= _SHORT_TOKENS // 2}):
+        halvings = [longest // 2**times for times in range(_MOST_PROMPT_LENGTHS)]
+        for length in sorted(length for length in halvings if length >= _SHORT_TOKENS // 2):
             self._progress.stage(f"Timing prompts of {length:,} tokens")
             for _ in range(_REPEATS):
                 seconds = await self._complete(length, 1)
@@ -113,34 +120,41 @@ class _Engine:
             count *= 2
 
     async def _time_batch(self, count: int, length: int, max_tokens: int) -> None:
-        idle = await self._read()
+        idle = await self._poll_metrics()
         while idle.running or idle.waiting:
-            idle = await self._read()
+            idle = await self._poll_metrics()
         async with self._running(count, length, max_tokens) as requests:
             first = await self._all_started(requests, idle)
             last = first
             while last.gaps - first.gaps < _TIMED_STEPS * first.running and not _any_ended(requests):
-                last = await self._read()
+                last = await self._poll_metrics()
             if _any_ended(requests) or not first.running or last.running != first.running:
                 return
         if first.waiting:
             self._found.facts["max_sequences"] = int(first.running)
         gap_ms = 1000 * (last.gap_seconds - first.gap_seconds) / (last.gaps - first.gaps)
-        made_before = (first.gaps - idle.gaps) / first.running
-        made = (last.gaps - first.gaps) / first.running
+        tokens_before = (first.gaps - idle.gaps) / first.running
+        tokens_timed = (last.gaps - first.gaps) / first.running
         self._found.timings.append(
-            Timing(round(length + made_before), round(made), int(first.running), tpot_ms=round(gap_ms, 3))
+            Timing(round(length + tokens_before), round(tokens_timed), int(first.running), tpot_ms=round(gap_ms, 3))
         )
 
-    async def _all_started(self, requests: list[asyncio.Task[float]], idle: _Reading) -> _Reading:
+    async def _all_started(self, requests: list[asyncio.Task[float]], idle: _Metrics) -> _Metrics:
         """Waits until all are decoding, or until it is plain that the batch has no room for the rest."""
-        since = now = await self._read()
-        while (started := now.first_tokens - idle.first_tokens) < len(requests) and not _any_ended(requests):
-            if not (now.waiting and now.running == started == since.running == since.first_tokens - idle.first_tokens):
-                since = now
-            elif now.gaps - since.gaps > 4 * now.running:
+
+        def started(metrics: _Metrics) -> float:
+            return metrics.first_tokens - idle.first_tokens
+
+        now = await self._poll_metrics()
+        last_change = now
+        while started(now) < len(requests) and not _any_ended(requests):
+            only_decoding = now.running == started(now)
+            unchanged = now.running == last_change.running == started(last_change)
+            if not (now.waiting and only_decoding and unchanged):
+                last_change = now
+            elif now.gaps - last_change.gaps > _FULL_AFTER_STEPS * now.running:
                 break
-            now = await self._read()
+            now = await self._poll_metrics()
         return now
 
     @contextlib.asynccontextmanager
@@ -160,26 +174,34 @@ class _Engine:
         """The seconds that one uncached request takes."""
         prompt = random.choices(_ORDINARY_TOKEN_IDS, k=length)
         request = {"model": self._target.model, "prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
-        url, body, started = f"{self._target.base_url}/completions", msgspec.json.encode(request), time.perf_counter()
-        async with self._session.post(url, data=body, allow_redirects=False) as response:
-            content = await response.read()
-        if response.status != 200:
-            raise BatonError(f"{url} answered {response.status}: {self._target.quote(error_message(content))}")
+        url = f"{self._target.base_url}/completions"
+        body = msgspec.json.encode(request)
+        started = time.perf_counter()
+        response = await self._client.post(url, content=body)
+        if response.status_code != 200:
+            message = self._target.quote(error_message(response.content))
+            raise BatonError(f"{url} answered {response.status_code}: {message}")
         return time.perf_counter() - started
 
-    async def _read(self) -> _Reading:
+    async def _poll_metrics(self) -> _Metrics:
         await asyncio.sleep(self._poll_seconds)
-        page = await self._page()
-        names = ("num_requests_running", "num_requests_waiting", "time_to_first_token_seconds_count")
-        gaps = ("inter_token_latency_seconds_count", "inter_token_latency_seconds_sum")
-        return _Reading(*(total(page, f"vllm:{name}", engine="0") or 0 for name in (*names, *gaps)))
+        page = await self._metrics_page()
 
-    async def _page(self) -> bytes:
-        return await self._get(f"{self._target.base_url.rpartition('/v')[0]}/metrics")
+        def value(name: str) -> float:
+            return total(page, name, engine="0") or 0
 
-    async def _get(self, url: str) -> bytes:
-        async with self._session.get(url, allow_redirects=False) as response:
-            return await response.read()
+        return _Metrics(
+            running=value("vllm:num_requests_running"),
+            waiting=value("vllm:num_requests_waiting"),
+            first_tokens=value("vllm:time_to_first_token_seconds_count"),
+            gaps=value("vllm:inter_token_latency_seconds_count"),
+            gap_seconds=value("vllm:inter_token_latency_seconds_sum"),
+        )
+
+    async def _metrics_page(self) -> bytes:
+        root = self._target.base_url.rpartition("/v")[0]
+        response = await self._client.get(f"{root}/metrics")
+        return response.content
 
 
 def _any_ended(requests: list[asyncio.Task[float]]) -> bool:

@@ -35,7 +35,7 @@ _OPERATOR_SECONDS = 60
 _ANSWER_SECONDS = 60
 _TEARDOWN_SECONDS = 300
 _LOG_LINES = 50_000
-_FATAL = ("EngineCrashed", "ModelAccessDenied", "MissingSecret", "NameConflict", "InvalidSpec")
+_FATAL_REASONS = ("EngineCrashed", "ModelAccessDenied", "MissingSecret", "NameConflict", "InvalidSpec")
 
 
 @contextlib.asynccontextmanager
@@ -71,11 +71,11 @@ class ClusterDeployer:
         return pool.spec.engine.simulate
 
     @contextlib.asynccontextmanager
-    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_Deployed"]:
+    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_ClusterDeployment"]:
         # Never the base pool's own name, which may be serving users.
         suffix = f"-sweep-{self.owner}"
         name = pool.metadata.name[: MAX_NAME_LENGTH - len(suffix)] + suffix
-        deployed = _Deployed(self.cluster, self.namespace, name, pool)
+        deployed = _ClusterDeployment(self.cluster, self.namespace, name, pool)
         await deployed.remove()
         try:
             try:
@@ -94,69 +94,87 @@ class ClusterDeployer:
                 await removal
 
 
-class _Deployed:
+class _ClusterDeployment:
     def __init__(self, cluster: Cluster, namespace: str, name: str, pool: InferencePool) -> None:
         self.gpus = pool.spec.gpus
-        self._cluster, self._namespace, self._name, self._pool = cluster, namespace, name, pool
+        self._cluster = cluster
+        self._namespace = namespace
+        self._name = name
+        self._pool = pool
         self._token = secrets.token_hex(16)
         self._runs = 0
 
     async def start(self, progress: Progress) -> None:
         created = await self._cluster.create(self._manifest())
-        started = degraded_since = time.monotonic()
-        said = ""
+        started = time.monotonic()
+        degraded_since = started
+        reported = ""
         while True:
-            with _riding_out_outages(self._cluster):
+            with _tolerating_outages(self._cluster):
                 status = await self._status()
-                awaited = await self._awaited(created, status)
-                if not awaited:
+                pods = await self._pods()
+                await self._ensure_load_pod(created, pods)
+                waiting_for = self._unready_engines(status) or _unready_pods(pods)
+                if not waiting_for:
                     return
-                if awaited != said:
-                    progress.stage(f"Starting {self._name}: {(said := awaited)}")
-                now, fault = time.monotonic(), status.condition("Degraded")
-                if not fault or fault.status != "True":
+                if waiting_for != reported:
+                    reported = waiting_for
+                    progress.stage(f"Starting {self._name}: {waiting_for}")
+                now = time.monotonic()
+                degraded = status.condition("Degraded")
+                if not degraded or degraded.status != "True":
                     degraded_since = now
-                elif fault.reason in _FATAL or now - degraded_since > _DEGRADED_SECONDS:
-                    raise BatonError(f"the pool did not start: {fault.message or fault.reason}")
+                elif degraded.reason in _FATAL_REASONS or now - degraded_since > _DEGRADED_SECONDS:
+                    raise BatonError(f"the pool did not start: {degraded.message or degraded.reason}")
                 if not status.conditions and now - started > _OPERATOR_SECONDS:
                     raise BatonError(f"no operator has seen the pool: does one watch the namespace {self._namespace}?")
             if time.monotonic() - started > self._pool.spec.engine.startup_timeout:
-                raise BatonError(f"the pool was not ready within spec.engine.startupTimeout: {said}")
+                raise BatonError(f"the pool was not ready within spec.engine.startupTimeout: {reported}")
             await asyncio.sleep(_POLL_SECONDS)
 
     async def wait_for_an_answer(self) -> None:
         """The Service and the routers learn of a ready pod a moment after the API server does."""
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while error := (await self.play([Request(0, 8, 1)], 0, Progress())).records[0].error:
+        while True:
+            run = await self.play([Request(0, input_tokens=8, output_tokens=1)], 0, Progress())
+            error = run.records[0].error
+            if not error:
+                return
             if time.monotonic() > deadline:
                 raise BatonError(f"the pool is ready but does not answer the load generator's pod: {error}")
 
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
         self._runs += 1
-        order, told = agent.Order(self._token, self._runs, list(requests)), agent.State()
+        asked = agent.RunRequest(self._token, self._runs, list(requests))
+        reported = agent.RunState()
         while True:
-            with _riding_out_outages(self._cluster):
-                body = msgspec.to_builtins(order)
+            with _tolerating_outages(self._cluster):
+                body = msgspec.to_builtins(asked)
                 content = await self._cluster.proxy(self._namespace, f"{self._name}-load", agent.PORT, "/", body=body)
-                state = msgspec.json.decode(content, type=agent.State)
-                progress.advance(state.finished - told.finished, state.failed - told.failed)
+                state = msgspec.json.decode(content, type=agent.RunState)
+                progress.advance(state.finished - reported.finished, state.failed - reported.failed)
                 if state.run:
                     return state.run
-                order.requests, told = [], state
+                asked.requests = []  # the agent has them now
+                reported = state
             await asyncio.sleep(_POLL_SECONDS)
 
     async def save_logs(self, folder: Path) -> None:
         with contextlib.suppress(ApiError):
             write(folder / "status.yaml", to_yaml((await self._status()).model_dump(mode="json", exclude_none=True)))
             for pod in await self._pods():
-                name, status = pod["metadata"]["name"], pod.get("status", {})
+                name = pod["metadata"]["name"]
+                status = pod.get("status", {})
                 for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-                    for previous in (False, True)[: 1 + bool(container.get("restartCount"))]:
-                        with contextlib.suppress(ApiError):  # one that never started has no log
-                            text = await self._cluster.logs(
-                                self._namespace, name, container["name"], previous=previous, lines=_LOG_LINES
-                            )
-                            write(folder / f"{name}.{container['name']}{'.previous' * previous}.log", text)
+                    await self._save_log(folder, name, container["name"], previous=False)
+                    if container.get("restartCount"):
+                        await self._save_log(folder, name, container["name"], previous=True)
+
+    async def _save_log(self, folder: Path, pod: str, container: str, *, previous: bool) -> None:
+        suffix = "previous.log" if previous else "log"
+        with contextlib.suppress(ApiError):  # a container that never started has no log
+            text = await self._cluster.logs(self._namespace, pod, container, previous=previous, lines=_LOG_LINES)
+            write(folder / f"{pod}.{container}.{suffix}", text)
 
     async def remove(self) -> None:
         """Returns once the pods are gone, since the next pool needs their GPUs."""
@@ -171,7 +189,7 @@ class _Deployed:
                 if not pool and not pods:
                     return
                 for pod in pods:
-                    if SWEEP_LABEL in pod["metadata"]["labels"] and "deletionTimestamp" not in pod["metadata"]:
+                    if _is_load_pod(pod) and "deletionTimestamp" not in pod["metadata"]:
                         await self._cluster.delete(pod)
             except ApiError as error:
                 cause = str(error)
@@ -198,31 +216,44 @@ class _Deployed:
         return PoolStatus.model_validate(pool.get("status", {}), extra="ignore")
 
     async def _pods(self) -> list[Object]:
-        selectors = (f"{label}={self._name}" for label in (names.POOL_LABEL, SWEEP_LABEL))
-        return [pod for labels in selectors for pod in await self._cluster.list("Pod", self._namespace, labels=labels)]
+        pods: list[Object] = []
+        for label in (names.POOL_LABEL, SWEEP_LABEL):
+            pods += await self._cluster.list("Pod", self._namespace, labels=f"{label}={self._name}")
+        return pods
 
-    async def _awaited(self, created: Object, status: PoolStatus) -> str | None:
-        """What is not ready yet, if anything. The load pod is made as soon as there is a router's pod to copy from."""
-        pods = await self._pods()
-        loader = next((pod for pod in pods if SWEEP_LABEL in pod["metadata"]["labels"]), None)
-        if not loader and (manifest := load_pod(created, pods, agent.token_hash(self._token))):
-            await self._cluster.create(manifest)
-        if loader and loader["status"].get("phase") == "Failed":
+    async def _ensure_load_pod(self, created: Object, pods: list[Object]) -> None:
+        """It is made as soon as there is a router's pod to copy from."""
+        existing = next(filter(_is_load_pod, pods), None)
+        if not existing:
+            manifest = load_pod(created, pods, agent.token_hash(self._token))
+            if manifest:
+                await self._cluster.create(manifest)
+        elif existing["status"].get("phase") == "Failed":
             raise BatonError("the load generator's pod failed; see its log")
-        counts, ready = self._pool.spec.counts(), status.condition("Ready")
-        if (
-            not ready
-            or ready.status != "True"
-            or any(status.role(role).ready_replicas < counts[role] for role in counts)
-        ):
-            fault = status.condition("Degraded")
-            if fault and fault.status == "True":
-                return fault.message
-            return ", ".join(
-                f"{role} {status.role(role).ready_replicas}/{counts[role]}" for role in self._pool.spec.roles
-            )
-        unready = [pod["metadata"]["name"] for pod in pods if not _is_ready(pod)]
-        return None if loader and not unready else f"waiting for {', '.join(unready) or 'the load generator'}"
+
+    def _unready_engines(self, status: PoolStatus) -> str | None:
+        counts = self._pool.spec.counts()
+        ready = status.condition("Ready")
+        has_every_engine = all(status.role(role).ready_replicas >= counts[role] for role in counts)
+        if ready and ready.status == "True" and has_every_engine:
+            return None
+        degraded = status.condition("Degraded")
+        if degraded and degraded.status == "True":
+            return degraded.message or degraded.reason
+        return ", ".join(f"{role} {status.role(role).ready_replicas}/{counts[role]}" for role in self._pool.spec.roles)
+
+
+def _unready_pods(pods: list[Object]) -> str | None:
+    unready = [pod["metadata"]["name"] for pod in pods if not _is_ready(pod)]
+    if unready:
+        return f"waiting for {', '.join(unready)}"
+    if not any(map(_is_load_pod, pods)):
+        return "waiting for the load generator"
+    return None
+
+
+def _is_load_pod(pod: Object) -> bool:
+    return SWEEP_LABEL in pod["metadata"]["labels"]
 
 
 def _is_ready(pod: Object) -> bool:
@@ -234,7 +265,7 @@ def _is_outage(error: ApiError) -> bool:
 
 
 @contextlib.contextmanager
-def _riding_out_outages(cluster: Cluster) -> Iterator[None]:
+def _tolerating_outages(cluster: Cluster) -> Iterator[None]:
     """A sweep takes hours, and a laptop's network does not last that long without a break."""
     try:
         yield

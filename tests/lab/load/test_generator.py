@@ -2,11 +2,11 @@ import asyncio
 import json
 import time
 
-import aiohttp
+import httpx
 import msgspec
 import pytest
 from aiohttp import web
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp.test_utils import TestServer
 
 from baton_core.errors import BatonError, InputError
 from baton_lab.engine.server import SimulatedServer
@@ -139,17 +139,31 @@ def test_a_bad_url_is_refused_without_repeating_a_secret(url):
     assert "s3cret" not in str(refusal.value)
 
 
-async def test_the_agent_plays_an_order_once_and_only_for_its_owner(server):
+@pytest.fixture
+async def agent_client(server):
     application = agent.Agent(Target(server.url, "sim"), agent.token_hash("mine")).application()
-    async with TestClient(TestServer(application), raise_for_status=True) as client:
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://agent") as client:
+        yield client
 
-        async def order(token):
-            response = await client.post("/", data=msgspec.json.encode(agent.Order(token, 1, requests(concurrency=2))))
-            return msgspec.json.decode(await response.read(), type=agent.State)
 
-        with pytest.raises(aiohttp.ClientResponseError, match="403"):
-            await order("theirs")
-        while not (state := await order("mine")).run:
-            await asyncio.sleep(0.01)
+async def test_the_agent_plays_a_run_once_and_only_for_its_owner(server, agent_client):
+    async def ask(token):
+        body = {"token": token, "number": 1, "requests": msgspec.to_builtins(requests(concurrency=2))}
+        response = await agent_client.post("/", json=body)
+        return msgspec.json.decode(response.raise_for_status().content, type=agent.RunState)
+
+    with pytest.raises(httpx.HTTPStatusError, match="403"):
+        await ask("theirs")
+    while not (state := await ask("mine")).run:
+        await asyncio.sleep(0.01)
     assert state.finished == len(server.received) == 4
     assert [record.output_tokens for record in state.run.records] == [8] * 4
+
+
+async def test_the_agent_refuses_a_body_that_it_cannot_read_or_hold(agent_client, monkeypatch):
+    unreadable = await agent_client.post("/", json={"token": "mine"})
+    assert unreadable.status_code == 400
+    assert "another version of Baton" in unreadable.text
+
+    monkeypatch.setattr(agent, "_MAX_BODY_BYTES", 10)
+    assert (await agent_client.post("/", json={"token": "mine", "number": 1})).status_code == 413

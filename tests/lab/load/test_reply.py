@@ -37,6 +37,10 @@ def test_the_clock_runs_from_the_first_token_to_the_finish_and_usage_gives_the_c
     assert gaps.counts == {1_000_000: 2}
 
 
+def test_the_last_event_counts_without_its_blank_line():
+    assert read([*CHAT, USAGE.strip()])[0].output_tokens == 4
+
+
 def test_without_usage_the_chunks_are_counted():
     assert read([*CHAT, DONE])[0].output_tokens == 3
 

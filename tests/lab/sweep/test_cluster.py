@@ -63,7 +63,7 @@ class ScriptedCluster:
 
     async def proxy(self, namespace, pod, port, path, body):
         self._refuse("proxy")
-        return msgspec.json.encode(agent.State(1, 0, Run([Record(0, 8, 1, 1, 1)])))
+        return msgspec.json.encode(agent.RunState(1, 0, Run([Record(0, 8, 1, 1, 1)])))
 
     def _refuse(self, verb):
         if self.refusals.get(verb):
@@ -80,9 +80,10 @@ def deploy(grid_of, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("text", ["key\nother", "\ufeffkey\r\n", "\ufeff# for sweeps\n\n key \n"])
-def test_the_load_pod_reads_the_keys_as_the_router_does(text, tmp_path):
+def test_the_load_pod_reads_the_keys_as_the_router_does(text, tmp_path, monkeypatch):
     (tmp_path / "keys").write_bytes(text.encode())
-    assert agent.first_key(text) == read_keys(tmp_path / "keys", "")[0].decode() == "key"
+    monkeypatch.setenv(agent.KEYS_VARIABLE, text)
+    assert agent.pool_target("http://pool", "m").api_key == read_keys(tmp_path / "keys", "")[0].decode() == "key"
 
 
 async def test_the_pool_is_a_private_copy_and_outages_of_the_api_server_are_ridden_out(deploy):
