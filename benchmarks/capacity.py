@@ -10,58 +10,62 @@ import gc
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from baton_lab.simulator import Capacity, capacity
 from baton_lab.timing import load_profile
 from benchmarks.capacity_report import write_report
-from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
+from benchmarks.scenarios import BASELINES, CONDITIONAL_BASELINES, ENGINES, SCENARIOS, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
 _TOLERANCE = 0.015
-_CONDITIONAL = ("load", "sticky", "kv-cost")
 
 
-def rows(scenario: Scenario) -> Iterator[tuple[str, tuple[str, ...], bool, int]]:
-    """Each row's name, the policies of which it shows the best, whether it is aggregated, and its routers."""
-    yield "latency", ("latency",), False, 1
+class Contender(NamedTuple):
+    """What one row of the results measures: the best of these policies."""
+
+    name: str
+    policies: tuple[str, ...]
+    aggregated: bool = False
+    routers: int = 1
+
+
+def contenders(scenario: Scenario) -> Iterator[Contender]:
+    yield Contender("latency", ("latency",))
     if scenario.in_full:
-        yield from ((policy, (policy,), False, 1) for policy in BASELINES)
-        yield "latency, aggregated", ("latency",), True, 1
-        yield "best baseline, aggregated", BASELINES, True, 1
+        for policy in BASELINES:
+            yield Contender(policy, (policy,))
+        yield Contender("latency, aggregated", ("latency",), aggregated=True)
+        yield Contender("best baseline, aggregated", BASELINES, aggregated=True)
     else:
-        yield "best baseline", BASELINES, False, 1
+        yield Contender("best baseline", BASELINES)
     if scenario.name == "mooncake":
-        yield "latency, two routers", ("latency",), False, 2
+        yield Contender("latency, two routers", ("latency",), routers=2)
 
 
-def measure(
-    scenario: Scenario,
-    traces: Path,
-    half: int,
-    policies: tuple[str, ...],
-    aggregated: bool,
-    routers: int,
-    guess: float | None,
-) -> dict[str, Any]:
+def measure(scenario: Scenario, contender: Contender, traces: Path, half: int, guess: float | None) -> dict[str, Any]:
     """The best policy at its best split, which is found by moving engines between the roles while that helps.
 
     A baseline is tried with and without its conditional disaggregation, if it has any.
     """
-    requests, profile = scenario.requests(traces, half), load_profile(scenario.profile)
+    requests = scenario.requests(traces, half)
+    profile = load_profile(scenario.profile)
     best: Capacity | None = None
-    likely_prefill = scenario.latency_prefill if policies == ("latency",) else scenario.baseline_prefill
-    row: dict[str, Any] = {"rate": 0, "prefill": 0 if aggregated else likely_prefill}
+    likely_prefill = scenario.latency_prefill if contender.policies == ("latency",) else scenario.baseline_prefill
+    row: dict[str, Any] = {"rate": 0, "prefill": 0 if contender.aggregated else likely_prefill}
 
     def improves(policy: str, prefill: int, mode: str) -> bool:
         nonlocal best, row
-        pool = scenario.pool(prefill, policy=policy, disaggregate=mode, replicas=routers)
+        pool = scenario.pool(prefill, policy=policy, disaggregate=mode, replicas=contender.routers)
         at_least = best.rate * (1 + _TOLERANCE) if best else None
-        if found := capacity(pool, requests, profile, at_least=at_least, guess=guess, tolerance=_TOLERANCE):
-            best, row = found, {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
-        return bool(found)
+        found = capacity(pool, requests, profile, at_least=at_least, guess=guess, tolerance=_TOLERANCE)
+        if not found:
+            return False
+        best = found
+        row = {"policy": policy, "prefill": prefill, "disaggregate": mode, **_figures(found)}
+        return True
 
     def climb(policy: str, mode: str) -> None:
         start = row["prefill"]
@@ -71,12 +75,13 @@ def measure(
                 if not improves(policy, prefill, mode) and best:
                     break
 
-    for policy in policies:
-        if aggregated:
+    for policy in contender.policies:
+        if contender.aggregated:
             improves(policy, 0, "auto")
-        else:
-            for mode in ("auto", "always") if policy in _CONDITIONAL else ("auto",):
-                climb(policy, mode)
+            continue
+        climb(policy, "auto")
+        if policy in CONDITIONAL_BASELINES:
+            climb(policy, "always")
     return row
 
 
@@ -100,6 +105,13 @@ def _read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
     return dict(json.loads(path.read_text())["scenarios"]) if path.exists() else {}
 
 
+def _keep(scenario: Scenario, contender: Contender, row: dict[str, Any]) -> None:
+    results = _read(RESULTS)
+    results.setdefault(scenario.name, {})[contender.name] = row
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps({"formatVersion": 1, "scenarios": results}, indent=1) + "\n")
+
+
 @click.command(help=__doc__)
 @click.argument("traces", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--scenario", "names", multiple=True, type=click.Choice([each.name for each in SCENARIOS]))
@@ -108,19 +120,21 @@ def _read(path: Path) -> dict[str, dict[str, dict[str, Any]]]:
 @click.option("--first-half", is_flag=True, help="Use the halves that are for tuning, and keep nothing.")
 def main(traces: Path, names: tuple[str, ...], wanted: tuple[str, ...], redo: bool, first_half: bool) -> None:
     gc.set_threshold(200_000)  # the collector would otherwise walk the trace again and again
-    for scenario in [each for each in SCENARIOS if not names or each.name in names]:
-        for name, policies, aggregated, routers in rows(scenario):
-            kept = name in _read(RESULTS).get(scenario.name, {}) and not (redo or first_half)
-            if kept or (wanted and name not in wanted):
+    half = 0 if first_half else 1
+    for scenario in SCENARIOS:
+        if names and scenario.name not in names:
+            continue
+        for contender in contenders(scenario):
+            kept = _read(RESULTS).get(scenario.name, {})
+            if wanted and contender.name not in wanted:
                 continue
-            guess = max((row["rate"] for row in _read(RESULTS).get(scenario.name, {}).values()), default=None)
-            row = measure(scenario, traces, 0 if first_half else 1, policies, aggregated, routers, guess)
-            click.echo(f"{scenario.name}, {name}: {row}", err=True)
+            if contender.name in kept and not (redo or first_half):
+                continue
+            guess = max((row["rate"] for row in kept.values()), default=None)
+            row = measure(scenario, contender, traces, half, guess)
+            click.echo(f"{scenario.name}, {contender.name}: {row}", err=True)
             if not first_half:
-                results = _read(RESULTS)
-                results.setdefault(scenario.name, {})[name] = row
-                RESULTS.parent.mkdir(exist_ok=True)
-                RESULTS.write_text(json.dumps({"formatVersion": 1, "scenarios": results}, indent=1) + "\n")
+                _keep(scenario, contender, row)
     write_report(_read(RESULTS))
 
 

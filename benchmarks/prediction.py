@@ -50,9 +50,10 @@ def main(file: Path, vllm: Path | None) -> None:
             if real.failed:
                 raise click.ClickException(f"requests failed: {real.errors}")
             for name in ("ttft", "tpot"):
-                seen, guess = (getattr(summary, f"{name}_seconds").p50 for summary in (real, predicted))
-                times = f"{format_seconds(seen)} | {format_seconds(guess)}"
-                click.echo(f"| {title} | {name.upper()} | {times} | {guess / seen - 1:+.0%} |")
+                real_seconds = getattr(real, f"{name}_seconds").p50
+                predicted_seconds = getattr(predicted, f"{name}_seconds").p50
+                times = f"{format_seconds(real_seconds)} | {format_seconds(predicted_seconds)}"
+                click.echo(f"| {title} | {name.upper()} | {times} | {predicted_seconds / real_seconds - 1:+.0%} |")
 
 
 if __name__ == "__main__":

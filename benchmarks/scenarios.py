@@ -10,11 +10,13 @@ from baton_lab.workloads import Request, Workload, between, load_trace
 
 ENGINES = 8
 BASELINES = ("kv-cost", "sticky", "load", "cache-aware", "queue-depth", "round-robin")
+CONDITIONAL_BASELINES = ("load", "sticky", "kv-cost")  # under `disaggregate: auto`, they serve some requests whole
 
 _MOONCAKE = "*conversation_trace.jsonl*"
 _AZURE_CONVERSATION = "AzureLLMInferenceTrace_conv.csv*"
 _AZURE_CODE = "AzureLLMInferenceTrace_code.csv*"
-_H200, _70B = "h200-llama-8b", "h100-llama-70b"
+_H200 = "h200-llama-8b"
+_70B = "h100-llama-70b"
 # Shorter conversations than the preset's, so that new ones keep arriving for twice as long as one lasts.
 _AGENTS = Workload().changed(preset="agent", turns="3-9", output_tokens="50-200", pause="500ms", requests=6000)
 _CHECK_REQUESTS = 2000
@@ -43,7 +45,8 @@ class Scenario(NamedTuple):
     def _half(self, traces: Path, half: int) -> list[Request]:
         if self.trace is None:
             return _AGENTS.changed(seed=half).build()
-        if not (path := next(traces.glob(self.trace), None)):
+        path = next(traces.glob(self.trace), None)
+        if not path:
             raise click.ClickException(f"{traces} has no file like {self.trace}; docs/results.md says where it is")
         requests = load_trace(path)
         middle = requests[-1].at / 2
@@ -51,13 +54,17 @@ class Scenario(NamedTuple):
 
     def pool(self, prefill: int, engines: int = ENGINES, **router: object) -> InferencePool:
         """A pool with so many prefill engines. With none it is aggregated."""
-        spec = {
+        spec: dict[str, object] = {
             "model": {"name": "benchmark"},
             "decode": {"replicas": engines - prefill},
             "objectives": {"ttft": self.ttft, "tpot": self.tpot},
-            "router": router if prefill else {name: router[name] for name in router.keys() - {"disaggregate"}},
-            **({"prefill": {"replicas": prefill}} if prefill else {"topology": "Aggregated"}),
+            "router": router,
         }
+        if prefill:
+            spec["prefill"] = {"replicas": prefill}
+        else:
+            spec["topology"] = "Aggregated"
+            router.pop("disaggregate", None)
         return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
 
 

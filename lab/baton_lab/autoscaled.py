@@ -18,7 +18,7 @@ class AutoscalingController:
         if not spec.autoscaling:
             raise InputError("the pool has no spec.autoscaling")
         self.interval_seconds = spec.autoscaling.interval
-        self.decisions: list[tuple[float, str]] = []  # each one's time and words
+        self.decisions: list[tuple[float, str]] = []  # each one's time and message
         self._spec = spec
         self._autoscaler = Autoscaler()
         self._status: AutoscalingStatus | None = None

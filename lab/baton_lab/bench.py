@@ -45,10 +45,12 @@ class Bench:
         loads = [(workload, workload.build()) for workload in self.workloads]
         self.targets = [replace(each, model=each.model or await served_model(each)) for each in self.targets]
         self._save()  # a folder that cannot be written should not wait for the end to show
-        for targets in [[target] for target in self.targets] if self.compare else [self.targets]:
+        groups = [[target] for target in self.targets] if self.compare else [self.targets]
+        _, first_requests = loads[0]
+        for targets in groups:
             if self.warmup:
                 progress.stage("Warming up")
-                await run_load(targets, warmup_requests(loads[0][1], self.warmup))
+                await run_load(targets, warmup_requests(first_requests, self.warmup))
             for workload, requests in loads:
                 deployment = {"url": targets[0].url} if self.compare else {}
                 point = Point(deployment=deployment, workload=workload, gpus=self.gpus)
@@ -61,20 +63,21 @@ class Bench:
     ) -> None:
         runs: list[Run] = []
 
-        def note(record: Record) -> None:
+        def on_record(record: Record) -> None:
             runs[-1].records.append(record)
-            progress.advance(1, not record.ok)
+            progress.advance(1, 0 if record.ok else 1)
 
         try:
             for number in range(1, self.rounds + 1):
                 progress.stage(point.name + (f", round {number}" if self.rounds > 1 else ""), len(requests))
                 runs.append(Run(warnings=["Stopped early: the requests that were still open are left out."]))
-                runs[-1] = await run_load(targets, requests, on_record=note)
+                runs[-1] = await run_load(targets, requests, on_record=on_record)
         finally:
             if runs[0].records:
-                self._measured.append((point.measured(runs, self.objectives), runs))
+                measured = point.measured(runs, self.objectives)
+                self._measured.append((measured, runs))
                 self._save()
-                progress.point(self._measured[-1][0])
+                progress.point(measured)
 
     def _save(self) -> None:
         write_requests(self.folder, self._measured, self.objectives)

@@ -54,10 +54,12 @@ class Point(Schema):
 
     @property
     def load(self) -> str:
-        if concurrency := self.workload.concurrency:
-            return f"{concurrency} user{'s' * (concurrency > 1)}"
-        rate = self.workload.rate or (None if self.workload.trace else DEFAULT_RATE)
-        return f"{rate:g}/s" if rate else "the trace"
+        workload = self.workload
+        if workload.concurrency:
+            return "1 user" if workload.concurrency == 1 else f"{workload.concurrency} users"
+        if workload.trace and not workload.rate:
+            return "the trace"
+        return f"{workload.rate or DEFAULT_RATE:g}/s"
 
     @property
     def name(self) -> str:
@@ -110,8 +112,11 @@ def as_text(value: JsonValue) -> str:
 def _joined(runs: Sequence[Run]) -> Run:
     """The rounds end to end, with no time between them."""
     records: list[Record] = []
-    gaps, ended_at = Gaps(), 0.0
-    for run in filter(lambda run: run.records, runs):
+    gaps = Gaps()
+    ended_at = 0.0
+    for run in runs:
+        if not run.records:
+            continue
         shift = ended_at - min(record.arrived_at for record in run.records)
         records += [_shifted(record, shift) for record in run.records]
         ended_at = shift + max(record.finished_at or record.arrived_at for record in run.records)
@@ -122,13 +127,22 @@ def _joined(runs: Sequence[Run]) -> Run:
 
 
 def _shifted(record: Record, seconds: float) -> Record:
-    first, last = (None if at is None else at + seconds for at in (record.first_token_at, record.finished_at))
-    return replace(record, arrived_at=record.arrived_at + seconds, first_token_at=first, finished_at=last)
+    def later(at: float | None) -> float | None:
+        return None if at is None else at + seconds
+
+    return replace(
+        record,
+        arrived_at=record.arrived_at + seconds,
+        first_token_at=later(record.first_token_at),
+        finished_at=later(record.finished_at),
+    )
 
 
 def _curve(values: list[float | None]) -> tuple[float, ...]:
     known = [value for value in values if value is not None]
-    return tuple(np.percentile(known, CURVE_PERCENTS, method="inverted_cdf").round(6).tolist()) if known else ()
+    if not known:
+        return ()
+    return tuple(np.percentile(known, CURVE_PERCENTS, method="inverted_cdf").round(6).tolist())
 
 
 def _user_speed(summary: Summary, served: Sequence[Record]) -> float | None:

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from baton_core.documents import parse
 from baton_core.errors import BatonError, InputError
@@ -22,7 +22,9 @@ TOPOLOGIES: tuple[Topology, ...] = ("Aggregated", "Disaggregated")
 WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
 MOST_ENGINES = 256
 _TOLERANCE = 0.025
-_GENERATED_REQUESTS = (500, 30_000)
+_FEWEST_GENERATED_REQUESTS = 500
+_MOST_GENERATED_REQUESTS = 30_000
+_MOST_SIZES_THAT_SERVE_NOTHING = 3
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,12 @@ class Candidate:
         return "Disaggregated" if self.prefill else "Aggregated"
 
     @property
+    def engines(self) -> int:
+        return self.prefill + self.decode
+
+    @property
     def gpus(self) -> int:
-        return (self.prefill + self.decode) * self.profile.gpus
+        return self.engines * self.profile.gpus
 
     def __str__(self) -> str:
         return f"{self.prefill} prefill + {self.decode} decode" if self.prefill else f"{self.decode} aggregated"
@@ -60,13 +66,20 @@ class Candidate:
         spec = {
             "model": {"name": model},
             "topology": self.topology,
-            **({"prefill": {"replicas": self.prefill, **engine}} if self.prefill else {}),
             "decode": {"replicas": self.decode, **engine},
             "objectives": objectives.model_dump(),
         }
-        words = re.sub("[^a-z0-9]+", "-", model.rstrip("/").rpartition("/")[2].lower())
-        name = (words if words[:1].isalpha() else f"llm-{words}")[:40].rstrip("-")
-        return parse(InferencePool, {"metadata": {"name": name}, "spec": spec}, "the planned pool")
+        if self.prefill:
+            spec["prefill"] = {"replicas": self.prefill, **engine}
+        return parse(InferencePool, {"metadata": {"name": _pool_name(model)}, "spec": spec}, "the planned pool")
+
+
+def _pool_name(model: str) -> str:
+    last_part = model.rstrip("/").rpartition("/")[2]
+    name = re.sub("[^a-z0-9]+", "-", last_part.lower())
+    if not name[:1].isalpha():
+        name = f"llm-{name}"
+    return name[:40].rstrip("-")
 
 
 @dataclass(frozen=True)
@@ -90,23 +103,29 @@ def plan(
     if gpus:
         _check_budget(gpus, profiles, topologies)
     searches = [_Search(workload, objectives, profile, progress or Progress()) for profile in profiles]
+    merit: Callable[[Candidate], Any] = _discounted_rate if gpus else _fewest_gpus_then_rate
     finalists: dict[Topology, Candidate] = {}
     for topology in topologies:
         if gpus:
             found = [search.best_of(gpus // search.profile.gpus, topology) for search in searches]
         else:
             found = [search.smallest_for(rate or 0, topology) for search in searches]
-        if serving := [candidate for candidate in found if candidate and candidate.rate]:
-            finalists[topology] = max(serving, key=lambda candidate: _merit(candidate, by_size=not gpus))
+        serving = [candidate for candidate in found if candidate and candidate.rate]
+        if serving:
+            finalists[topology] = max(serving, key=merit)
     if not finalists:
         raise BatonError(f"no deployment meets the objectives. {searches[0].obstacle()}")
-    best, *others = sorted(finalists.values(), key=lambda each: _merit(each, by_size=not gpus), reverse=True)
+    best, *others = sorted(finalists.values(), key=merit, reverse=True)
     tried = [candidate for search in searches for _, candidate in sorted(search.tried.items())]
     return Plan(best, others[0] if others else None, tried)
 
 
-def _merit(candidate: Candidate, by_size: bool) -> tuple[int, float]:
-    return -candidate.gpus * by_size, candidate.rate / (WORTHWHILE_GAIN if candidate.prefill else 1)
+def _discounted_rate(candidate: Candidate) -> float:
+    return candidate.rate / WORTHWHILE_GAIN if candidate.prefill else candidate.rate
+
+
+def _fewest_gpus_then_rate(candidate: Candidate) -> tuple[int, float]:
+    return -candidate.gpus, _discounted_rate(candidate)
 
 
 def _fewest_engines(topology: Topology) -> int:
@@ -115,7 +134,8 @@ def _fewest_engines(topology: Topology) -> int:
 
 def _check_budget(gpus: int, profiles: Sequence[Profile], topologies: Iterable[Topology]) -> None:
     smallest = min(profile.gpus for profile in profiles)
-    if gpus < (needed := smallest * min(map(_fewest_engines, topologies))):
+    needed = smallest * min(map(_fewest_engines, topologies))
+    if gpus < needed:
         raise InputError(f"--gpus: the smallest deployment of this kind needs {needed} GPUs")
     if gpus // smallest > MOST_ENGINES:
         raise InputError(f"--gpus: a plan has at most {MOST_ENGINES} engines. Plan a part of the fleet, and repeat it.")
@@ -132,18 +152,24 @@ class _Search:
     tried: dict[tuple[int, int], Candidate] = field(default_factory=dict)  # by engines, then prefill engines
 
     def __post_init__(self) -> None:
-        self._requests = requests = _requests(self.workload)
+        requests = _requests(self.workload)
+        self._requests = requests
         self._longest_tokens = max(request.input_tokens + request.output_tokens for request in requests)
-        step, prefill, decode = self.profile.step, 0.0, 0.0
+        step = self.profile.step
+        prefill_seconds = 0.0
+        decode_seconds = 0.0
         for request in requests:
-            prompt, output = request.input_tokens, request.output_tokens
-            earlier = requests[request.after or 0]
-            new = max(1, prompt - earlier.input_tokens) if request.is_follow_up else prompt
-            prefill += step.seconds(new, new * (prompt - new / 2))
-            decode += step.seconds(0, 0, output, output * (prompt + output / 2))
+            prompt = request.input_tokens
+            output = request.output_tokens
+            uncached = prompt
+            if request.after is not None and request.is_follow_up:
+                uncached = max(1, prompt - requests[request.after].input_tokens)
+            prefill_seconds += step.seconds(prefill_tokens=uncached, prefill_pairs=uncached * (prompt - uncached / 2))
+            decode_seconds += step.seconds(decoding=output, context_tokens=output * (prompt + output / 2))
         # The engine time that a request needs when batches are full. It only says where to begin.
-        self._prefill_seconds = prefill / len(requests)
-        self._decode_seconds = decode / len(requests) / max(0.1, 1 - step.seconds() / self.objectives.tpot)
+        useful_share_of_step = max(0.1, 1 - step.seconds() / self.objectives.tpot)
+        self._prefill_seconds = prefill_seconds / len(requests)
+        self._engine_seconds = self._prefill_seconds + decode_seconds / len(requests) / useful_share_of_step
 
     def best_of(self, engines: int, topology: Topology) -> Candidate | None:
         """Climbs from the split that the work suggests, in ever smaller strides."""
@@ -151,42 +177,47 @@ class _Search:
             return None
         if topology == "Aggregated":
             return self._try(engines, 0)
-        known = [each for each in self.tried.values() if each.prefill and each.rate]
-        share = self._prefill_seconds / (self._prefill_seconds + self._decode_seconds)
-        if leader := max(known, key=lambda each: each.rate / each.gpus, default=None):
-            share = leader.prefill / (leader.prefill + leader.decode)
-        best, stride = self._try(engines, min(max(round(share * engines), 1), engines - 1)), max(1, engines // 8)
+        best = self._try(engines, self._likely_prefill(engines))
+        stride = max(1, engines // 8)
         while stride >= max(1, engines // 32):
-            for prefill in (best.prefill - stride, best.prefill + stride):
-                to_beat = best.rate * (1 + _TOLERANCE)
-                if 0 < prefill < engines and (neighbour := self._try(engines, prefill, to_beat)).rate > best.rate:
-                    best = neighbour
-                    break
+            better = self._better_neighbour(best, stride)
+            if better:
+                best = better
             else:
                 stride //= 2
         return best
 
     def smallest_for(self, rate: float, topology: Topology) -> Candidate | None:
-        too_few, enough, found = _fewest_engines(topology) - 1, MOST_ENGINES + 1, None
-        engines, hopeless = math.ceil(rate / self._rate_per_engine()), 0
-        while too_few + 1 < enough and hopeless < 3:
+        """Narrows the gap between a size that is too small and one that is enough, guessing from each result."""
+        too_few = _fewest_engines(topology) - 1
+        enough = MOST_ENGINES + 1
+        found = None
+        served_nothing = 0
+        engines = math.ceil(rate / self._rate_per_engine())
+        while too_few + 1 < enough and served_nothing < _MOST_SIZES_THAT_SERVE_NOTHING:
             engines = min(max(engines, too_few + 1), enough - 1)
             best = self.best_of(engines, topology)
             if best and best.rate >= rate:
-                enough, found = engines, best
+                enough = engines
+                found = best
             else:
                 too_few = engines
-            hopeless += not (best and best.rate)
-            engines = math.ceil(engines * rate / best.rate) if best and best.rate else 2 * engines
+            if best and best.rate:
+                engines = math.ceil(engines * rate / best.rate)
+            else:
+                served_nothing += 1
+                engines *= 2
         return found
 
     def obstacle(self) -> str:
         """Why even an idle engine would miss the objectives, if it would."""
-        if (longest := self._longest_tokens) > self.profile.kv_tokens:
+        longest = self._longest_tokens
+        if longest > self.profile.kv_tokens:
             return f"A request of {longest:,} tokens does not fit in the KV cache; cut it with --max-length."
         prompts = sorted(request.input_tokens for request in self._requests)
         prompt = prompts[len(prompts) * 9 // 10]
-        ttft, tpot = self.profile.prefill_seconds(prompt), self.profile.step.seconds(0, 0, 1, prompt)
+        ttft = self.profile.prefill_seconds(prompt)
+        tpot = self.profile.step.seconds(decoding=1, context_tokens=prompt)
         if ttft > self.objectives.ttft or tpot > self.objectives.tpot:
             return (
                 f"One prompt in ten has {prompt:,} tokens or more, for which an idle engine has a TTFT of "
@@ -194,26 +225,50 @@ class _Search:
             )
         return f"An idle engine would meet them, so the load is too high or too bursty for {self._largest()} engines."
 
+    def _likely_prefill(self, engines: int) -> int:
+        """In the proportion of the best split so far or, before there is one, of the work."""
+        splits = [each for each in self.tried.values() if each.prefill and each.rate]
+        if splits:
+            leader = max(splits, key=lambda each: each.rate / each.gpus)
+            share = leader.prefill / leader.engines
+        else:
+            share = self._prefill_seconds / self._engine_seconds
+        return min(max(round(share * engines), 1), engines - 1)
+
+    def _better_neighbour(self, best: Candidate, stride: int) -> Candidate | None:
+        for prefill in (best.prefill - stride, best.prefill + stride):
+            if 0 < prefill < best.engines:
+                neighbour = self._try(best.engines, prefill, to_beat=best.rate * (1 + _TOLERANCE))
+                if neighbour.rate > best.rate:
+                    return neighbour
+        return None
+
     def _largest(self) -> int:
         return max((engines for engines, _ in self.tried), default=0)
 
     def _rate_per_engine(self) -> float:
-        rates = [each.rate / engines for (engines, _), each in self.tried.items() if each.rate]
-        return max(rates, default=0.8 / (self._prefill_seconds + self._decode_seconds))
+        rates = [each.rate / each.engines for each in self.tried.values() if each.rate]
+        return max(rates, default=0.8 / self._engine_seconds)
 
     def _steady_seconds(self, tpot: float) -> float:
         """A shorter run would let queues and batches hide an overload."""
-        seconds = sum(each.output_tokens * tpot + each.at * each.is_follow_up for each in self._requests)
-        conversation_seconds = seconds / sum(not each.is_follow_up for each in self._requests)
+        seconds = 0.0
+        conversations = 0
+        for request in self._requests:
+            pause_seconds = request.at if request.is_follow_up else 0
+            seconds += request.output_tokens * tpot + pause_seconds
+            if not request.is_follow_up:
+                conversations += 1
+        conversation_seconds = seconds / conversations
         return max(10 * self.objectives.ttft, 2 * conversation_seconds)
 
     def _requests_for(self, engines: int) -> list[Request]:
         """As the workload says. If it is generated and gives no size, enough to keep this many engines steady."""
         if self.workload.trace or self.workload.requests or self.workload.duration:
             return self._requests
-        rate = engines / (self._prefill_seconds + self._decode_seconds)
-        fewest, most = _GENERATED_REQUESTS
-        count = min(max(round(2 * rate * self._steady_seconds(self.objectives.tpot)), fewest), most)
+        rate = engines / self._engine_seconds
+        count = round(2 * rate * self._steady_seconds(self.objectives.tpot))
+        count = min(max(count, _FEWEST_GENERATED_REQUESTS), _MOST_GENERATED_REQUESTS)
         return _requests(self.workload.changed(requests=count))
 
     def _try(self, engines: int, prefill: int, to_beat: float = 0) -> Candidate:
@@ -223,11 +278,12 @@ class _Search:
 
     def _simulate(self, candidate: Candidate, to_beat: float) -> Candidate:
         self.progress.stage(f"Simulating {candidate} ({self.profile.name})")
-        engines = candidate.prefill + candidate.decode
-        pool, requests = candidate.pool(self.objectives), self._requests_for(engines)
-        guess = engines * self._rate_per_engine() if any(each.rate for each in self.tried.values()) else None
+        requests = self._requests_for(candidate.engines)
+        guess = None
+        if any(each.rate for each in self.tried.values()):
+            guess = candidate.engines * self._rate_per_engine()
         found = capacity(
-            pool,
+            candidate.pool(self.objectives),
             requests,
             self.profile,
             seed=self.workload.seed,
@@ -254,6 +310,8 @@ def _served_rate(run: Run) -> float:
 def _requests(workload: Workload) -> list[Request]:
     """With arrival times, which the search compresses."""
     requests = [] if workload.concurrency else workload.build()
-    if arrival_rate(requests) is None and arrival_rate(requests := workload.changed(rate=1).build()) is None:
+    if arrival_rate(requests) is None:
+        requests = workload.changed(rate=1).build()
+    if arrival_rate(requests) is None:
         raise InputError("the workload is too small to plan for: it needs hundreds of requests")
     return requests

@@ -139,24 +139,25 @@ class Summary(Schema):
 def summarize(records: Sequence[Record], objectives: Objectives, gaps: Gaps | None = None) -> Summary:
     """Rates are taken over the time from the first arrival to the last finish."""
     served = [record for record in records if record.ok]
-    met = sum(record.meets(objectives) for record in served)
+    on_time = sum(record.meets(objectives) for record in served)
     start = min((record.arrived_at for record in records), default=0.0)
     seconds = max((record.finished_at or record.arrived_at for record in records), default=0.0) - start
     per_second = 1 / seconds if seconds > 0 else 0.0
-    told = [record for record in served if record.cached_tokens is not None]
-    told_tokens = sum(record.input_tokens for record in told)
+    with_cache_usage = [record for record in served if record.cached_tokens is not None]
+    prompt_tokens = sum(record.input_tokens for record in with_cache_usage)
+    cached_tokens = sum(record.cached_tokens or 0 for record in with_cache_usage)
     return Summary(
         objectives=objectives,
         requests=len(records),
         failed=len(records) - len(served),
         errors=dict(Counter(record.error or "unfinished" for record in records if not record.ok).most_common()),
         duration_seconds=seconds,
-        attainment=met / len(records) if records else 0.0,
+        attainment=on_time / len(records) if records else 0.0,
         requests_per_second=len(served) * per_second,
-        goodput_per_second=met * per_second,
+        goodput_per_second=on_time * per_second,
         input_tokens_per_second=sum(record.input_tokens for record in served) * per_second,
         output_tokens_per_second=sum(record.output_tokens for record in served) * per_second,
-        cache_hit_ratio=sum(record.cached_tokens or 0 for record in told) / told_tokens if told_tokens else None,
+        cache_hit_ratio=cached_tokens / prompt_tokens if prompt_tokens else None,
         ttft_seconds=percentiles(record.ttft_seconds for record in served),
         tpot_seconds=percentiles(record.tpot_seconds for record in served),
         e2e_seconds=percentiles(record.e2e_seconds for record in served),
@@ -166,7 +167,13 @@ def summarize(records: Sequence[Record], objectives: Objectives, gaps: Gaps | No
 
 def format_number(value: float | None) -> str:
     """About three significant digits."""
-    return "-" if value is None else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+    if value is None:
+        return "-"
+    if value < 10:
+        return f"{value:.2f}"
+    if value < 100:
+        return f"{value:.1f}"
+    return f"{value:,.0f}"
 
 
 def format_seconds(seconds: float | None) -> str:

@@ -21,28 +21,32 @@ class NoHeaderError(InputError):
 
 
 @functools.lru_cache(1024)
-def plain(name: str) -> str:
+def normalize(name: str) -> str:
     """A name without its case and punctuation, so that `TTFT (ms)` is `ttft_ms`."""
     return re.sub("[^a-z0-9]", "", name.lower())
 
 
 class Row(NamedTuple):
     place: str  # such as "line 3"
-    fields: dict[str, Any]  # by their plain names
+    fields: dict[str, Any]  # by their normalized names
     has_decimal_commas: bool = False
 
     @classmethod
     def from_json(cls, place: str, item: object) -> "Row":
         if not isinstance(item, dict):
             raise InputError(f"{place}: expected an object with named fields")
-        return cls(place, {plain(name): value for name, value in item.items()})
+        return cls(place, {normalize(name): value for name, value in item.items()})
 
     def get(self, *names: str) -> Any:
         """The first of these fields that has a value."""
-        return next((value for name in names if (value := self.fields.get(plain(name))) is not None), None)
+        for name in names:
+            value = self.fields.get(normalize(name))
+            if value is not None:
+                return value
+        return None
 
     def text(self, name: str) -> str:
-        value = self.fields.get(plain(name))
+        value = self.fields.get(normalize(name))
         return "" if value is None else str(value).strip()
 
     def number(self, name: str) -> float:
@@ -62,7 +66,8 @@ class Row(NamedTuple):
     def whole_number(self, name: str, least: int, most: int) -> int:
         text = self.text(name)
         # 1.000 is a thousand in much of the world, so it is not taken for 1.
-        if _THOUSANDS.fullmatch(text) or not (number := self.number(name)).is_integer() or not least <= number <= most:
+        number = math.nan if _THOUSANDS.fullmatch(text) else self.number(name)
+        if not number.is_integer() or not least <= number <= most:
             self.refuse(f"{name} must be a whole number from {least} to {most}, with no separators, not {text[:40]!r}")
         return int(number)
 
@@ -80,15 +85,15 @@ def csv_rows(lines: Iterable[str], columns: Sequence[str]) -> Iterator[Row]:
     reader = csv.reader(itertools.chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     place = f"line {start + 1}"
     try:
-        header = [plain(name) for name in next(reader)]
+        header = [normalize(name) for name in next(reader)]
         for column in columns:
-            if header.count(plain(column)) != 1:
+            if header.count(normalize(column)) != 1:
                 raise InputError(f"{place}: the header needs one column named {column}")
         place = f"line {start + reader.line_num + 1}"
         for cells in reader:
             if "".join(cells[len(header) :]).strip():
                 raise InputError(f"{place}: has {len(cells)} cells, but the header has {len(header)}")
-            repeats_header = all(plain(cell) == name for cell, name in zip(cells, header, strict=False))
+            repeats_header = all(normalize(cell) == name for cell, name in zip(cells, header, strict=False))
             if "".join(cells).strip() and not repeats_header:
                 yield Row(place, dict(zip(header, cells, strict=False)), has_decimal_commas=delimiter == ";")
             place = f"line {start + reader.line_num + 1}"
@@ -98,9 +103,9 @@ def csv_rows(lines: Iterable[str], columns: Sequence[str]) -> Iterator[Row]:
 
 def _find_header(lines: list[str], columns: Sequence[str]) -> int:
     """The first of the lines that name the most columns."""
-    wanted = set(map(plain, columns))
+    wanted = set(map(normalize, columns))
     names = (re.split(f"[{_DELIMITERS}]", line[:_LONGEST_HEADER_CHARACTERS]) for line in lines)
-    found = [len(wanted.intersection(map(plain, each))) for each in names]
+    found = [len(wanted.intersection(map(normalize, each))) for each in names]
     if not any(found):
         raise NoHeaderError(f"found no header. It needs the columns {', '.join(columns)}")
     return found.index(max(found))

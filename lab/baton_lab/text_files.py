@@ -24,7 +24,7 @@ def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
 
 
 @contextmanager
-def blaming(path: Path | str) -> Iterator[None]:
+def errors_naming(path: Path | str) -> Iterator[None]:
     """Turns whatever goes wrong while a file is read into an InputError that starts with its name."""
     try:
         yield

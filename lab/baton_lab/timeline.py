@@ -40,7 +40,8 @@ def plot_timeline(run: SimulatedRun, objectives: Objectives, path: Path) -> None
     load.stairs(rates, edges, baseline=None, color="#444444")
     load.set(title="Requests per second (simulated)", ylim=(0, None))
 
-    prompts, outputs = [record.input_tokens for record in records], [record.output_tokens for record in records]
+    prompts = [record.input_tokens for record in records]
+    outputs = [record.output_tokens for record in records]
     tokens.stairs(per_second(prompts), edges, baseline=None, color=_COLOURS["prefill"], label="prompt")
     tokens.stairs(per_second(outputs), edges, baseline=None, color=_COLOURS["decode"], label="output")
     tokens.set(title="Tokens per second", ylim=(0, None))
@@ -55,8 +56,8 @@ def plot_timeline(run: SimulatedRun, objectives: Objectives, path: Path) -> None
     engines.set(title="Engines, starting and draining ones included", ylim=(0, None))
     engines.yaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
 
-    met = per_second([int(record.meets(objectives)) for record in records])
-    shares = np.divide(met, rates, out=np.full(_BINS, np.nan), where=rates > 0)
+    goodput = per_second([int(record.meets(objectives)) for record in records])
+    shares = np.divide(goodput, rates, out=np.full(_BINS, np.nan), where=rates > 0)
     attainment.stairs(shares, edges, baseline=None, color="#2e8b57")
     attainment.set(title="Requests that met both objectives", xlabel="minutes", xlim=(0, end), ylim=(0, 1.05))
     attainment.yaxis.set_major_formatter(PercentFormatter(1))

@@ -18,6 +18,10 @@ _FOLDS = 5
 _FEWEST_POINTS = 4
 _SHORTEST_STEP_MS = 0.001
 
+# The columns of a point: how often it pays each cost of a profile.
+_COSTS = 6
+_STEPS, _PREFILL_TOKENS, _PREFILL_PAIRS, _DECODE_REQUESTS, _CONTEXT_TOKENS, _REQUESTS = range(_COSTS)
+
 Array = NDArray[np.float64]
 
 
@@ -33,9 +37,11 @@ class Fit:
 
 def fit(timings: Iterable[Timing], max_batched_tokens: int) -> Fit:
     terms, times = _points(timings, max_batched_tokens)
-    is_prefill = terms[:, -1] > 0
-    _check_spread(terms[is_prefill][:, [1, 2, 5]], "ttft_ms", "of three or more prompt lengths")
-    _check_spread(terms[~is_prefill][:, [0, 3, 4]], "tpot_ms", "that differ in both concurrency and length")
+    is_prefill = terms[:, _REQUESTS] > 0
+    prefill_terms = terms[is_prefill][:, [_PREFILL_TOKENS, _PREFILL_PAIRS, _REQUESTS]]
+    decode_terms = terms[~is_prefill][:, [_STEPS, _DECODE_REQUESTS, _CONTEXT_TOKENS]]
+    _check_spread(prefill_terms, "ttft_ms", "of three or more prompt lengths")
+    _check_spread(decode_terms, "tpot_ms", "that differ in both concurrency and length")
 
     errors = np.zeros(len(times))
     for fold in range(_FOLDS):
@@ -43,16 +49,22 @@ def fit(timings: Iterable[Timing], max_batched_tokens: int) -> Fit:
         predicted = terms[held_out] @ _solve(terms[~held_out], times[~held_out])
         errors[held_out] = abs(predicted / times[held_out] - 1)
 
-    base, token, pair, request, context, overhead = (float(f"{cost:.3g}") for cost in _solve(terms, times))
+    costs_ms = [float(f"{cost:.3g}") for cost in _solve(terms, times)]
     step = StepTime(
-        base_ms=max(base, _SHORTEST_STEP_MS),
-        prefill_token_ms=token,
-        prefill_pair_ms=pair,
-        decode_request_ms=request,
-        decode_context_ms=context,
+        base_ms=max(costs_ms[_STEPS], _SHORTEST_STEP_MS),
+        prefill_token_ms=costs_ms[_PREFILL_TOKENS],
+        prefill_pair_ms=costs_ms[_PREFILL_PAIRS],
+        decode_request_ms=costs_ms[_DECODE_REQUESTS],
+        decode_context_ms=costs_ms[_CONTEXT_TOKENS],
     )
-    prefill, decode = errors[is_prefill], errors[~is_prefill]
-    return Fit(step, overhead, float(prefill.mean()), float(decode.mean()), len(prefill), len(decode))
+    return Fit(
+        step=step,
+        request_ms=costs_ms[_REQUESTS],
+        prefill_error=float(errors[is_prefill].mean()),
+        decode_error=float(errors[~is_prefill].mean()),
+        prefill_points=len(prefill_terms),
+        decode_points=len(decode_terms),
+    )
 
 
 def _points(timings: Iterable[Timing], max_batched_tokens: int) -> tuple[Array, Array]:
@@ -65,7 +77,8 @@ def _points(timings: Iterable[Timing], max_batched_tokens: int) -> tuple[Array, 
         if tpot_ms:
             repeats[1, 0, 0, count, count * (length + output_tokens / 2), 0].append(tpot_ms)
     points = sorted(repeats)
-    return np.array(points, dtype=float).reshape(-1, 6), np.array([statistics.median(repeats[p]) for p in points])
+    medians = [statistics.median(repeats[point]) for point in points]
+    return np.array(points, dtype=float).reshape(-1, _COSTS), np.array(medians)
 
 
 def _check_spread(terms: Array, column: str, spread: str) -> None:
@@ -77,10 +90,12 @@ def _solve(terms: Array, times: Array) -> Array:
     """Least relative squares with no cost below zero. With six costs, every subset of them can be tried."""
     relative = terms / times[:, None]
     scale = np.maximum(relative.max(axis=0), 1e-30)
-    best, least = np.zeros(len(scale)), math.inf
+    best = np.zeros(len(scale))
+    least_residual = math.inf
     for used in itertools.product((True, False), repeat=len(scale)):
         costs = np.linalg.lstsq(relative / scale * used, np.ones(len(times)), rcond=None)[0] * used / scale
         residual = float(np.sum((relative @ costs - 1) ** 2))
-        if costs.min() >= 0 and residual < least:
-            best, least = costs, residual
+        if costs.min() >= 0 and residual < least_residual:
+            best = costs
+            least_residual = residual
     return np.abs(best)  # no negative zeros

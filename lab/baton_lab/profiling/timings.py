@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton_core.errors import InputError
 from baton_lab.rows import Row, csv_rows
-from baton_lab.text_files import blaming, open_text
+from baton_lab.text_files import errors_naming, open_text
 
 _MAX_CHARACTERS = 16 << 20
 _MAX_VALUE = 10**9
@@ -32,7 +32,7 @@ def to_csv(timings: Iterable[Timing]) -> str:
 
 
 def read_timings(path: Path) -> list[Timing]:
-    with blaming(path), open_text(path, errors="replace") as file:  # only a note could hold a letter beyond ASCII
+    with errors_naming(path), open_text(path, errors="replace") as file:  # only a note could hold a letter beyond ASCII
         text = file.read(_MAX_CHARACTERS + 1)
         if len(text) > _MAX_CHARACTERS:
             raise InputError("is larger than the limit of 16 MiB")
@@ -46,12 +46,18 @@ def _timing(row: Row) -> Timing:
     def milliseconds(name: str) -> float | None:
         if row.text(name).lower() in _NOT_TIMED:
             return None
-        if not 1 / _MAX_VALUE < (value := row.number(name)) < _MAX_VALUE:
+        value = row.number(name)
+        if not 1 / _MAX_VALUE < value < _MAX_VALUE:
             row.refuse(f"{name} must be above zero and below {_MAX_VALUE}, or empty, not {value:g}")
         return value
 
-    sizes = count("input_tokens"), count("output_tokens"), count("concurrency")
-    timing = Timing(*sizes, milliseconds("ttft_ms"), milliseconds("tpot_ms"))
+    timing = Timing(
+        input_tokens=count("input_tokens"),
+        output_tokens=count("output_tokens"),
+        concurrency=count("concurrency"),
+        ttft_ms=milliseconds("ttft_ms"),
+        tpot_ms=milliseconds("tpot_ms"),
+    )
     if timing.ttft_ms is None and timing.tpot_ms is None:
         row.refuse("needs a ttft_ms or a tpot_ms")
     return timing

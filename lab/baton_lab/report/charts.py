@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-WIDTH, HEIGHT = 520, 300
+WIDTH = 520
+HEIGHT = 300
 _MARGINS = {"left": 62, "right": 18, "top": 12, "bottom": 46}
 _LOG_ABOVE = 30  # the ratio of the largest value to the smallest
+_LOG_ABOVE_WITH_VALUE_TICKS = 4
 _MOST_TICKS = 8
 
 
@@ -38,12 +40,20 @@ class Axis:
         may_be_log: bool = False,
         tick_values: bool = False,
     ) -> None:
-        low, high = min(values), max(values)
+        low = min(values)
+        high = max(values)
         distinct = sorted(set(values))
         at_values = tick_values and 1 < len(distinct) <= _MOST_TICKS and low > 0
-        self._is_log = low > 0 and may_be_log and high / low > (4 if at_values else _LOG_ABOVE)
-        ticks = distinct if at_values else _log_ticks(low, high) if self._is_log else _linear_ticks(high)
-        self._low, self._high = self._scaled(ticks[0]), self._scaled(ticks[-1])
+        log_above = _LOG_ABOVE_WITH_VALUE_TICKS if at_values else _LOG_ABOVE
+        self._is_log = low > 0 and may_be_log and high / low > log_above
+        if at_values:
+            ticks = distinct
+        elif self._is_log:
+            ticks = _log_ticks(low, high)
+        else:
+            ticks = _linear_ticks(high)
+        self._low = self._scaled(ticks[0])
+        self._high = self._scaled(ticks[-1])
         self.caption = f"{title} (log scale)" if self._is_log else title
         self.ticks = [(self.share(tick), label(tick)) for tick in ticks]
 
@@ -88,5 +98,6 @@ def _log_ticks(low: float, high: float) -> list[float]:
     factors = (1, 3) if high / low < 1000 else (1,)
     powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
     ticks = [factor * 10.0**power for power in powers for factor in factors]
-    first, last = max(tick for tick in ticks if tick <= low), min(tick for tick in ticks if tick >= high)
+    first = max(tick for tick in ticks if tick <= low)
+    last = min(tick for tick in ticks if tick >= high)
     return [tick for tick in ticks if first <= tick <= last]

@@ -90,7 +90,8 @@ def _request_rows(point: Point, runs: Sequence[Run], objectives: Objectives) -> 
 def _csv(rows: list[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(map(_cell, row) for row in rows[:1])
+    if rows:
+        writer.writerow(map(_cell, rows[0].keys()))
     writer.writerows(map(_cell, row.values()) for row in rows)
     return text.getvalue()
 
@@ -98,5 +99,6 @@ def _csv(rows: list[Row]) -> str:
 def _cell(value: object) -> object:
     if isinstance(value, float):
         return round(value, 6)
-    # A spreadsheet would run such text as a formula.
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"  # or a spreadsheet would run it as a formula
+    return value

@@ -44,10 +44,11 @@ def render(results: Results) -> str:
 def frontier(points: Sequence[Point]) -> list[Point]:
     """The points that no other beats on both speed per user and throughput per GPU, fastest first."""
     best: list[Point] = []
+    throughput_to_beat = 0.0
     for point in sorted(points, key=lambda point: (_speed(point), _throughput(point)), reverse=True):
-        is_clean = point.summary is not None and not point.summary.failed
-        if is_clean and _throughput(point) > (_throughput(best[-1]) if best else 0):
+        if point.summary and not point.summary.failed and _throughput(point) > throughput_to_beat:
             best.append(point)
+            throughput_to_beat = _throughput(point)
     return best
 
 
@@ -111,18 +112,30 @@ def _load(point: Point) -> float:
 
 def _section(title: str, points: list[Point]) -> _Section:
     measured = [point for point in points if point.summary and not point.error]
-    leaders, best = frontier(measured), best_within_objectives(measured)
+    leaders = frontier(measured)
     series = _grouped(sorted(measured, key=_load), lambda point: describe(point.deployment))
     # There are only so many colours, and the deployments on the frontier get them first.
     if len(series) > _MOST_CURVES:
         series = dict(sorted(series.items(), key=lambda item: not any(point in leaders for point in item[1])))
     charts = [_frontier_chart(series, leaders)] if len(measured) > 1 else []
-    loads = {(bool(point.workload.concurrency), _load(point)) for point in measured}
-    if len(loads) > 1 and len({is_closed for is_closed, _ in loads}) == 1:
+    # Users and requests per second cannot share an axis.
+    is_one_kind = len({bool(point.workload.concurrency) for point in measured}) == 1
+    if is_one_kind and len({_load(point) for point in measured}) > 1:
         charts += _load_charts(series)
-    shown = measured if len(points) <= _MOST_CURVES else leaders[:: len(leaders) // _MOST_CURVES + 1]
-    names = [point.model_copy(update={"traffic": {}}).name for point in shown]
-    return _Section(title, points, list(series), leaders, best, charts, names, list(_curve_charts(shown)))
+    shown = measured
+    if len(points) > _MOST_CURVES:
+        stride = len(leaders) // _MOST_CURVES + 1
+        shown = leaders[::stride]
+    return _Section(
+        title=title,
+        points=points,
+        series=list(series),
+        frontier=leaders,
+        best=best_within_objectives(measured),
+        charts=charts,
+        curve_names=[point.model_copy(update={"traffic": {}}).name for point in shown],
+        curves=list(_curve_charts(shown)),
+    )
 
 
 def _frontier_chart(series: Series, leaders: list[Point]) -> Chart:
@@ -130,7 +143,8 @@ def _frontier_chart(series: Series, leaders: list[Point]) -> Chart:
     unit = "output tokens/s per GPU" if points[0].gpus else "output tokens/s"
 
     def dot(point: Point) -> Dot:
-        speed, throughput = _speed(point), _throughput(point)
+        speed = _speed(point)
+        throughput = _throughput(point)
         tip = f"{point.name}\n{format_number(throughput)} {unit}\n{format_number(speed)} tokens/s per user"
         return Dot(speed, throughput, tip, hollow=not (point.summary and point.summary.within_capacity))
 
@@ -155,7 +169,8 @@ def _load_charts(series: Series) -> Iterator[Chart]:
     def lines(figure: Callable[[Summary], float | None], text: Callable[[float], str], dashed: bool) -> list[Line]:
         def dots(members: list[Point]) -> Iterator[Dot]:
             for point in members:
-                if point.summary and (value := figure(point.summary)) is not None:
+                value = figure(point.summary) if point.summary else None
+                if value is not None:
                     yield Dot(_load(point), value, f"{point.name}\n{text(value)}")
 
         return [Line(list(dots(members)), index, dashed) for index, members in enumerate(series.values())]
@@ -178,11 +193,11 @@ def _load_charts(series: Series) -> Iterator[Chart]:
 def _curve_charts(points: list[Point]) -> Iterator[Chart]:
     x = Axis("percentile", [0, 100], _tick)
     for field, name in _LATENCIES.items():
-        lines = [
-            Line([Dot(*pair) for pair in zip(point.curves.percents, getattr(point.curves, field), strict=False)], index)
-            for index, point in enumerate(points)
-            if point.curves
-        ]
+        lines = []
+        for index, point in enumerate(points):
+            if point.curves:
+                pairs = zip(point.curves.percents, getattr(point.curves, field), strict=False)
+                lines.append(Line([Dot(percent, seconds) for percent, seconds in pairs], index))
         yield from _latency_chart(name, "", x, lines, field, points)
 
 
@@ -191,9 +206,9 @@ def _latency_chart(
 ) -> Iterator[Chart]:
     """No chart where nothing was timed, as with TTFT when replies are not streamed."""
     values = [dot.y for line in lines for dot in line.dots]
-    if not values or not (summary := points[0].summary):
+    if not values or not points[0].summary:
         return
-    objective = getattr(summary.objectives, field.removesuffix("_seconds"), None)
+    objective = getattr(points[0].summary.objectives, field.removesuffix("_seconds"), None)
     if objective is not None and not min(values) / 3 <= objective <= max(values) * 2:
         objective = None  # too far off to be worth the room
     y = Axis("time", [*values, objective or values[0]], _seconds_tick, may_be_log=True)

@@ -62,7 +62,8 @@ def load_grid(path: Path) -> Grid:
         grids = [_axes(grid) for grid in file.grid]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if (count := sum(math.prod(map(len, axes.values())) for axes in grids)) > MAX_POINTS:
+    count = sum(math.prod(map(len, axes.values())) for axes in grids)
+    if count > MAX_POINTS:
         raise InputError(f"{path}: the grid has {count:,} points, and the limit is {MAX_POINTS:,}")
     by_pool: dict[str, dict[str, Trial]] = {}
     for axes in grids:
@@ -71,7 +72,8 @@ def load_grid(path: Path) -> Grid:
             raise InputError(f"{path}: no point of the grid is valid. The first is {trials[0].point.error}")
         for trial in trials:
             pool = trial.pool.spec.model_dump_json() if trial.pool else trial.point.name
-            by_pool.setdefault(pool, {}).setdefault(trial.point.workload.model_dump_json(), trial)
+            by_workload = by_pool.setdefault(pool, {})
+            by_workload.setdefault(trial.point.workload.model_dump_json(), trial)
     return Grid(base, file.rounds, [trial for trials in by_pool.values() for trial in trials.values()])
 
 
@@ -89,7 +91,8 @@ def _axes(grid: dict[str, JsonValue], prefix: str = "") -> dict[str, list[JsonVa
         if value is None or value == []:
             raise InputError(f"grid.{name}: has no values")
         found = _axes(value, f"{name}.") if isinstance(value, dict) else {name: _listed(value)}
-        if twice := found.keys() & axes.keys():
+        twice = found.keys() & axes.keys()
+        if twice:
             raise InputError(f"grid.{twice.pop()}: is given twice")
         axes |= found
     return axes
@@ -104,15 +107,15 @@ def _combinations(axes: dict[str, list[JsonValue]]) -> Iterator[Settings]:
         yield dict(zip(axes, values, strict=True))
 
 
-def _trial(base: InferencePool, written: Settings, values: Settings, path: Path) -> Trial:
+def _trial(base: InferencePool, base_workload: Settings, values: Settings, path: Path) -> Trial:
     deployment = {name: value for name, value in values.items() if not name.startswith(_WORKLOAD)}
     traffic = {name.removeprefix(_WORKLOAD): value for name, value in values.items() if name not in deployment}
     if deployment.get("topology", base.spec.topology) == "Aggregated":
         deployment = {name: value for name, value in deployment.items() if not name.startswith(("prefill.", "ratio"))}
     if traffic.keys() & _LOADS:
-        written = written | dict.fromkeys(_LOADS)
+        base_workload = base_workload | dict.fromkeys(_LOADS)
     # A mistake here spoils the workload for every pool alike, so it stops the sweep before anything is deployed.
-    workload = parse(Workload, written | traffic, f"{path}: the workload with {describe(traffic)}").beside(path)
+    workload = parse(Workload, base_workload | traffic, f"{path}: the workload with {describe(traffic)}").beside(path)
     shape = {name: value for name, value in traffic.items() if name not in _LOADS}
     point = Point(deployment=deployment, traffic=shape, workload=workload)
     try:
@@ -126,14 +129,16 @@ def _spec(base: PoolSpec, changes: Settings) -> dict[str, Any]:
     spec = base.model_dump(mode="json", exclude_defaults=True)
     spec.pop("autoscaling", None)  # throughput per GPU needs a pool that keeps its size
     if changes.keys() & {f"{role}.replicas" for role in ROLES}:
-        spec = {name: value for name, value in spec.items() if name not in ("replicas", "ratio")}
+        spec.pop("replicas", None)
+        spec.pop("ratio", None)
         for role in base.roles:
             spec.setdefault(role, {})["replicas"] = base.counts()[role]
     elif changes.keys() & {"replicas", "ratio"}:
         for role in ROLES:
             spec.get(role, {}).pop("replicas", None)
     if changes.get("topology") == "Aggregated":
-        spec = {name: value for name, value in spec.items() if name not in ("prefill", "ratio")}
+        spec.pop("prefill", None)
+        spec.pop("ratio", None)
     for name, value in changes.items():
         *parents, field = name.split(".")
         owner: Any = spec

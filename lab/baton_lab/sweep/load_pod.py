@@ -21,8 +21,10 @@ def load_pod(created: Object, pool_pods: list[Object], token_hash: str) -> Objec
         return None
     router_pod, router = routers[0]
     pool = InferencePool.model_validate(created, extra="ignore")
-    name, keys = pool.metadata.name, pool.spec.router.api_keys_secret
-    url = f"{'https' if pool.spec.router.tls_secret else 'http'}://{name}:{names.ROUTER_PORT}"
+    name = pool.metadata.name
+    keys = pool.spec.router.api_keys_secret
+    scheme = "https" if pool.spec.router.tls_secret else "http"
+    url = f"{scheme}://{name}:{names.ROUTER_PORT}"
     model = pool.spec.model.served_as.replace("$", "$$")  # or Kubernetes would expand $(NAME)
     container = pods.present(
         name="load",

@@ -16,7 +16,7 @@ from baton_lab.progress import Progress
 from baton_lab.report.files import RESULTS, write, write_requests, write_results
 from baton_lab.sweep.deployer import Deployer, Deployment, TeardownError
 from baton_lab.sweep.grid import Grid, Trial, check_traces
-from baton_lab.text_files import blaming
+from baton_lab.text_files import errors_naming
 
 _POINT = "point.json"
 _SLUG_CHARACTERS = 100
@@ -24,11 +24,13 @@ _SLUG_CHARACTERS = 100
 
 class Sweep:
     def __init__(self, grid: Grid, deployer: Deployer, folder: Path) -> None:
-        self._grid, self._deployer, self._folder = grid, deployer, folder
+        self._grid = grid
+        self._deployer = deployer
+        self._folder = folder
         traces = {trial.point.workload.trace for trial in grid.trials}
         self._trace_digests = {trace: _file_digest(trace) if trace else "" for trace in traces}
-        self._trials = [self._placed(trial) for trial in grid.trials]
-        self._points = [self._saved(trial) for trial in self._trials]
+        self._trials = [self._with_folder(trial) for trial in grid.trials]
+        self._points = [self._saved_point(trial) for trial in self._trials]
 
     @property
     def pending(self) -> list[Point]:
@@ -56,10 +58,11 @@ class Sweep:
     async def _deploy_next(self, progress: Progress) -> None:
         """Measures the pending points of one pool, and stops early where a failure may have harmed it."""
         waiting = [(index, trial) for index, trial in enumerate(self._trials) if not self._points[index]]
-        pool = waiting[0][1].pool
+        _, first = waiting[0]
+        pool = first.pool
         assert pool
         waiting = [(index, trial) for index, trial in waiting if trial.pool == pool]
-        logs = self._point_folder(waiting[0][1].point) / "logs"
+        logs = self._point_folder(first.point) / "logs"
         async with AsyncExitStack() as stack:
             try:
                 deployment = await stack.enter_async_context(self._deployer.deploy(pool, logs, progress))
@@ -84,7 +87,9 @@ class Sweep:
         self, index: int, point: Point, pool: InferencePool, deployment: Deployment, progress: Progress
     ) -> Point:
         title = f"[{index + 1}/{len(self._trials)}] {point.name}"
-        requests, seed, rounds = point.workload.build(), point.workload.seed, self._grid.rounds
+        requests = point.workload.build()
+        seed = point.workload.seed
+        rounds = self._grid.rounds
         # An engine's first step and a pair's first transfer are slow.
         warmup = warmup_requests(requests, 2 * sum(pool.spec.counts().values()))
         await deployment.play(warmup, seed, Progress())
@@ -103,7 +108,7 @@ class Sweep:
         write_results(self._folder, self.results)
         progress.point(point)
 
-    def _placed(self, trial: Trial) -> Trial:
+    def _with_folder(self, trial: Trial) -> Trial:
         """Names the point's folder after all that its figures depend on, so that no stale ones are resumed."""
         if not trial.pool:
             return trial
@@ -119,7 +124,7 @@ class Sweep:
         folder = f"points/{slug}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:10]}"
         return Trial(trial.point.model_copy(update={"folder": folder}), trial.pool)
 
-    def _saved(self, trial: Trial) -> Point | None:
+    def _saved_point(self, trial: Trial) -> Point | None:
         if not trial.pool:
             return trial.point
         # A new axis in the grid renames a point without changing it, so it is found by its digest alone.
@@ -139,7 +144,7 @@ class Sweep:
 
 
 def _file_digest(path: Path) -> str:
-    with blaming(path), path.open("rb") as file:
+    with errors_naming(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

@@ -33,16 +33,18 @@ class SimulatorDeployer:
         return True
 
     @asynccontextmanager
-    async def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AsyncIterator["_Simulated"]:
+    async def deploy(
+        self, pool: InferencePool, logs: Path, progress: Progress
+    ) -> AsyncIterator["_SimulatedDeployment"]:
         def profile_for(role: Role) -> Profile:
             size = pool.spec.role(role).tensor_parallel
             return next((profile for profile in self.profiles if profile.gpus == size), self.profiles[0])
 
-        yield _Simulated(pool, {role: profile_for(role) for role in pool.spec.roles})
+        yield _SimulatedDeployment(pool, {role: profile_for(role) for role in pool.spec.roles})
 
 
 @dataclass(frozen=True)
-class _Simulated:
+class _SimulatedDeployment:
     pool: InferencePool
     profiles: dict[Role, Profile]
 
@@ -56,7 +58,7 @@ class _Simulated:
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
         cancelled = threading.Event()
 
-        def tell(ended: int) -> None:
+        def on_progress(ended: int) -> None:
             if cancelled.is_set():
                 raise asyncio.CancelledError
             progress.advance(ended, 0)
@@ -69,17 +71,17 @@ class _Simulated:
                 self.profiles["decode"],
                 prefill_profile=self.profiles.get("prefill"),
                 seed=seed,
-                on_progress=tell,
+                on_progress=on_progress,
             )
         finally:
             cancelled.set()
-        run.warnings += self._left_out()
+        run.warnings += self._ignored_settings()
         return run
 
     async def save_logs(self, folder: Path) -> None:
         """A simulation writes none."""
 
-    def _left_out(self) -> list[str]:
+    def _ignored_settings(self) -> list[str]:
         found = []
         for role, profile in self.profiles.items():
             own = self.pool.spec.role(role)

@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from baton_core.errors import InputError
@@ -26,7 +26,9 @@ class Arrivals:
         following = self._next_turn.get(index)
         if following is None and self._waiting:
             following = self._waiting.popleft()
-        return None if following is None else (now + self._requests[following].at, following)
+        if following is None:
+            return None
+        return now + self._requests[following].at, following
 
 
 def arrival_times(rate: float, cv: float, rng: random.Random) -> Iterator[float]:
@@ -65,22 +67,27 @@ def retimed(requests: Sequence[Request], rate: float, cv: float, rng: random.Ran
 
 def closed_loop(requests: Sequence[Request], concurrency: int) -> list[Request]:
     """The same requests from `concurrency` users, each of whom starts a new conversation on finishing the last."""
-    users = iter([None] * min(concurrency, len(requests)))
-    return [each if each.is_follow_up else replace(each, at=0.0, after=next(users, ANY)) for each in requests]
+    looped = []
+    conversations = 0
+    for request in requests:
+        if request.is_follow_up:
+            looped.append(request)
+        else:
+            looped.append(replace(request, at=0.0, after=None if conversations < concurrency else ANY))
+            conversations += 1
+    return looped
 
 
 def between(requests: Sequence[Request], start_seconds: float, end_seconds: float) -> list[Request]:
     """The conversations that begin in this stretch of time, which becomes the start of the run."""
-    return list(_between(requests, start_seconds, end_seconds))
-
-
-def _between(requests: Iterable[Request], start_seconds: float, end_seconds: float) -> Iterator[Request]:
+    kept: list[Request] = []
     new_index: dict[int | None, int] = {}
     for index, request in enumerate(requests):
         if request.after in new_index:
-            yield replace(request, after=new_index[request.after])
+            kept.append(replace(request, after=new_index[request.after]))
         elif not request.is_follow_up and start_seconds <= request.at < end_seconds:
-            yield replace(request, at=request.at - start_seconds)
+            kept.append(replace(request, at=request.at - start_seconds))
         else:
             continue
-        new_index[index] = len(new_index)
+        new_index[index] = len(kept) - 1
+    return kept

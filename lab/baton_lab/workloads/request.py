@@ -47,7 +47,8 @@ class Request:
     def blocks(self, block_tokens: int = BLOCK_TOKENS) -> list[int]:
         """An id for each full block of the prompt. Two ids are equal when the prompts agree up to that block's end."""
         ids: list[int] = []
-        start = chain = 0
+        start = 0
+        chain = 0
         for part in self.parts:
             chain = hash((chain, start, part.id)) & (2**62 - 1)
             start += part.tokens
@@ -59,7 +60,8 @@ class Request:
         if self.input_tokens + self.output_tokens <= max_length:
             return self
         output_tokens = min(self.output_tokens, max(max_length // 2, max_length - self.input_tokens))
-        input_tokens = room = min(self.input_tokens, max_length - output_tokens)
+        input_tokens = min(self.input_tokens, max_length - output_tokens)
+        room = input_tokens
         parts = []
         for part in self.parts:
             if room > 0:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,22 +13,22 @@ import msgspec
 import xxhash
 
 from baton_core.errors import InputError
-from baton_lab.rows import NoHeaderError, Row, csv_rows, plain
-from baton_lab.text_files import blaming, open_text
+from baton_lab.rows import NoHeaderError, Row, csv_rows, normalize
+from baton_lab.text_files import errors_naming, open_text
 from baton_lab.workloads.request import BYTES_PER_TOKEN, MAX_REQUESTS, MAX_TOKENS, Message, Part, Request
 
 _MOONCAKE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _LATEST_SECONDS = 1e11  # as a Unix time, the year 5138 in seconds but 1973 in milliseconds
-_ANSWERERS = ("gpt", "assistant", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call")
-_ROLES = {"system": "system", "developer": "system"} | {plain(name): "assistant" for name in _ANSWERERS}
+_ASSISTANT_NAMES = ("gpt", "assistant", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call")
+_ROLES = {"system": "system", "developer": "system"} | {normalize(name): "assistant" for name in _ASSISTANT_NAMES}
 
 _HashIds = list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
 def load_trace(path: str | Path, limit: int | None = None) -> list[Request]:
     """The file's requests, or its first `limit`, in order of arrival from time zero. A ShareGPT file has no times."""
-    with blaming(path), open_text(Path(path)) as file:
+    with errors_naming(path), open_text(Path(path)) as file:
         requests = list(itertools.islice(_requests(_rows(file)), limit or MAX_REQUESTS + 1))
         if not requests:
             raise InputError("holds no requests")
@@ -42,8 +42,10 @@ def load_trace(path: str | Path, limit: int | None = None) -> list[Request]:
 
 def _rows(file: TextIO) -> Iterator[Row]:
     blank = 0
-    while (first := file.readline()).isspace():
+    first = file.readline()
+    while first.isspace():
         blank += 1
+        first = file.readline()
     lines = itertools.chain(["\n"] * blank, [first], file)
     if first.lstrip().startswith("["):
         for number, item in enumerate(_json("the JSON list", first + file.read()), 1):
@@ -51,8 +53,9 @@ def _rows(file: TextIO) -> Iterator[Row]:
     elif first.lstrip().startswith("{"):
         for number, line in enumerate(lines, 1):
             # Files that were joined together have a byte order mark at each join.
-            if line := line.removeprefix("\ufeff").strip():
-                yield Row.from_json(f"line {number}", _json(f"line {number}", line))
+            text = line.removeprefix("\ufeff").strip()
+            if text:
+                yield Row.from_json(f"line {number}", _json(f"line {number}", text))
     elif first:
         try:
             yield from csv_rows(lines, _AZURE_COLUMNS)
@@ -76,19 +79,26 @@ def _requests(rows: Iterable[Row]) -> Iterator[Request]:
     read = None
     for row in rows:
         if read is None:
-            is_chat = "conversations" in row.fields or "messages" in row.fields
-            read = _sharegpt if is_chat else _azure if "contexttokens" in row.fields else _mooncake
+            read = _reader_for(row)
         for request in read(row, count):
             count += 1
             yield request
     if read is _sharegpt and not count:
         raise InputError(
-            f"holds no answer, which is a turn from one of {', '.join(_ANSWERERS)} that follows a question"
+            f"holds no answer, which is a turn from one of {', '.join(_ASSISTANT_NAMES)} that follows a question"
         )
 
 
+def _reader_for(row: Row) -> Callable[[Row, int], Iterator[Request]]:
+    if "conversations" in row.fields or "messages" in row.fields:
+        return _sharegpt
+    if "contexttokens" in row.fields:
+        return _azure
+    return _mooncake
+
+
 def _mooncake(row: Row, index: int) -> Iterator[Request]:
-    input_tokens = room = _tokens(row, "input_length")
+    input_tokens = _tokens(row, "input_length")
     try:
         hashes = msgspec.convert(row.get("hash_ids") or [], _HashIds, strict=False)
     except msgspec.ValidationError:
@@ -98,8 +108,9 @@ def _mooncake(row: Row, index: int) -> Iterator[Request]:
             f"{len(hashes)} hash_ids are too many for {input_tokens} tokens: each stands for {_MOONCAKE_BLOCK_TOKENS}"
         )
     parts = []
-    for each in hashes:
-        parts.append(Part(each, min(room, _MOONCAKE_BLOCK_TOKENS)))
+    room = input_tokens
+    for block_hash in hashes:
+        parts.append(Part(block_hash, min(room, _MOONCAKE_BLOCK_TOKENS)))
         room -= _MOONCAKE_BLOCK_TOKENS
     if room > 0:
         parts.append(_unshared(index, room))
@@ -116,34 +127,37 @@ def _sharegpt(row: Row, index: int) -> Iterator[Request]:
     turns = row.get("conversations", "messages")
     if not isinstance(turns, list):
         row.refuse("conversations must be a list of turns")
-    said: list[Message] = []
+    history: list[Message] = []
     parts: list[Part] = []
     after = None
     for number, turn in enumerate(turns, 1):
         message = _message(Row.from_json(f"{row.place}: turn {number}", turn))
-        if not message.content.strip() or (message.role == "assistant" and not said):
+        if not message.content.strip() or (message.role == "assistant" and not history):
             continue
         tokens = math.ceil(len(message.content.encode()) / BYTES_PER_TOKEN)
-        if message.role == "assistant" and said[-1].role == "user":
-            yield Request(0.0, sum(part.tokens for part in parts), tokens, tuple(parts), after, tuple(said))
-            after, index = index, index + 1
-        said.append(message)
+        if message.role == "assistant" and history[-1].role == "user":
+            yield Request(0.0, sum(part.tokens for part in parts), tokens, tuple(parts), after, tuple(history))
+            after = index
+            index += 1
+        history.append(message)
         parts.append(Part(xxhash.xxh3_64_intdigest("\n".join(message).encode()), tokens))
 
 
 def _message(turn: Row) -> Message:
     """A tool call counts as the text of an answer, and a tool's result as the user's."""
-    speaker, content = turn.get("from", "role"), turn.get("value", "content")
+    speaker = turn.get("from", "role")
+    content = turn.get("value", "content")
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, dict) else part for part in content]
         if not all(isinstance(text, str) for text in texts):
             turn.refuse("has a part that is not text, whose length in tokens cannot be told")
         content = "\n".join(map(str, texts))
-    if (calls := turn.get("tool_calls")) and isinstance(content, str | None):
+    calls = turn.get("tool_calls")
+    if calls and isinstance(content, str | None):
         content = (content or "") + msgspec.json.encode(calls).decode()
     if not isinstance(speaker, str) or not isinstance(content, str):
         turn.refuse("needs `from` and `value` (or `role` and `content`), both text")
-    return Message(_ROLES.get(plain(speaker), "user"), content)
+    return Message(_ROLES.get(normalize(speaker), "user"), content)
 
 
 def _unshared(index: int, tokens: int) -> Part:
@@ -159,7 +173,8 @@ def _tokens(row: Row, name: str) -> int:
 def _seconds(row: Row) -> float:
     text = row.text("TIMESTAMP")
     if re.fullmatch(r"[0-9]*[.,]?[0-9]*", text):
-        if (seconds := row.number("TIMESTAMP")) > _LATEST_SECONDS:
+        seconds = row.number("TIMESTAMP")
+        if seconds > _LATEST_SECONDS:
             row.refuse(f"TIMESTAMP must be in seconds, and {text[:40]} looks like milliseconds or finer")
         return seconds
     try:

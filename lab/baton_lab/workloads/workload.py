@@ -55,12 +55,18 @@ class Span(NamedTuple):
 
 def _span(value: object) -> Span:
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[-\u2013]\s*([0-9]{1,9})\s*)?", str(value))
-    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_TOKENS:
-        raise ValueError(f"give a whole number from 1 to {MAX_TOKENS}, or a range such as 200-800, not {value!r}")
-    return Span(int(match[1]), int(match[2] or match[1]))
+    if match:
+        span = Span(int(match[1]), int(match[2] or match[1]))
+        if 1 <= span.low <= span.high <= MAX_TOKENS:
+            return span
+    raise ValueError(f"give a whole number from 1 to {MAX_TOKENS}, or a range such as 200-800, not {value!r}")
 
 
-_Length = Annotated[Span, PlainValidator(_span), PlainSerializer(lambda s: s.low if s.low == s.high else str(s))]
+def _dump_span(span: Span) -> int | str:
+    return span.low if span.low == span.high else str(span)
+
+
+_Length = Annotated[Span, PlainValidator(_span), PlainSerializer(_dump_span)]
 
 
 class Workload(Schema):
@@ -157,7 +163,8 @@ class Workload(Schema):
                 raise InputError(f"this rate and duration make over {MAX_REQUESTS:,} requests")
             count = MAX_REQUESTS
         # Times have a generator of their own, so that every rate sends the same requests.
-        times = arrival_times(rate / (sum(self.turns) / 2), self.cv, random.Random(f"times {self.seed}"))
+        mean_turns = (self.turns.low + self.turns.high) / 2
+        times = arrival_times(rate / mean_turns, self.cv, random.Random(f"times {self.seed}"))
         starts = itertools.takewhile(lambda at: at < (self.duration or math.inf), times)
         return list(itertools.islice(self._conversations(starts), count))
 
@@ -166,7 +173,9 @@ class Workload(Schema):
         index = 0
         for at in starts:
             prefix = (Part(rng.randrange(self.prefixes), self.prefix_tokens),) if self.prefix_tokens else ()
-            own_id, input_tokens, after = rng.getrandbits(60), rng.randint(*self.input_tokens), None
+            own_id = rng.getrandbits(60)
+            input_tokens = rng.randint(*self.input_tokens)
+            after = None
             for _ in range(rng.randint(*self.turns)):
                 if input_tokens > MAX_TOKENS:
                     raise InputError(f"with so many turns a prompt grows past {MAX_TOKENS:,} tokens")
@@ -175,4 +184,5 @@ class Workload(Schema):
                 yield Request(at, input_tokens, output_tokens, parts, after)
                 input_tokens += output_tokens + rng.randint(*self.turn_tokens)
                 at = rng.expovariate(1 / self.pause) if self.pause else 0.0
-                after, index = index, index + 1
+                after = index
+                index += 1
