@@ -1,12 +1,16 @@
+from typing import get_args
+
 import pytest
 
 from baton_core.errors import InputError
+from baton_core.pool.scheduling import PolicyName
 from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
 from baton_lab.simulator import capacity, simulate
 from baton_lab.timing import load_profile
 from baton_lab.workloads import Request, Workload, at_rate
 from baton_router.scheduling import Scheduler
+from benchmarks.scenarios import BASELINES, CONDITIONAL_BASELINES
 
 H200 = load_profile()
 
@@ -141,11 +145,47 @@ def test_capacity_says_when_no_rate_will_do_or_the_workload_is_too_short():
     assert "too short" in capacity(pool(), workload(requests=5), H200).run.warnings[0]
 
 
-def test_latency_meets_more_objectives_than_the_baselines_on_agent_conversations():
+def attainment(requests, prefill, decode, **router):
+    tested = pool(prefill, decode, {"ttft": "500ms"}, **router)
+    return summarize(simulate(tested, requests, H200).records, tested.spec.objectives).attainment
+
+
+def attainment_at_best_split(requests, engines, policy):
+    modes = ("auto", "always") if policy in CONDITIONAL_BASELINES else ("auto",)
+    return max(
+        attainment(requests, prefill, engines - prefill, policy=policy, disaggregate=mode)
+        for prefill in range(1, engines)
+        for mode in modes
+    )
+
+
+def test_every_other_policy_is_a_baseline():
+    assert {"latency", *BASELINES} == set(get_args(PolicyName))
+
+
+@pytest.mark.parametrize(
+    ("traffic", "engines", "allowed_shortfall"),
+    [
+        # The best baseline is aggregated in both. It is a point ahead of `latency` in the first, and 7 in the second.
+        pytest.param({"preset": "agent", "turns": "3-6", "rate": 320}, 3, 0.03, id="agent conversations"),
+        pytest.param({"input_tokens": "1000-9000", "rate": 40}, 4, 0.10, id="unshared prompts past capacity"),
+    ],
+)
+def test_latency_leads_on_split_pools_and_stays_near_the_best_aggregated_baseline(traffic, engines, allowed_shortfall):
+    requests = workload(requests=300, **traffic)
+    split = {policy: attainment_at_best_split(requests, engines, policy) for policy in ("latency", *BASELINES)}
+    aggregated = {policy: attainment(requests, None, engines, policy=policy) for policy in split}
+    best_split_baseline = max(split[policy] for policy in BASELINES)
+    best_baseline = max(best_split_baseline, *(aggregated[policy] for policy in BASELINES))
+
+    assert best_baseline < 1, "the load is too light to tell the policies apart"
+    assert split["latency"] > best_split_baseline
+    assert max(split["latency"], aggregated["latency"]) >= best_baseline - allowed_shortfall
+
+
+def test_on_an_even_split_under_light_agent_load_no_baseline_meets_more_objectives_than_latency():
     requests = workload(preset="agent", requests=300, rate=80, turns="3-6")
+    met = {policy: attainment(requests, 2, 2, policy=policy) for policy in ("latency", *BASELINES)}
 
-    def attainment(policy):
-        tested = pool(2, 2, {"ttft": "500ms"}, policy=policy)
-        return summarize(simulate(tested, requests, H200).records, tested.spec.objectives).attainment
-
-    assert attainment("latency") > max(attainment("kv-cost"), attainment("queue-depth"))
+    assert met["latency"] == max(met.values())
+    assert met["latency"] > max(met["kv-cost"], met["queue-depth"])
