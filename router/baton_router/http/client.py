@@ -7,7 +7,9 @@ the waiting task only when the reply ends.
 
 import asyncio
 import contextlib
+import errno
 import socket
+import ssl
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +23,11 @@ from baton_router.http.writer import BatchedWriter
 CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
 
+# No descriptor, no memory, or no free port to connect from.
+_SHORTAGES = frozenset(
+    {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAGAIN}
+)
+
 
 class TransportError(Exception):
     """The connection failed. If `sent` is false, the engine never saw the request."""
@@ -32,6 +39,13 @@ class TransportError(Exception):
 
 class NoAnswerError(TransportError):
     """No answer came in time. The engine may be frozen or cut off, or only busy."""
+
+
+class LocalError(TransportError):
+    """The router itself lacks what it takes to connect. That says nothing about the engine."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(f"cannot be connected to, for a fault of the router's own ({cause.strerror})", sent=False)
 
 
 class Exchange:
@@ -274,7 +288,21 @@ class ConnectionPool:
         except TimeoutError:
             raise NoAnswerError("did not accept a connection", sent=False) from None
         except OSError as error:
+            shortage = _shortage_behind(error)
+            if shortage:
+                raise LocalError(shortage) from None
             raise TransportError(f"cannot be reached ({error})", sent=False) from None
         if connection.transport.is_closing():
             raise TransportError("closed the connection", sent=False)
         return connection
+
+
+def _shortage_behind(error: OSError) -> OSError | None:
+    """A resolver that can open no file says only that the name is unknown, so this tries for a socket itself."""
+    if error.errno in _SHORTAGES and not isinstance(error, socket.gaierror | ssl.SSLError):
+        return error
+    try:
+        socket.socket().close()
+    except OSError as shortage:
+        return shortage
+    return None

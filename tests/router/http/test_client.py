@@ -1,13 +1,15 @@
 import asyncio
 import contextlib
 import itertools
+import resource
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton_router.http.client import ConnectionPool, NoAnswerError, TransportError
+from baton_router.http.client import ConnectionPool, LocalError, NoAnswerError, TransportError
 from baton_router.http.sse import Framer, data_of
+from tests.router.harness import free_ports
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 texts = st.text(st.characters(exclude_characters="\r\n", exclude_categories=["Cs"]), max_size=20)
@@ -115,3 +117,20 @@ async def test_a_server_that_does_not_speak_http_gives_an_error(wire, error):
     async with serving(answer) as (origin, _):
         with pytest.raises(error):
             await origin.fetch("/", None, seconds=0.2)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_having_no_descriptor_is_a_local_error(host):
+    await asyncio.get_running_loop().getaddrinfo("localhost", 80)  # loads the resolver while files can be opened
+    with free_ports(1) as (port,):
+        origin = ConnectionPool(f"http://{host}:{port}")
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            with pytest.raises(LocalError, match="Too many open files"):
+                await origin.send("/", None)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        with pytest.raises(TransportError) as refused:
+            await origin.send("/", None)
+    assert not isinstance(refused.value, LocalError)
