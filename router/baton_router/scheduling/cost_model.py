@@ -4,7 +4,7 @@ A cost is the wait that the job would have, plus a multiple of the engine time t
 more because everyone behind the job pays for it too, and that is what keeps a prompt with its cached prefix.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -84,7 +84,7 @@ class CostModel:
         estimates = self._estimate_those_with_room(job, match, self.shortlist(engines, match))
         if not estimates and len(engines) > _SHORTLIST_ENGINES:
             estimates = self._estimate_those_with_room(job, match, engines)
-        decode = min(estimates, key=_by_split_cost) if estimates else None
+        decode = _cheapest(estimates, _by_split_cost) if estimates else None
 
         may_serve_whole = self.disaggregate == "auto" and not job.prefill_hint
         has_decode_engines = bool(engines) and engines[0].role == "decode"
@@ -99,7 +99,7 @@ class CostModel:
         if reason in (NO_PREFILL, FAILING_PAIR) and self.candidates.usable["prefill"]:
             return _whole(decode, reason)  # the reason holds for this engine only
         if reason:
-            return _whole(min(estimates, key=_by_whole_cost), reason)
+            return _whole(_cheapest(estimates, _by_whole_cost), reason)
         return self._split_or_whole(job, match, decode, estimates if may_serve_whole else [], queued_seconds)
 
     def estimate_decode(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
@@ -162,11 +162,11 @@ class CostModel:
         """Splits the job, unless one of the `alternatives` would serve it whole for less."""
         engines = self.candidates.for_prefill(job, decode.engine)
         estimates = [self.estimate_prefill(job, match, engine) for engine in self.shortlist(engines, match)]
-        prefill = min(estimates, key=_by_split_cost)
+        prefill = _cheapest(estimates, _by_split_cost)
         able = [estimate for estimate in alternatives if self._tolerates_prefill(estimate)]
         # Until one prefill has been timed, nobody can say what is short.
         if able and self.speeds.knows_prefill:
-            whole = min(able, key=_by_whole_cost)
+            whole = _cheapest(able, _by_whole_cost)
             split_cost = self._cost_of_split(prefill, decode)
             surcharge = 0.0
             # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
@@ -203,7 +203,7 @@ class CostModel:
             assert estimate.tpot
             if estimate.tpot.current <= target_seconds and self._tolerates_prefill(estimate):
                 able.append(estimate)
-        return min(able, key=_by_whole_cost, default=None)
+        return _cheapest(able, _by_whole_cost) if able else None
 
     def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
         tokens = job.tokens + self._output_tokens(job)
@@ -235,6 +235,11 @@ class CostModel:
     def _output_tokens(self, job: Job) -> float:
         mean_tokens = self.speeds.output_tokens
         return min(job.max_tokens, mean_tokens) if job.max_tokens else mean_tokens
+
+
+def _cheapest(estimates: list[Estimate], key: Callable[[Estimate], tuple[float, int]]) -> Estimate:
+    # Small pools often have one engine of a role, and `min` is slow enough to show in their cost per request.
+    return estimates[0] if len(estimates) == 1 else min(estimates, key=key)
 
 
 def _whole(estimate: Estimate, reason: str | None) -> Plan:

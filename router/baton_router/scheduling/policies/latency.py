@@ -79,9 +79,7 @@ class Latency(Policy):
             if budget is None:
                 # For a lone job, the budget would cost as much as the plan.
                 budget = self._prefill_budget(cost_model) if len(queue.entries) > 1 else _NOT_COMPUTED
-            preferred = job.preferred
-            keeps_choice = preferred and now < preferred.reconsider_at and self._wait_for(preferred, job, cost_model)
-            if keeps_choice or budget.rules_out(job):
+            if (job.preferred and self._keeps(job.preferred, job, cost_model)) or budget.rules_out(job):
                 waiting += 1
                 continue
             if planned == _MAX_PLANNED_JOBS:
@@ -173,19 +171,24 @@ class Latency(Policy):
         # Nothing would correct the prediction of an unreported prefill, so such a job never waits on one.
         if not job.reports_prefill(plan.placement):
             return False
+        engine = plan.placement.prompt_engine
+        if not self._wait_for(engine, plan.prefill_seconds, job, cost_model):
+            return False
         reconsider_at = cost_model.now
         if budget.has_free_engine:
             # A job that turns down a free engine has its reasons, and need not be asked again for a while.
             reconsider_at += RECONSIDER_TTFTS * self.objectives.ttft
-        preferred = PreferredEngine(plan.placement.prompt_engine, plan.prefill_seconds, reconsider_at)
-        if not self._wait_for(preferred, job, cost_model):
-            return False
-        job.preferred = preferred
+        job.preferred = PreferredEngine(engine, plan.prefill_seconds, reconsider_at)
         return True
 
-    def _wait_for(self, preferred: PreferredEngine, job: Job, cost_model: CostModel) -> bool:
+    def _keeps(self, preferred: PreferredEngine, job: Job, cost_model: CostModel) -> bool:
+        """Whether the job goes on waiting for the engine that it chose, with no new plan."""
+        if cost_model.now >= preferred.reconsider_at:
+            return False
+        return self._wait_for(preferred.engine, preferred.prefill_seconds, job, cost_model)
+
+    def _wait_for(self, engine: Engine, prefill_seconds: float, job: Job, cost_model: CostModel) -> bool:
         """Whether the job should still wait for this engine. If so, jobs further back are told that it comes first."""
-        engine, prefill_seconds, _ = preferred
         now = cost_model.now
         if not engine.usable:
             return False
