@@ -9,11 +9,13 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 from baton_core.errors import BatonError
 from baton_core.open_files import allow_open_files
 from baton_core.pool.names import ADMIN_PORT, ROUTER_PORT
 from baton_core.pool.routing import RouterSettings
+from baton_router.background import BackgroundTask
 from baton_router.config import Config
 from baton_router.endpoints.info import listed_endpoints
 from baton_router.endpoints.registry import Endpoints
@@ -37,6 +39,7 @@ from baton_router.scheduling import Scheduler
 from baton_router.telemetry.logs import log_to_stderr
 from baton_router.telemetry.metrics import Metrics
 from baton_router.telemetry.reporter import Reporter
+from baton_router.telemetry.stderr import lossy_stderr
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,7 @@ class Router:
         self.scheduler = Scheduler(settings, settings, time.monotonic, random.Random())
         self.endpoints = Endpoints(self.scheduler, settings.scrape_interval)
         self.metrics = Metrics(Gauges(self.scheduler, self.endpoints))
-        self._reporter = Reporter(self.metrics, settings.otlp_endpoint)
+        self._reporter = Reporter(self.metrics, self.settings)
         self._queue = RequestQueue(self.scheduler, self.endpoints)
         self._leases = Leases(self.scheduler, self.endpoints)
         self.handler = RequestHandler(
@@ -70,8 +73,14 @@ class Router:
         self._keys = Keys()
         self._certificate = Certificate()
         lookups = Lookups(self.endpoints, self._queue, self.settings)
-        self.api = ClientApi(self.handler, lookups, self._keys, self.endpoints, self._reporter, self.settings)
-        self.admin = Admin(self.scheduler, self.endpoints, self.metrics, self._keys, self.api.server, self.settings)
+        liveness_error = self._watchdog.liveness_error
+        self.api = ClientApi(
+            self.handler, lookups, self._keys, self.endpoints, self._reporter, self.settings, liveness_error
+        )
+        self.api.server.on_unreadable = self.metrics.count_error
+        self.admin = Admin(
+            self.scheduler, self.endpoints, self.metrics, self._keys, self.api.server, self.settings, liveness_error
+        )
 
     def settings(self) -> RouterSettings:
         """Those in force now."""
@@ -88,23 +97,22 @@ class Router:
             admin_socket = stack.enter_context(_listen(settings, admin_port, "--admin-port"))
             stack.push_async_callback(self._close)
             self._apply(self._config)
-            discovery = asyncio.create_task(self._discover())
-            tasks = [discovery, asyncio.create_task(self._watchdog.run()), asyncio.create_task(self._reload())]
-            stack.push_async_callback(_cancel, tasks)
-            await self._wait_for_endpoints(discovery)
+            if settings.pool:
+                stack.push_async_callback(self._discover(settings.pool, settings.pod).close)
+            stack.push_async_callback(self._watchdog.start().close)
+            stack.push_async_callback(BackgroundTask("the reloading of settings", self._reload).close)
+            await self._wait_for_endpoints()
             await stack.enter_async_context(serve_admin(self.admin.application(), admin_socket))
             await stack.enter_async_context(self.api.server.serving(client_socket, self._certificate.context))
             log.info("serving on port %d, with the admin routes on port %d", settings.port, admin_port)
             yield
             await self.api.drain()
 
-    async def _wait_for_endpoints(self, discovery: asyncio.Task[None]) -> None:
+    async def _wait_for_endpoints(self) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_POLL_SECONDS):
-                while not self.endpoints.synced and not discovery.done():
+                while not self.endpoints.synced:
                     await asyncio.sleep(0.01)
-        if discovery.done():
-            discovery.result()
 
     async def _close(self) -> None:
         self._queue.close()
@@ -112,12 +120,11 @@ class Router:
         await self.endpoints.close()
         self._reporter.close()
 
-    async def _discover(self) -> None:
-        settings = self.settings()
-        if settings.pool:
-            from baton_router.endpoints.discovery import watch_pool
+    def _discover(self, pool: str, pod: str | None) -> BackgroundTask:
+        from baton_router.endpoints.discovery import ApiServer, watch_pool
 
-            await watch_pool(settings.pool, self.endpoints.replace, settings.pod)
+        api = ApiServer.of_this_pod()  # outside a pod this fails, and trying again would not help
+        return BackgroundTask("discovery", partial(watch_pool, pool, self.endpoints.replace, pod, api=api))
 
     async def _reload(self) -> None:
         previous = self._config
@@ -146,7 +153,6 @@ class Router:
         logging.getLogger("baton_router").setLevel(settings.log_level.upper())
         self.scheduler.configure(settings, settings, wake_seconds=settings.wake_timeout)
         self._keys.replace(config.client_keys)
-        self._reporter.logs_requests = settings.request_log
         self.endpoints.scrape_seconds = settings.scrape_interval
         self.endpoints.authorization = b"authorization: Bearer %b\r\n" % config.engine_key if config.engine_key else b""
         if not settings.pool:
@@ -155,8 +161,13 @@ class Router:
 
 async def run(load: Callable[[], Config]) -> None:
     """Serve until SIGTERM or Ctrl-C. A second Ctrl-C does not wait for streams."""
-    log_to_stderr()
     allow_open_files(2**20)  # each stream takes two
+    with lossy_stderr():
+        log_to_stderr()
+        await _serve_until_stopped(load)
+
+
+async def _serve_until_stopped(load: Callable[[], Config]) -> None:
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -183,9 +194,3 @@ def _listen(settings: RouterSettings, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise BatonError(f"cannot listen on port {port}: {error.strerror}. Choose another with {flag}.") from None
-
-
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -39,6 +39,8 @@ def command(config: Path | None, **options: Any) -> None:
 
     from baton_router.app import run
     from baton_router.config import load_config
+    from baton_router.telemetry.stderr import fill_standard_descriptors
 
     flags = {name: value for name, value in options.items() if value not in (None, ())}
+    fill_standard_descriptors()  # before the event loop opens its own
     uvloop.run(run(lambda: load_config(config, flags)))

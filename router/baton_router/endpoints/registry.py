@@ -1,17 +1,16 @@
 """The engine servers that a router knows, each with a task that polls it."""
 
 import asyncio
-import logging
 import random
 from collections.abc import Iterable, Iterator
+from functools import partial
 from urllib.parse import urlsplit
 
+from baton_router.background import BackgroundTask
 from baton_router.endpoints.endpoint import Endpoint, Rank
 from baton_router.endpoints.info import EndpointInfo
 from baton_router.errors import HttpError
 from baton_router.scheduling import Scheduler
-
-log = logging.getLogger(__name__)
 
 ENGINES_ASKED = 3  # in turn, for something that any engine could answer
 _NAMED_IN_ERRORS = 4
@@ -24,7 +23,7 @@ class Endpoints:
         self.by_name: dict[str, Endpoint] = {}
         self.synced = False  # discovery has reported, and each server has been asked once how it is
         self._scheduler = scheduler
-        self._pollers: dict[Endpoint, asyncio.Task[None]] = {}
+        self._pollers: dict[Endpoint, BackgroundTask] = {}
         self._unpolled: set[Endpoint] = set()
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -52,7 +51,7 @@ class Endpoints:
         self._note_synced()
 
     async def close(self) -> None:
-        pollers = list(self._pollers.values())
+        pollers = [poller.task for poller in self._pollers.values()]
         self.replace([])
         await asyncio.gather(*pollers, return_exceptions=True)
 
@@ -81,7 +80,7 @@ class Endpoints:
         endpoint = Endpoint(info, self._scheduler)
         self.by_name[info.name] = endpoint
         self._unpolled.add(endpoint)
-        self._pollers[endpoint] = asyncio.create_task(self._poll(endpoint))
+        self._pollers[endpoint] = BackgroundTask(f"polling engine {info.name}", partial(self._poll, endpoint))
 
     def _remove(self, endpoint: Endpoint) -> None:
         del self.by_name[endpoint.info.name]
@@ -94,15 +93,13 @@ class Endpoints:
             self.synced = True
 
     async def _poll(self, endpoint: Endpoint) -> None:
-        while True:
-            try:
-                await endpoint.poll(self.authorization)
-            except Exception:  # one odd server must not end its own monitoring
-                log.exception("could not poll engine %s", endpoint.info.name)
+        try:
+            await endpoint.poll(self.authorization)
+        finally:
             self._unpolled.discard(endpoint)
             self._note_synced()
-            # The jitter spreads the scrapes of a large pool over the interval.
-            await asyncio.sleep(self.scrape_seconds * random.uniform(0.9, 1.1))
+        # The jitter spreads the scrapes of a large pool over the interval.
+        await asyncio.sleep(self.scrape_seconds * random.uniform(0.9, 1.1))
 
 
 def _identity(info: EndpointInfo) -> tuple[object, ...]:

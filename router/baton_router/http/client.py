@@ -8,20 +8,26 @@ the waiting task only when the reply ends.
 import asyncio
 import contextlib
 import errno
+import os
 import socket
 import ssl
 import time
 from collections import deque
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import cast
 from urllib.parse import urlsplit
 
 import httptools
 
+from baton_router.http import descriptors
+from baton_router.http.parser import MAX_HEAD_BYTES
 from baton_router.http.writer import BatchedWriter
 
 CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
+MAX_REPLY_BYTES = 512 * 2**20  # of one that is not streamed
+_PIECE_BYTES = 64  # what it takes to keep a piece of a body, beyond the piece itself
 
 # No descriptor, no memory, or no free port to connect from.
 _SHORTAGES = frozenset(
@@ -59,6 +65,7 @@ class Exchange:
         self.on_stream = on_stream
         self.pieces: list[bytes] = []
         self.pauses = 0
+        self._kept_bytes = 0
         self._connection = connection
         self._error: BaseException | None = None
         self._woken: asyncio.Future[None] | None = None
@@ -66,6 +73,14 @@ class Exchange:
     @property
     def body(self) -> bytes:
         return b"".join(self.pieces)
+
+    def keep(self, piece: bytes) -> None:
+        self._kept_bytes += len(piece) + _PIECE_BYTES
+        if self._kept_bytes > MAX_REPLY_BYTES:
+            self.pieces.clear()
+            self.close(TransportError(f"sent a reply of over {MAX_REPLY_BYTES // 2**20} MiB", sent=True))
+        else:
+            self.pieces.append(piece)
 
     async def wait(self) -> bool:
         """Wait for the end of the reply or for `wake`. True at the end; raises if the reply was cut short."""
@@ -112,7 +127,17 @@ class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
     writer: BatchedWriter
 
-    __slots__ = ("_deliver", "_parser", "_pool", "exchange", "idle_since", "loop", "transport", "writer")
+    __slots__ = (
+        "_deliver",
+        "_parser",
+        "_pool",
+        "_unseen_bytes",
+        "exchange",
+        "idle_since",
+        "loop",
+        "transport",
+        "writer",
+    )
 
     def __init__(self, pool: "ConnectionPool") -> None:
         self.loop = asyncio.get_running_loop()
@@ -121,6 +146,7 @@ class _Connection(asyncio.Protocol):
         self._pool = pool
         self._parser = httptools.HttpResponseParser(self)
         self._deliver: Callable[[bytes], None] = _discard
+        self._unseen_bytes = 0  # fed since the last piece of a body; the parser keeps an unfinished header to itself
 
     def drop(self) -> None:
         self._detach()
@@ -140,12 +166,15 @@ class _Connection(asyncio.Protocol):
         del self._parser  # it refers back to this object, and would keep both until the next garbage collection
 
     def data_received(self, data: bytes) -> None:
+        self._unseen_bytes += len(data)
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as error:
             self._fail(error.__context__ or error)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._fail(TransportError(f"sent something that is not HTTP ({error})", sent=True))
+        if self._unseen_bytes > MAX_HEAD_BYTES:
+            self._fail(TransportError(f"sent over {MAX_HEAD_BYTES // 1024} KiB of headers", sent=True))
 
     def _fail(self, error: BaseException) -> None:
         if self.exchange:
@@ -157,21 +186,28 @@ class _Connection(asyncio.Protocol):
             self.drop()
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self.exchange:
+        if self.exchange and not self.exchange.status:  # or it is a trailer
             self.exchange.headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
         exchange = self.exchange
         if not exchange:
             return
-        exchange.status = self._parser.get_status_code()
+        status = self._parser.get_status_code()
+        if status < 100 or status == HTTPStatus.SWITCHING_PROTOCOLS:  # the router never asks for another protocol
+            self._fail(TransportError(f"answered with the status {status}", sent=True))
+            return
+        if status < 200:  # an interim reply, after which the real one comes (RFC 9110, section 15.2)
+            exchange.headers.clear()
+            return
+        exchange.status = status
         has_events = exchange.headers.get(b"content-type", b"").startswith(b"text/event-stream")
         if exchange.on_stream and has_events and exchange.status == 200:
             exchange.streamed = True
             self._deliver = exchange.on_stream
             self._delay_acknowledgements()
         else:
-            self._deliver = exchange.pieces.append
+            self._deliver = exchange.keep
 
     def _delay_acknowledgements(self) -> None:
         """Linux would acknowledge each token with a packet of its own, and this halves those.
@@ -183,12 +219,14 @@ class _Connection(asyncio.Protocol):
                 self.transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def on_body(self, body: bytes) -> None:
+        self._unseen_bytes = 0
         self._deliver(body)
 
     def on_message_complete(self) -> None:
         exchange = self.exchange
-        if not exchange:
+        if not exchange or not exchange.status:
             return
+        self._unseen_bytes = 0
         self._detach()
         exchange.finish()
         if self._parser.should_keep_alive() and not exchange.pauses and not self.transport.get_write_buffer_size():
@@ -217,7 +255,17 @@ class ConnectionPool:
         self, path: str, body: bytes | None, headers: bytes = b"", on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
         """POST a JSON body, or GET without one. `headers` is whole lines. The caller must close the exchange."""
-        connection = self._take() or await self._connect()
+        connection = self._take() or await self._connect(may_use_reserve=False)
+        return self._request(connection, path, body, headers, on_stream)
+
+    def _request(
+        self,
+        connection: _Connection,
+        path: str,
+        body: bytes | None,
+        headers: bytes,
+        on_stream: Callable[[bytes], None] | None,
+    ) -> Exchange:
         exchange = Exchange(connection, on_stream)
         connection.exchange = exchange
         target = (self._prefix, path.encode(), self._host, headers)
@@ -230,7 +278,7 @@ class ConnectionPool:
         return exchange
 
     async def fetch(self, path: str, body: bytes | None, headers: bytes = b"", *, seconds: float) -> Exchange:
-        """Send a request that is safe to repeat, and wait for the whole reply."""
+        """Send a request that is safe to repeat, and wait for the whole reply. It may use the last descriptors."""
         try:
             async with asyncio.timeout(seconds):
                 if self._idle:
@@ -242,7 +290,8 @@ class ConnectionPool:
             raise NoAnswerError(f"did not answer within {seconds:g} s", sent=True) from None
 
     async def _fetch(self, path: str, body: bytes | None, headers: bytes) -> Exchange:
-        exchange = await self.send(path, body, headers)
+        connection = self._take() or await self._connect(may_use_reserve=True)
+        exchange = self._request(connection, path, body, headers, None)
         try:
             await exchange.wait()
         finally:
@@ -275,7 +324,14 @@ class ConnectionPool:
                 return connection
         return None
 
-    async def _connect(self) -> _Connection:
+    async def _connect(self, *, may_use_reserve: bool) -> _Connection:
+        descriptors.register(self)
+        budget = descriptors.Budget.of_this_process()
+        if not budget.allows_engine_connection():
+            descriptors.shed_idle()
+            await asyncio.sleep(0)
+            if not (may_use_reserve or budget.allows_engine_connection()):
+                raise LocalError(OSError(errno.EMFILE, os.strerror(errno.EMFILE)))
         host, port = self._address
         loop = asyncio.get_running_loop()
         try:

@@ -8,6 +8,7 @@ leaves, tokens are written with no task at all, and one round keeps the deadline
 import asyncio
 import contextlib
 import logging
+import math
 import socket
 import ssl
 import time
@@ -16,7 +17,10 @@ from email.utils import formatdate
 from http import HTTPStatus
 from typing import cast
 
+from baton_router.background import BackgroundTask
 from baton_router.errors import HttpError
+from baton_router.http import descriptors
+from baton_router.http.listener import Listener
 from baton_router.http.parser import BodyMemory, IncomingRequest, RequestParser, body_size_error
 from baton_router.http.sink import BACKLOG_BYTES, Headers, Source
 from baton_router.http.writer import BatchedWriter
@@ -27,6 +31,7 @@ REQUEST_SECONDS = 120.0  # for a request to arrive, from its first byte
 SLOW_CLIENT_SECONDS = 120.0
 KEEP_ALIVE_SECONDS = 620.0  # above the idle time of common load balancers, so that they close first
 ROUND_SECONDS = 1.0
+_GRACE_SECONDS = 0.5  # for a client to begin its request, before its connection counts as idle
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
@@ -45,11 +50,16 @@ class Responder:
         self._chunked = request.http_1_1  # otherwise a stream ends with its connection
 
     async def read(self) -> bytes:
-        """The body. Raises HttpError if it is too large, too slow or malformed."""
+        """The body. Raises HttpError if it is too large, too slow or malformed, or if the router has no room."""
         request = self.request
+        server = self._connection.server
+        if server.busy_connections > server.budget.max_requests:
+            request.keep_alive = False
+            raise HttpError(503, "too_many_connections", "The router is short of file descriptors.", retry_seconds=1)
         if not request.complete:
             request.error = request.error or body_size_error(int(request.headers.get(b"content-length", 0)))
-            if not request.error and request.headers.get(b"expect", b"").lower() == b"100-continue":
+            asks_first = request.http_1_1 and request.headers.get(b"expect", b"").lower() == b"100-continue"
+            if asks_first and not request.error:
                 self._writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             await self._connection.until(lambda: request.complete or request.error)
         if request.error:
@@ -97,7 +107,7 @@ class _Connection(asyncio.Protocol):
         self.server = server
         self._loop = asyncio.get_running_loop()
         self._parser = RequestParser(server.body_memory)
-        self._busy = False  # a request is with the handler
+        self.idle_since: float | None = time.monotonic()  # None while a request is with the handler
         self._deadline = time.monotonic() + KEEP_ALIVE_SECONDS  # for whatever the client is to send next
         self._expired = False
         self._woken: asyncio.Future[None] | None = None
@@ -151,8 +161,16 @@ class _Connection(asyncio.Protocol):
             self._expire()
 
     def close_if_idle(self) -> None:
-        if not self._busy:
+        if self.idle_since is not None:
             self._expire()
+
+    def can_drop(self, now: float) -> bool:
+        if self.idle_since is None or now < self.idle_since + _GRACE_SECONDS:
+            return False
+        return not self._transport.get_write_buffer_size()
+
+    def drop(self) -> None:
+        self._transport.abort()
 
     async def _serve(self) -> None:
         try:
@@ -185,12 +203,18 @@ class _Connection(asyncio.Protocol):
         return request.keep_alive
 
     async def _answer(self, request: IncomingRequest) -> None:
-        self._busy = True
-        if request.error and not request.method:
-            Responder(request, self).send_error(request.error)
-        else:
-            await self.server.handle(Responder(request, self))
-        self._busy = False
+        server = self.server
+        self.idle_since = None
+        server.busy_connections += 1
+        try:
+            if request.error and not request.method:
+                server.on_unreadable(request.error.code)
+                Responder(request, self).send_error(request.error)
+            else:
+                await server.handle(Responder(request, self))
+        finally:
+            server.busy_connections -= 1
+            self.idle_since = time.monotonic()
         request.release()
         self.writer.hold_back(None)
 
@@ -220,34 +244,63 @@ class HttpServer:
 
     def __init__(self, handle: Callable[[Responder], Awaitable[None]]) -> None:
         self.handle = handle
+        self.on_unreadable: Callable[[str], None] = lambda code: None  # for the errors that `handle` never sees
         self.stopping = False  # each reply then closes its connection
-        self.date = b""
+        self.date = formatdate(usegmt=True).encode()
         self.body_memory = BodyMemory()
         self.connections: set[_Connection] = set()
+        self.busy_connections = 0
+        self.budget = descriptors.Budget.of_this_process()
+        self._listener: Listener | None = None
 
     @contextlib.asynccontextmanager
     async def serving(self, port: socket.socket, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
         """Leaving the block closes the port, and waits for the replies that are under way."""
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # for the end of a reply, which no request is left to time
             port.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(SLOW_CLIENT_SECONDS * 1000))
-        rounds = asyncio.create_task(self._watch())
-        loop = asyncio.get_running_loop()
-        listener = await loop.create_server(lambda: _Connection(self), sock=port, ssl=tls, backlog=4096)
+        descriptors.register(self)
+        listener = Listener(port, tls, lambda: _Connection(self), self._make_room)
+        self._listener = listener
+        rounds = BackgroundTask("the check of clients' connections", self._round)
         try:
             yield
         finally:
             self.stopping = True
-            listener.close()
+            await listener.close()
             while self.connections:
                 for connection in self.connections:
                     connection.close_if_idle()
                 await asyncio.sleep(0.01)
-            rounds.cancel()
+            await rounds.close()
 
-    async def _watch(self) -> None:
-        while True:
-            self.date = formatdate(usegmt=True).encode()
-            now = time.monotonic()
-            for connection in self.connections:
-                connection.watch(now)
-            await asyncio.sleep(ROUND_SECONDS)
+    def drop_idle(self) -> None:
+        """Close some of the connections that have been idle longest. A client may be about to use any of them."""
+        if self._listener:
+            self._listener.drop_opening(_GRACE_SECONDS)
+        now = time.monotonic()
+        idle = [connection for connection in self.connections if connection.can_drop(now)]
+        idle.sort(key=lambda connection: connection.idle_since or math.inf)
+        excess = max(len(self.connections) - self.budget.max_connections, 0)
+        for connection in idle[: excess + self.budget.reserve]:
+            connection.drop()
+
+    def _make_room(self) -> bool:
+        """True if there is room for another connection now."""
+        assert self._listener
+        if len(self.connections) + len(self._listener.opening) >= self.budget.max_connections:
+            self.drop_idle()
+            return False
+        if not self.budget.allows_client_connection():
+            descriptors.shed_idle()
+            return False
+        return True
+
+    async def _round(self) -> None:
+        await asyncio.sleep(ROUND_SECONDS)
+        self.date = formatdate(usegmt=True).encode()
+        self.budget = descriptors.Budget.of_this_process()  # it can be changed from outside
+        if not self.budget.allows_engine_connection():
+            descriptors.shed_idle()
+        now = time.monotonic()
+        for connection in self.connections:
+            connection.watch(now)

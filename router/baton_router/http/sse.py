@@ -4,7 +4,10 @@ import re
 
 import msgspec
 
+from baton_router.http.client import TransportError
+
 DONE = b"data: [DONE]\n\n"
+MAX_EVENT_BYTES = 64 * 2**20  # the last event of a Responses stream repeats the whole reply
 _EVENT_END = re.compile(rb"\n\r?\n")
 
 
@@ -27,6 +30,9 @@ class Framer:
             events.append(bytes(rest[start:end]))
             start = end
         del rest[:start]
+        if len(rest) > MAX_EVENT_BYTES:
+            rest.clear()
+            raise TransportError(f"sent an event of over {MAX_EVENT_BYTES // 2**20} MiB", sent=True)
         return events
 
 

@@ -4,20 +4,22 @@ One round for all of them costs far less than a timer for each request and token
 """
 
 import asyncio
-import logging
+import contextlib
 import time
 from collections.abc import Callable, Mapping
 
 from baton_core.pool.routing import RouterSettings
+from baton_router.background import BackgroundTask
+from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.migration import ask_to_migrate
 from baton_router.proxy.queue import RequestQueue
 from baton_router.scheduling import Scheduler
 
-log = logging.getLogger(__name__)
-
 _ROUND_SECONDS = 0.25
+# About five seconds. Rounds are counted, not timed, so that a loop that is only busy never looks broken.
+_FAILED_ROUNDS = 10
 
 
 class Watchdog:
@@ -32,22 +34,41 @@ class Watchdog:
         self._queue = queue
         self._scheduler = scheduler
         self._settings = settings
+        self._rounds: BackgroundTask | None = None
 
-    async def run(self) -> None:
-        while True:
-            await asyncio.sleep(min(_ROUND_SECONDS, self._settings().scrape_interval))
-            try:
-                self._round(self._settings(), time.monotonic())
-            except Exception:  # without these rounds a request could hang for ever
-                log.exception("could not check the requests under way")
+    def start(self) -> BackgroundTask:
+        self._rounds = BackgroundTask("the watchdog", self._round)
+        return self._rounds
 
-    def _round(self, settings: RouterSettings, now: float) -> None:
-        self._queue.tick()
-        self._queue.expire(settings.queue_timeout)
+    def liveness_error(self) -> HttpError | None:
+        """Without these rounds, a request could wait or hang for ever."""
+        rounds = self._rounds
+        if rounds and (rounds.failures >= _FAILED_ROUNDS or rounds.task.done()):
+            return HttpError(503, "cannot_schedule", "The router cannot schedule. See its log.", retry_seconds=5)
+        return None
+
+    async def _round(self) -> None:
+        await asyncio.sleep(min(_ROUND_SECONDS, self._settings().scrape_interval))
+        settings = self._settings()
+        with contextlib.ExitStack() as steps:  # they run from last to first, and each even if another has raised
+            steps.callback(self._rebalance)
+            steps.callback(self._check_attempts, settings)
+            steps.callback(self._queue.expire, settings.queue_timeout)
+            steps.callback(self._queue.tick)
+
+    def _check_attempts(self, settings: RouterSettings) -> None:
+        now = time.monotonic()
         for attempt in self._attempts.values():
-            _check_progress(attempt, now, settings.stall_timeout)
-            if self._scheduler.must_leave(attempt.job):
-                ask_to_migrate(attempt, "drain")
+            try:
+                _check_progress(attempt, now, settings.stall_timeout)
+                if self._scheduler.must_leave(attempt.job):
+                    ask_to_migrate(attempt, "drain")
+            except Exception as error:
+                if not (attempt.call and attempt.call.exchange):
+                    raise
+                attempt.call.exchange.close(error)  # this request fails, and the others are still checked
+
+    def _rebalance(self) -> None:
         chosen = self._scheduler.rebalance()
         for attempt in self._attempts.values() if chosen else ():
             if attempt.job in chosen:

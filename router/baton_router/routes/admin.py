@@ -36,6 +36,7 @@ class Admin:
         keys: Keys,
         client_port: HttpServer,
         settings: Callable[[], RouterSettings],
+        liveness_error: Callable[[], HttpError | None],
     ) -> None:
         self._scheduler = scheduler
         self._endpoints = endpoints
@@ -43,6 +44,7 @@ class Admin:
         self._keys = keys
         self._client_port = client_port
         self._settings = settings
+        self._liveness_error = liveness_error
 
     def application(self) -> Starlette:
         routes = [
@@ -56,6 +58,9 @@ class Admin:
         return Starlette(routes=routes, exception_handlers={HttpError: _send_error, InputError: _send_error})
 
     async def _health(self, request: Request) -> Response:
+        error = self._liveness_error()
+        if error:
+            raise error
         return JSONResponse(True)
 
     async def _synced(self, request: Request) -> Response:

@@ -1,24 +1,21 @@
 """Runs the admin routes on uvicorn, inside the router's own event loop."""
 
-import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from baton_router.background import BackgroundTask
 from baton_router.http.server import KEEP_ALIVE_SECONDS
 
-
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the two ports stop in an order of their own
+_SHUTDOWN_SECONDS = 2  # for a request that is still arriving
 
 
 @contextlib.asynccontextmanager
 async def serve_admin(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    """It takes the steps of `Server.serve` one by one, since that would take over the signals and cannot restart."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -30,13 +27,15 @@ async def serve_admin(app: ASGIApp, listener: socket.socket) -> AsyncIterator[No
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=int(KEEP_ALIVE_SECONDS),
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listener])
+    main_loop = BackgroundTask("the admin server", server.main_loop)
     try:
-        while not (server.started or task.done()):
-            await asyncio.sleep(0)
         yield
     finally:
-        server.should_exit = True
-        await task
+        await main_loop.close()
+        await server.shutdown([listener])

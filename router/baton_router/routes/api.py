@@ -45,6 +45,7 @@ class ClientApi:
         endpoints: Endpoints,
         reporter: Reporter,
         settings: Callable[[], RouterSettings],
+        liveness_error: Callable[[], HttpError | None],
     ) -> None:
         self.server = HttpServer(self._serve)
         self.requests: set[Responder] = set()
@@ -54,6 +55,7 @@ class ClientApi:
         self._endpoints = endpoints
         self._reporter = reporter
         self._settings = settings
+        self._liveness_error = liveness_error
 
     async def drain(self) -> None:
         """Turn unready, and wait for the requests that are under way."""
@@ -135,7 +137,10 @@ class ClientApi:
         return b"".join(lines)
 
     def _answer_probe(self, path: str, responder: Responder) -> None:
-        if path == "/is_ready" and self.server.stopping:
+        liveness_error = self._liveness_error()
+        if liveness_error:
+            responder.send_error(liveness_error)
+        elif path == "/is_ready" and self.server.stopping:
             responder.send_error(HttpError(503, "shutting_down", "The router is shutting down."))
         elif path == "/is_ready" and not (self._endpoints.can_serve() or self._settings().wake_timeout):
             responder.send_error(self._endpoints.no_engine_error())

@@ -7,10 +7,15 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from baton_core.pool.scheduling import Objectives
 from baton_router.telemetry.record import RequestRecord
+from baton_router.telemetry.stderr import dropped_lines
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 300)
 _TOKEN_SECONDS = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.065, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
+# Any other reason to serve a request whole is the scheduler's choice, or the kind of request.
+_FAULTS = ("transfer-failed", "failing-pair", "no-handoff", "no-prefill", "no-decode")
+_SHEDDING_CODES = ("overloaded", "queue_full", "queue_timeout", "router_full", "too_many_connections")
 
 
 class Metrics(Collector):
@@ -20,7 +25,11 @@ class Metrics(Collector):
         # Every request adds to these, and plain numbers cost less than the library's counters, which take a lock.
         self._requests: collections.Counter[tuple[str, str]] = collections.Counter()
         self._handoffs = 0
+        self._on_time = 0
+        self._late = 0
+        self._errors = self._counter("errors", "Errors and refusals that the router itself gave.", "code")
         self._fallbacks = self._counter("fallbacks", "Requests served whole by one engine.", "reason")
+        self._fault_fallbacks = self._counter("fault_fallbacks", "The fallbacks that a fault caused.", "reason")
         self._failovers = self._counter("failovers", "Failed attempts that were tried again.", "cause")
         self._migrations = self._counter("migrations", "Replies moved off a live engine.", "cause")
         self._queue = self._histogram("queue", "Time from a request's arrival until it has its engines.")
@@ -28,6 +37,10 @@ class Metrics(Collector):
         self._ttft = self._histogram("ttft", "Time to the first token of a streamed reply.")
         self._tpot = self._histogram("tpot", "Mean time per later token of a streamed reply.", _TOKEN_SECONDS)
         # A series that first appears at 1 shows no rate, so the ones that alerts watch start at 0.
+        for code in (*_SHEDDING_CODES, "internal_error", "engine_failed", "no_engine"):
+            self._errors.labels(code)
+        for reason in _FAULTS:
+            self._fault_fallbacks.labels(reason)
         self._fallbacks.labels("transfer-failed")
         self._failovers.labels("crash")
         self._migrations.labels("drain")
@@ -44,6 +57,11 @@ class Metrics(Collector):
     def count_fallback(self, reason: str | None) -> None:
         if reason != "no-generation":
             self._fallbacks.labels(reason).inc()
+        if reason in _FAULTS:
+            self._fault_fallbacks.labels(reason).inc()
+
+    def count_error(self, code: str) -> None:
+        self._errors.labels(code).inc()
 
     def count_failover(self, cause: str) -> None:
         self._failovers.labels(cause).inc()
@@ -51,8 +69,15 @@ class Metrics(Collector):
     def count_migration(self, cause: str) -> None:
         self._migrations.labels(cause).inc()
 
-    def count_request(self, record: RequestRecord) -> None:
+    def count_request(self, record: RequestRecord, objectives: Objectives) -> None:
         self._requests[record.route, record.outcome] += 1
+        if record.error:
+            self.count_error(record.error)
+        if record.outcome == "ok" and record.placed_at:  # a lookup is never placed, and has no objectives
+            if record.meets(objectives):
+                self._on_time += 1
+            else:
+                self._late += 1
         _observe(self._queue, record.queue_seconds)
         _observe(self._prefill, record.prefill_seconds)
         _observe(self._ttft, record.ttft_seconds)
@@ -64,6 +89,9 @@ class Metrics(Collector):
             requests.add_metric(labels, count)
         yield requests
         yield CounterMetricFamily("baton_handoffs", "KV caches that a decode engine has pulled.", self._handoffs)
+        yield CounterMetricFamily("baton_on_time_requests", "Requests served within both objectives.", self._on_time)
+        yield CounterMetricFamily("baton_late_requests", "Requests served, but past an objective.", self._late)
+        yield CounterMetricFamily("baton_dropped_log_lines", "Lines that standard error did not take.", dropped_lines())
 
     def _counter(self, name: str, text: str, label: str) -> Counter:
         return Counter(f"baton_{name}", text, [label], registry=self._registry)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from baton_core.pool.scheduling import Objectives
+
 
 @dataclass(slots=True)
 class RequestRecord:
@@ -37,6 +39,14 @@ class RequestRecord:
             self.outcome = "rejected"
         else:
             self.outcome = "error"
+
+    def meets(self, objectives: Objectives) -> bool:
+        """A reply that was not streamed must end by the time that the objectives allow for its last token."""
+        ttft_seconds = self.ttft_seconds
+        if ttft_seconds is None:
+            later_tokens = max((self.output_tokens or 0) - 1, 0)
+            return (self.total_seconds or 0) <= objectives.ttft + objectives.tpot * later_tokens
+        return ttft_seconds <= objectives.ttft and (self.tpot_seconds or 0) <= objectives.tpot
 
     @property
     def queue_seconds(self) -> float | None:

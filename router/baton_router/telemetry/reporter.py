@@ -1,17 +1,20 @@
 """Reports each request that has ended: in the metrics, the log and a trace."""
 
 import time
+from collections.abc import Callable
 
+from baton_core.pool.routing import RouterSettings
 from baton_router.telemetry.logs import log_request
 from baton_router.telemetry.metrics import Metrics
 from baton_router.telemetry.record import RequestRecord
 
 
 class Reporter:
-    def __init__(self, metrics: Metrics, otlp_endpoint: str | None) -> None:
-        self.logs_requests = True
+    def __init__(self, metrics: Metrics, settings: Callable[[], RouterSettings]) -> None:
+        self._settings = settings
         self._metrics = metrics
         self._tracer = None
+        otlp_endpoint = settings().otlp_endpoint
         if otlp_endpoint:
             from baton_router.telemetry.tracing import Tracer
 
@@ -19,10 +22,11 @@ class Reporter:
 
     def report(self, record: RequestRecord) -> None:
         record.ended_at = time.monotonic()
-        self._metrics.count_request(record)
+        settings = self._settings()
+        self._metrics.count_request(record, settings)
         if self._tracer:
             self._tracer.record(record)
-        if self.logs_requests:
+        if settings.request_log:
             log_request(record)
 
     def close(self) -> None:
