@@ -75,11 +75,18 @@ class Router:
         lookups = Lookups(self.endpoints, self._queue, self.settings)
         liveness_error = self._watchdog.liveness_error
         self.api = ClientApi(
-            self.handler, lookups, self._keys, self.endpoints, self._reporter, self.settings, liveness_error
+            self.handler,
+            lookups,
+            self._keys,
+            self.scheduler,
+            self.endpoints,
+            self._reporter,
+            self.settings,
+            liveness_error,
         )
         self.api.server.on_unreadable = self.metrics.count_error
         self.admin = Admin(
-            self.scheduler, self.endpoints, self.metrics, self._keys, self.api.server, self.settings, liveness_error
+            self.scheduler, self.endpoints, self.metrics, self._keys, self.api, self.settings, liveness_error
         )
 
     def settings(self) -> RouterSettings:
@@ -116,6 +123,7 @@ class Router:
 
     async def _close(self) -> None:
         self._queue.close()
+        await self.api.close()
         await self._leases.close()
         await self.endpoints.close()
         self._reporter.close()

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from baton_core.vllm.request import COMPLETIONS, Fields, Request
+from baton_core.vllm.request import COMPLETIONS, Fields, Pieces, Request
 
 LEASE_SECONDS = 30.0
 # Once a decode engine has the request, each of its heartbeats keeps the lease alive for this long.
@@ -113,7 +113,7 @@ def count_ids(ids: bytes) -> int:
     return ids.count(b",") + 1
 
 
-def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, bytes]:
+def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, Pieces]:
     """The path and body that make an engine compute the prompt and lease its blocks."""
     if resume:
         path = COMPLETIONS
@@ -122,10 +122,10 @@ def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, by
         path = request.path
         fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
         fields |= request.prefill_overrides()
-    return path, encode(fields | {"stream": False, "kv_transfer_params": _PREFILL_ONLY})
+    return path, request.encode(fields | {"stream": False, "kv_transfer_params": _PREFILL_ONLY})
 
 
-def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> bytes:
+def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> Pieces:
     """The body that makes an engine write the reply. Without a handoff it computes the prompt itself."""
     fields = dict(request.fields)
     params: Fields = dict(handoff or {})
@@ -139,7 +139,7 @@ def decode_step(request: Request, handoff: Handoff | None, resume: Continuation 
             fields["prompt"] = msgspec.Raw(resume.ids)
     if params:
         fields["kv_transfer_params"] = params
-    return encode(fields)
+    return request.encode(fields)
 
 
 def release_step(request: Request, handoff: Handoff) -> bytes:
@@ -149,7 +149,7 @@ def release_step(request: Request, handoff: Handoff) -> bytes:
 
 
 def _model_fields(request: Request) -> Fields:
-    return {name: request.fields[name] for name in ("model", "cache_salt") if name in request.fields}
+    return request.pick("model", "cache_salt")
 
 
 def _shorten(fields: Fields, request: Request, generated: int) -> None:

@@ -1,5 +1,6 @@
 """Finds the images, audio and video in a conversation, without decoding its text."""
 
+import re
 from dataclasses import dataclass
 
 import msgspec
@@ -8,7 +9,21 @@ _MEDIA_KEYS = frozenset(
     {"image_url", "video_url", "audio_url", "file_url", "input_audio", "file", "file_data", "source"}
     | {"image_embeds", "audio_embeds", "video_embeds", "prompt_embeds", "image_pil"}
 )
-_decode_messages = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+_DEEPEST_PARTS = 3  # a message's parts, a tool result's among them, and a document's among those
+_LIST = ord("[")
+_OBJECT = ord("{")
+_URL_START_BYTES = 128  # enough for a scheme, however its characters are escaped
+_SCHEME_END = re.compile(rb"(:|\\u003[aA])(\\?/|\\u002[fF]){2}")
+
+Item = dict[str, msgspec.Raw]  # a message, or a part of one
+_decode_items = msgspec.json.Decoder(list[Item | str | None]).decode
+
+
+class _Source(msgspec.Struct):
+    url: msgspec.Raw = msgspec.Raw()
+
+
+_decode_source = msgspec.json.Decoder(_Source).decode
 
 
 @dataclass(slots=True)
@@ -18,29 +33,35 @@ class Media:
     remote: bool = False  # each engine would fetch it for itself, and might get something different
 
 
-def find_media(conversation: bytes) -> Media:
+def find_media(conversation: msgspec.Raw | bytes) -> Media:
     """The media in the JSON of a `messages` or `input` field."""
     media = Media()
-    if conversation.find(b"[", 1) < 0:  # media comes only in a list of parts
+    if bytes(conversation).find(b"[", 1) < 0:  # media comes only in a list of parts
         return media
-    try:
-        messages = _decode_messages(conversation)
-    except msgspec.ValidationError:  # plain text, or a mistake that the engine will name
-        return media
-    contents = (message.get(key) for message in messages for key in ("content", "output"))
-    parts = [msgspec.json.decode(raw) for raw in contents if raw and memoryview(raw)[0] == ord("[")]
-    for part in parts:
-        if isinstance(part, list):
-            parts += part
-        elif isinstance(part, dict):
-            parts.append(part.get("content"))  # a tool's result has parts of its own
-            for key in _MEDIA_KEYS & part.keys():
-                _count(media, part[key])
+    items = items_in(conversation)
+    for _ in range(_DEEPEST_PARTS):
+        contents = [item[key] for item in items for key in ("content", "output") if key in item]
+        items = [part for content in contents for part in items_in(content)]
+        for part in items:
+            if not _MEDIA_KEYS.isdisjoint(part):
+                _count(media, part)
     return media
 
 
-def _count(media: Media, item: object) -> None:
-    url = item.get("url") if isinstance(item, dict) else item
-    media.count += 1
-    media.size_bytes += len(msgspec.json.encode(item))
-    media.remote |= isinstance(url, str) and "://" in url[:16]
+def items_in(value: msgspec.Raw | bytes) -> list[Item]:
+    """The objects in a JSON list. There are none in any other value, or in a mistake that the engine will name."""
+    if memoryview(value)[0] != _LIST:
+        return []
+    try:
+        return [item for item in _decode_items(value) if item and isinstance(item, dict)]
+    except msgspec.ValidationError:
+        return []
+
+
+def _count(media: Media, part: Item) -> None:
+    for key in _MEDIA_KEYS & part.keys():
+        source = part[key]
+        url = _decode_source(source).url if memoryview(source)[0] == _OBJECT else source
+        media.count += 1
+        media.size_bytes += len(source)
+        media.remote |= _SCHEME_END.search(memoryview(url)[:_URL_START_BYTES]) is not None

@@ -2,22 +2,34 @@
 
 Fields stay as raw JSON, so a long prompt is never decoded and a field that Baton has never heard of reaches the
 engine byte for byte. This module has what vLLM's APIs share. Each has a subclass in `baton_router.routes`.
+
+Whatever is decoded is bounded here, in `Options`, so that nothing behind this module need doubt a value. A value that
+Baton only compares is left for the engine to judge, since its limits vary with its version and settings.
 """
 
 import codecs
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
 from baton_core.errors import InputError
 from baton_core.vllm.media import Media, find_media
+from baton_core.vllm.values import check_value_count
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 EMBEDDINGS = "/v1/embeddings"
+TOKENIZE = "/tokenize"
+
+MAX_FIELDS = 1000
+LONGEST_NAME = 4096  # a model's may be a path
+_MAX_OUTPUT_TOKENS = 2**31 - 1  # vLLM refuses more than the model's length
+_LONGEST_STOPS_BYTES = 1024  # in a resumed reply, the router searches for each stop string after each token
+_LARGEST_COPIED_BYTES = 256 * 1024  # up to here, one copy costs less than several writes
+_BYTES_PER_FIELD = 200  # its name, its value and its place in a dict, as Python's objects
 
 # These name a host that the engine would dial and blocks that it would read (docs/vllm.md, rule 1).
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
@@ -29,13 +41,25 @@ _STATEFUL_FIELDS = frozenset(
 )
 
 Fields = dict[str, Any]  # raw JSON as the client sent it, or a value that Baton has put in its place
+Pieces = list[bytes | memoryview]  # of a body
 decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+Integer = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]  # as between vLLM's own processes
+Name = Annotated[str, msgspec.Meta(max_length=LONGEST_NAME)]
+
+
+class TokenCountQuery(NamedTuple):
+    """How to ask an engine for the length of a prompt."""
+
+    path: str
+    fields: Fields
+    is_exact: bool  # the engine renders these fields just as it would the request
 
 
 class Typed(msgspec.Struct):
     """An object of which only the `type` matters."""
 
-    type: str | None = None
+    type: Name | None = None
 
 
 class _StreamOptions(msgspec.Struct):
@@ -46,35 +70,39 @@ class _StreamOptions(msgspec.Struct):
 class Options(msgspec.Struct):
     """The fields that Baton acts on in every API. vLLM ignores another API's fields, whatever they hold."""
 
-    model: str | None = None
-    cache_salt: str | None = None
+    model: Name | None = None
+    cache_salt: Name | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    n: int | None = None
-    best_of: int | None = None
+    n: Integer | None = None
+    best_of: Integer | None = None
     use_beam_search: bool | None = None
-    max_tokens: int | None = None
-    min_tokens: int | None = None
+    max_tokens: Integer | None = None
+    min_tokens: Integer | None = None
     stop: str | list[str] | None = None
     include_stop_str_in_output: bool | None = None
     echo: bool | None = None
-    logprobs: bool | int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: bool | Integer | None = None
+    prompt_logprobs: Integer | None = None
     return_token_ids: bool | None = None
     temperature: float | None = None
-    seed: int | None = None
+    seed: Integer | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     response_format: Typed | None = None
-    truncate_prompt_tokens: int | None = None
+    truncate_prompt_tokens: Integer | None = None
 
 
 class Request:
     path: ClassVar[str]
     # The fields that make up the prompt, in the order in which a chat template lays them out. The last one grows.
     prompt_fields: ClassVar[tuple[str, ...]]
+    # The options that limit the reply's length. The first that is set counts.
+    length_options: ClassVar[tuple[str, ...]] = ("max_tokens",)
+    default_max_tokens: ClassVar[int | None] = None
     options_type: ClassVar[type[Options]] = Options
     is_conversation: ClassVar[bool] = True  # otherwise its prompt is plain text or token ids, with no media
+    has_prompt_list = False  # each prompt of a list has the model's length to itself
     _option_names: ClassVar[frozenset[str]]
     _decode_options: ClassVar[Callable[[bytes], Options]]
 
@@ -83,20 +111,24 @@ class Request:
         # Not strict, because vLLM also takes "2" for 2.
         cls._decode_options = msgspec.json.Decoder(cls.options_type, strict=False).decode
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: Fields, size_bytes: int) -> None:
         self.fields = fields
-        known = {name: fields[name] for name in self._option_names & fields.keys()}
-        self.options = type(self)._decode_options(msgspec.json.encode(known))
-        self.media = find_media(bytes(fields.get(self.prompt_fields[-1], b""))) if self.is_conversation else Media()
+        self.size_bytes = size_bytes
+        self.options = self._read_options()
+        self.max_tokens = self._read_max_tokens()
+        self.media = find_media(fields.get(self.prompt_fields[-1], b"")) if self.is_conversation else Media()
         self.whole = self.why_whole()
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
         """Drops what a client may not set. Raises InputError for a body that no engine would take."""
+        check_value_count(body)
+        start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
         try:
-            fields: Fields = decode_fields(body.removeprefix(codecs.BOM_UTF8))
+            fields: Fields = decode_fields(memoryview(body)[start:])
+            _check_names(fields)
             _drop_transfer_fields(fields)
-            return cls(fields)
+            return cls(fields, len(body))
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InputError(f"The request body is not valid: {error}") from None
         except RecursionError:
@@ -112,15 +144,21 @@ class Request:
         return bool(self.options.stream)
 
     @property
-    def max_tokens(self) -> int | None:
-        return self.options.max_tokens
+    def held_bytes(self) -> int:
+        """The memory that it takes, with the body of the step that is under way."""
+        copies = 2 if self.size_bytes <= _LARGEST_COPIED_BYTES else 1
+        return self.size_bytes * copies + len(self.fields) * _BYTES_PER_FIELD
+
+    @property
+    def may_exceed_model_length(self) -> bool:
+        """Whether an engine might serve it although its prompt is longer than the model's length."""
+        return self.options.truncate_prompt_tokens is not None
 
     @property
     def stops(self) -> list[str]:
         stop = self.options.stop
-        if isinstance(stop, str):
-            return [stop]
-        return stop or []
+        stops = [stop] if isinstance(stop, str) else stop or []
+        return [text for text in stops if text]
 
     @property
     def wants_usage(self) -> bool:
@@ -137,6 +175,7 @@ class Request:
         return not (
             self.whole not in (None, "truncation")
             or self.media.count
+            or self._has_long_stops
             or options.echo
             or options.presence_penalty
             or options.frequency_penalty
@@ -149,6 +188,24 @@ class Request:
         """Whether a field is there, and is neither null nor empty."""
         value = self.fields.get(name)
         return value is not None and (len(value) > 4 or bytes(value) not in (b"null", b"[]", b"{}"))
+
+    def encode(self, fields: Fields) -> Pieces:
+        """A body for an engine. A large request's values are not copied."""
+        if self.size_bytes <= _LARGEST_COPIED_BYTES:
+            return [msgspec.json.encode(fields)]
+        pieces: Pieces = []
+        for name, value in fields.items():
+            pieces.append(b"%b%b:" % (b"," if pieces else b"{", msgspec.json.encode(name)))
+            pieces.append(memoryview(value) if isinstance(value, msgspec.Raw) else msgspec.json.encode(value))
+        return [*pieces, b"}"]
+
+    def pick(self, *names: str) -> Fields:
+        """Those of these fields that it has."""
+        return {name: self.fields[name] for name in names if name in self.fields}
+
+    def token_count_query(self) -> TokenCountQuery | None:
+        """None if vLLM has no route that counts such a prompt."""
+        return None
 
     def prefill_overrides(self) -> Fields:
         """What makes an engine stop after one token."""
@@ -169,6 +226,31 @@ class Request:
             return "truncation"
         return None
 
+    @property
+    def _has_long_stops(self) -> bool:
+        return len(self.fields.get("stop", b"")) > _LONGEST_STOPS_BYTES
+
+    def _read_options(self) -> Options:
+        known = {name: self.fields[name] for name in self._option_names & self.fields.keys()}
+        if self._has_long_stops:
+            del known["stop"]
+        decode = type(self)._decode_options
+        try:
+            return decode(msgspec.json.encode(known))
+        except UnicodeDecodeError:  # the one error that does not say where it is
+            name = next(name for name, value in known.items() if not _is_utf8(value))
+            raise InputError(f"The request body is not valid: `{name}` is not UTF-8") from None
+
+    def _read_max_tokens(self) -> int | None:
+        for name in self.length_options:
+            limit: int | None = getattr(self.options, name)
+            if limit is None:
+                continue
+            if not 0 <= limit <= _MAX_OUTPUT_TOKENS:
+                raise InputError(f"{name} must be between 0 and the model's length, and is {limit}.")
+            return limit
+        return self.default_max_tokens
+
 
 def without_transfer_fields(reply: bytes) -> bytes:
     """An engine's JSON reply, as a client may see it."""
@@ -177,9 +259,24 @@ def without_transfer_fields(reply: bytes) -> bytes:
     )
 
 
+def _check_names(fields: Fields) -> None:
+    if len(fields) > MAX_FIELDS:
+        raise InputError(f"The request body has more than {MAX_FIELDS:,} fields.")
+    if max(map(len, fields), default=0) > LONGEST_NAME:
+        raise InputError(f"The name of a field in the request body is longer than {LONGEST_NAME:,} characters.")
+
+
+def _is_utf8(value: msgspec.Raw) -> bool:
+    try:
+        bytes(value).decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
 def _drop_transfer_fields(fields: Fields) -> None:
     for name in TRANSFER_FIELDS:
         fields.pop(name, None)
     extra = fields.get("vllm_xargs")
-    if extra and bytes(extra).startswith(b"{"):
+    if extra and memoryview(extra)[0] == ord("{"):
         fields["vllm_xargs"] = msgspec.Raw(without_transfer_fields(extra))

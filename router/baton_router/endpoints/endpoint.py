@@ -9,6 +9,7 @@ from typing import Literal, cast
 from baton_core.vllm.metrics import Sample, read_samples
 from baton_core.vllm.request import COMPLETIONS
 from baton_router.endpoints.info import EndpointInfo
+from baton_router.endpoints.model_length import ModelLength
 from baton_router.http.client import IDLE_SECONDS, ConnectionPool, NoAnswerError, TransportError
 from baton_router.scheduling import Engine, Scheduler
 
@@ -93,6 +94,8 @@ class Endpoint:
         if not (self.info.ready or self.draining or any(rank.jobs for rank in self.ranks.values())):
             return
         scraped = await self._scrape()
+        if scraped:
+            await self.model_length.learn(self.connections, authorization)
         if scraped and self.health == "ready" and time.monotonic() < self._checked_at + _HEALTH_INTERVAL_SECONDS:
             return
         if await self.check(PROBE_SECONDS) and (self.health != "suspended" or await self._generates(authorization)):
@@ -177,6 +180,7 @@ class Endpoint:
         """Give the server new engines, so that the scheduler forgets what the old ones had cached."""
         for rank in self.ranks.values():
             self._scheduler.remove(rank)
+        self.model_length = ModelLength()
         info = self.info
         several = len(indexes) > 1
         self.progress_at |= dict.fromkeys(indexes, time.monotonic())

@@ -13,7 +13,7 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
 from typing import cast
 from urllib.parse import urlsplit
@@ -22,7 +22,9 @@ import httptools
 
 from baton_router.http import descriptors
 from baton_router.http.parser import MAX_HEAD_BYTES
-from baton_router.http.writer import BatchedWriter
+from baton_router.http.writer import BatchedWriter, Buffer
+
+Body = Buffer | Sequence[Buffer]  # a large one is in pieces, so that it is never copied
 
 CONNECT_SECONDS = 4.0  # a burst can fill an engine's backlog, and TCP then tries again after 1 and 3 s
 IDLE_SECONDS = 3.0  # below vLLM's default of 5 s, so that it is the router that closes an idle connection
@@ -252,7 +254,7 @@ class ConnectionPool:
         self._closed = False
 
     async def send(
-        self, path: str, body: bytes | None, headers: bytes = b"", on_stream: Callable[[bytes], None] | None = None
+        self, path: str, body: Body | None, headers: bytes = b"", on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
         """POST a JSON body, or GET without one. `headers` is whole lines. The caller must close the exchange."""
         connection = self._take() or await self._connect(may_use_reserve=False)
@@ -262,7 +264,7 @@ class ConnectionPool:
         self,
         connection: _Connection,
         path: str,
-        body: bytes | None,
+        body: Body | None,
         headers: bytes,
         on_stream: Callable[[bytes], None] | None,
     ) -> Exchange:
@@ -273,11 +275,13 @@ class ConnectionPool:
             connection.writer.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
         else:
             head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
-            connection.writer.write(head % (*target, len(body)))
-            connection.writer.write(body)
+            pieces = [body] if isinstance(body, Buffer) else body
+            connection.writer.write(head % (*target, sum(map(len, pieces))))
+            for piece in pieces:
+                connection.writer.write(piece)
         return exchange
 
-    async def fetch(self, path: str, body: bytes | None, headers: bytes = b"", *, seconds: float) -> Exchange:
+    async def fetch(self, path: str, body: Body | None, headers: bytes = b"", *, seconds: float) -> Exchange:
         """Send a request that is safe to repeat, and wait for the whole reply. It may use the last descriptors."""
         try:
             async with asyncio.timeout(seconds):
@@ -289,7 +293,7 @@ class ConnectionPool:
         except TimeoutError:
             raise NoAnswerError(f"did not answer within {seconds:g} s", sent=True) from None
 
-    async def _fetch(self, path: str, body: bytes | None, headers: bytes) -> Exchange:
+    async def _fetch(self, path: str, body: Body | None, headers: bytes) -> Exchange:
         connection = self._take() or await self._connect(may_use_reserve=True)
         exchange = self._request(connection, path, body, headers, None)
         try:

@@ -12,6 +12,10 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_BODY_BYTES = 128 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # the bodies of all requests together
 
+# With two values for one of these, a gateway and the router might each act on a different one.
+_SINGLE_HEADERS = frozenset({b"authorization", b"x-api-key", b"content-type"})
+_LONGEST_NUMBER = 100  # llhttp takes any number of leading zeros, and `int` does not
+
 
 def body_size_error(size: int) -> HttpError | None:
     if size > MAX_BODY_BYTES:
@@ -32,7 +36,7 @@ class IncomingRequest:
     def __init__(self, memory: BodyMemory) -> None:
         self.method = ""  # until the whole head has come
         self.target = b""
-        self.path = ""
+        self.path = ""  # until the head has been accepted
         self.headers: dict[bytes, bytes] = {}
         self.head_bytes = 0
         self.http_1_1 = False
@@ -40,29 +44,33 @@ class IncomingRequest:
         self.complete = False
         self.error: HttpError | None = None
         self._memory = memory
-        self._pieces: list[bytes] | None = []  # None once the body is not wanted
-        self._body_bytes = 0
+        self._body: bytearray | None = bytearray()  # None once it is not wanted
+        self._held_bytes = 0
 
     def add(self, piece: bytes) -> None:
-        if self._pieces is None or self.error:
+        if self._body is None or self.error:
             return
-        self._pieces.append(piece)
-        self._body_bytes += len(piece)
-        self._memory.size_bytes += len(piece)
-        self.error = body_size_error(self._body_bytes)
-        if self._memory.size_bytes > MAX_HELD_BYTES and not self.error:
-            self.error = HttpError(429, "router_full", "The router holds too many large requests.", retry_seconds=1)
+        self._body += piece  # joining a large body's pieces at its end would hold up every stream
+        self.error = body_size_error(len(self._body)) or self.hold(len(self._body))
 
-    def take_body(self) -> bytes:
+    def hold(self, size_bytes: int) -> HttpError | None:
+        """Count this much for the request from now on. Returns an error if the router has no room for it."""
+        self._memory.size_bytes += size_bytes - self._held_bytes
+        self._held_bytes = size_bytes
+        if self._memory.size_bytes > MAX_HELD_BYTES:
+            return HttpError(429, "router_full", "The router holds too many large requests.", retry_seconds=1)
+        return None
+
+    def take_body(self) -> bytearray:
         """It counts as held until `release`."""
-        body = b"".join(self._pieces or ())
-        self._pieces = None
+        body = self._body or bytearray()
+        self._body = None
         return body
 
     def release(self) -> None:
-        self._memory.size_bytes -= self._body_bytes
-        self._body_bytes = 0
-        self._pieces = None
+        self._memory.size_bytes -= self._held_bytes
+        self._held_bytes = 0
+        self._body = None
 
 
 class RequestParser:
@@ -116,17 +124,30 @@ class RequestParser:
     def on_header(self, name: bytes, value: bytes) -> None:
         request = self.requests[-1]
         request.head_bytes += len(name) + len(value)
-        if not request.method:  # or it is a trailer
-            request.headers[name.lower()] = value.rstrip(b" \t")
+        if request.method:  # it is a trailer
+            return
+        name = name.lower()
+        value = value.rstrip(b" \t")
+        earlier = request.headers.get(name)
+        if earlier is None:
+            request.headers[name] = value
+        elif name == b"host" or (name in _SINGLE_HEADERS and value != earlier):
+            request.error = HttpError(400, "invalid_request", f"The header {name.decode()} is given more than once.")
+        elif value != earlier:
+            request.headers[name] = earlier + b", " + value  # RFC 9110, section 5.3
 
     def on_headers_complete(self) -> None:
         request = self.requests[-1]
         parser = self._llhttp
         assert parser
+        request.method = parser.get_method().decode()
         if request.head_bytes + len(request.target) > MAX_HEAD_BYTES:
             raise _head_too_large()
+        if request.error:
+            raise request.error
+        if len(request.headers.get(b"content-length", b"")) > _LONGEST_NUMBER:
+            raise HttpError(400, "invalid_request", "The header content-length has too many digits.")
         request.path = unquote((httptools.parse_url(request.target).path or b"/").decode())
-        request.method = parser.get_method().decode()
         request.http_1_1 = parser.get_http_version() == "1.1"
         request.keep_alive = request.http_1_1 and parser.should_keep_alive()
 

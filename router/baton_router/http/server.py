@@ -49,7 +49,7 @@ class Responder:
         self._writer = connection.writer
         self._chunked = request.http_1_1  # otherwise a stream ends with its connection
 
-    async def read(self) -> bytes:
+    async def read(self) -> bytearray:
         """The body. Raises HttpError if it is too large, too slow or malformed, or if the router has no room."""
         request = self.request
         server = self._connection.server
@@ -207,7 +207,7 @@ class _Connection(asyncio.Protocol):
         self.idle_since = None
         server.busy_connections += 1
         try:
-            if request.error and not request.method:
+            if request.error and not request.path:
                 server.on_unreadable(request.error.code)
                 Responder(request, self).send_error(request.error)
             else:

@@ -11,6 +11,8 @@ from weakref import WeakKeyDictionary
 
 from baton_router.http.sink import Source
 
+Buffer = bytes | bytearray | memoryview
+
 _LARGE_BYTES = 16 * 1024  # this much goes at once, so that it is not copied and the transport can ask for a pause
 _due: WeakKeyDictionary[asyncio.AbstractEventLoop, list["BatchedWriter"]] = WeakKeyDictionary()
 
@@ -28,11 +30,11 @@ class BatchedWriter:
         self._due = _due.setdefault(self._loop, [])
         self._unsent = b""
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Buffer) -> None:
         if len(self._unsent) + len(data) > _LARGE_BYTES:
             self.flush()
-            self._unsent = data
-            self.flush()
+            if not self._transport.is_closing():
+                self._transport.write(data)
             return
         if not self._unsent:
             if not self._due:

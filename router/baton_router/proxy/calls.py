@@ -7,7 +7,7 @@ import msgspec
 
 from baton_core.vllm.handoff import HEARTBEAT_SECONDS, Reply, read_reply
 from baton_router.endpoints.endpoint import Rank
-from baton_router.http.client import Exchange, NoAnswerError, TransportError
+from baton_router.http.client import Body, Exchange, NoAnswerError, TransportError
 from baton_router.http.sink import JSON, Headers
 from baton_router.scheduling.retries import Cause
 from baton_router.streams.relay import ReportedError
@@ -53,7 +53,7 @@ class Call:
         self._heard_at = time.monotonic()
 
     async def send(
-        self, path: str, body: bytes | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
+        self, path: str, body: Body | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
         try:
             self.exchange = await self.rank.endpoint.connections.send(path, body, headers + self.rank.header, on_stream)

@@ -8,8 +8,10 @@ from baton_core.vllm.handoff import count_ids
 from baton_core.vllm.request import Request
 
 _BLOCK_BYTES = 1024
-_BYTES_PER_TOKEN = 4  # the scheduler learns how far off this is
+_MAX_BLOCKS = 8192  # the scheduler walks them all, while every stream waits
+BYTES_PER_TOKEN = 4  # the scheduler learns how far off this is
 _TOKENS_PER_MEDIUM = 1000
+_BYTES_PER_HASH = 56  # as an integer in a list
 
 
 class Prompt(NamedTuple):
@@ -17,6 +19,10 @@ class Prompt(NamedTuple):
     blocks: list[int]  # chained hashes of its full blocks
     fingerprint: int  # of all of it
     is_exact: bool  # `tokens` was counted, not estimated
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.blocks) * _BYTES_PER_HASH
 
 
 def describe(request: Request) -> Prompt:
@@ -26,7 +32,7 @@ def describe(request: Request) -> Prompt:
         text = text.translate(None, b" \t\r\n")  # token ids, which hash the same however they were spaced
         tokens = count_ids(text)
     else:
-        tokens = (len(text) - request.media.size_bytes) // _BYTES_PER_TOKEN + request.media.count * _TOKENS_PER_MEDIUM
+        tokens = (len(text) - request.media.size_bytes) // BYTES_PER_TOKEN + request.media.count * _TOKENS_PER_MEDIUM
     # An engine shares no cache between models, adapters or salts.
     digest = xxh3_64_intdigest(repr((request.options.model, request.options.cache_salt)).encode())
     view = memoryview(text)
@@ -36,5 +42,7 @@ def describe(request: Request) -> Prompt:
         digest = xxh3_64_intdigest(view[start : start + _BLOCK_BYTES], digest)
         blocks.append(digest)
     if request.media.count:  # keep each block at about the same number of tokens
-        blocks = blocks[:: max(len(text) // (max(tokens, 1) * _BYTES_PER_TOKEN), 1)]
+        blocks = blocks[:: max(len(text) // (max(tokens, 1) * BYTES_PER_TOKEN), 1)]
+    if len(blocks) > _MAX_BLOCKS:
+        blocks = blocks[:: len(blocks) // _MAX_BLOCKS + 1]
     return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest), is_exact=is_token_ids)

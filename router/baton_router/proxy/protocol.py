@@ -13,10 +13,10 @@ class ApiProtocol:
     request_type: type[Request]
 
     def translate(
-        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
-    ) -> tuple[bytes, Sink]:
-        """For an API that engines do not speak: the body of a `request_type`, and a sink that translates the reply."""
-        return body, sink
+        self, request: Request, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> Sink:
+        """For an API that engines do not speak: asks for what its reply needs, and gives a sink that translates it."""
+        return sink
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
         """The relay for a request that streams."""

@@ -12,17 +12,13 @@ from starlette.routing import Route
 from baton_core.addresses import is_loopback
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import Request as InferenceRequest
 from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.parser import body_size_error
-from baton_router.http.server import HttpServer
-from baton_router.proxy.prompts import describe
-from baton_router.routes.chat import ChatRequest
-from baton_router.routes.completions import CompletionRequest
+from baton_router.routes.api import ClientApi
 from baton_router.routes.keys import Keys
-from baton_router.routes.responses import ResponsesRequest
+from baton_router.routes.table import parse_any_api
 from baton_router.scheduling import Job, Scheduler
 from baton_router.telemetry.metrics import Metrics
 
@@ -34,7 +30,7 @@ class Admin:
         endpoints: Endpoints,
         metrics: Metrics,
         keys: Keys,
-        client_port: HttpServer,
+        client_api: ClientApi,
         settings: Callable[[], RouterSettings],
         liveness_error: Callable[[], HttpError | None],
     ) -> None:
@@ -42,7 +38,7 @@ class Admin:
         self._endpoints = endpoints
         self._metrics = metrics
         self._keys = keys
-        self._client_port = client_port
+        self._client_api = client_api
         self._settings = settings
         self._liveness_error = liveness_error
 
@@ -65,7 +61,7 @@ class Admin:
 
     async def _synced(self, request: Request) -> Response:
         """A pod is ready without any engine, or it could neither answer 503 nor wake an idle pool."""
-        synced = self._endpoints.synced and not self._client_port.stopping
+        synced = self._endpoints.synced and not self._client_api.server.stopping
         return JSONResponse(synced, 200 if synced else 503)
 
     async def _metrics_page(self, request: Request) -> Response:
@@ -94,30 +90,21 @@ class Admin:
     async def _explain(self, request: Request) -> Response:
         # What is cached says something of other clients' prompts.
         self._keys.check(dict(request.headers.raw))
-        asked = _parse_any_api(await _read_body(request))
-        prompt = describe(asked)
-        job = Job(prompt.tokens, blocks=prompt.blocks, max_tokens=asked.max_tokens, whole=asked.whole)
+        asked, prompt = await self._client_api.reader.read(parse_any_api, await _read_body(request))
+        job = Job(
+            prompt.tokens, prompt.blocks, is_exact=prompt.is_exact, max_tokens=asked.max_tokens, whole=asked.whole
+        )
         return JSONResponse(self._scheduler.explain(job))
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_body(request: Request) -> bytearray:
     body = bytearray()
     async for piece in request.stream():
         body += piece
         error = body_size_error(len(body))
         if error:
             raise error
-    return bytes(body)
-
-
-def _parse_any_api(body: bytes) -> InferenceRequest:
-    """The body's fields say which API it is for."""
-    request = CompletionRequest.parse(body)
-    if "messages" in request.fields:
-        return ChatRequest.parse(body)
-    if "input" in request.fields:
-        return ResponsesRequest.parse(body)
-    return request
+    return body
 
 
 async def _send_error(request: Request, cause: Exception) -> Response:

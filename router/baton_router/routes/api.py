@@ -16,11 +16,13 @@ from baton_router.http.server import HttpServer, Responder
 from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
-from baton_router.proxy.prompts import describe
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.routes.keys import Keys
+from baton_router.routes.length_check import LengthCheck
 from baton_router.routes.lookups import Lookups
+from baton_router.routes.reader import BodyReader
 from baton_router.routes.table import ROUTES, find_route
+from baton_router.scheduling import Scheduler
 from baton_router.streams.relay import NoRelay
 from baton_router.telemetry.record import RequestRecord
 from baton_router.telemetry.reporter import Reporter
@@ -42,6 +44,7 @@ class ClientApi:
         handler: RequestHandler,
         lookups: Lookups,
         keys: Keys,
+        scheduler: Scheduler,
         endpoints: Endpoints,
         reporter: Reporter,
         settings: Callable[[], RouterSettings],
@@ -49,6 +52,8 @@ class ClientApi:
     ) -> None:
         self.server = HttpServer(self._serve)
         self.requests: set[Responder] = set()
+        self.reader = BodyReader()
+        self._length_check = LengthCheck(endpoints, scheduler, self.reader)
         self._handler = handler
         self._lookups = lookups
         self._keys = keys
@@ -68,6 +73,10 @@ class ClientApi:
             await asyncio.sleep(0.02)
             unfinished &= self.requests
         await asyncio.sleep(_LINGER_SECONDS)  # for a request that follows on the same connection
+
+    async def close(self) -> None:
+        await self._length_check.close()
+        await self.reader.close()
 
     async def _serve(self, responder: Responder) -> None:
         """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
@@ -95,28 +104,35 @@ class ClientApi:
         self._keys.check(incoming.headers)
         body = await responder.read()
         if route.protocol:
-            await self._handler.handle(self._read_context(route.protocol, body, responder, record))
+            await self._handler.handle(await self._read_context(route.protocol, body, responder, record))
         else:
             headers = self._engine_headers(incoming.headers, record)
             await self._lookups.serve(
                 incoming.path, body if route.method == "POST" else None, headers, responder, record
             )
 
-    def _read_context(
-        self, protocol: ApiProtocol, body: bytes, responder: Responder, record: RequestRecord
+    async def _read_context(
+        self, protocol: ApiProtocol, body: bytearray, responder: Responder, record: RequestRecord
     ) -> RequestContext:
         headers = responder.request.headers
-        settings = self._settings()
-        body, sink = protocol.translate(body, headers, responder, record, settings)
-        request = protocol.request_type.parse(body)
+        priority = _priority(headers)
+        request, prompt = await self.reader.read(protocol.request_type.parse, body)
         record.model = request.options.model and request.options.model[:_LONGEST_MODEL_NAME]
         record.traceparent = headers.get(b"traceparent", b"").decode("latin-1")
+        no_room = responder.request.hold(request.held_bytes + prompt.held_bytes)
+        if no_room:
+            raise no_room
+        engine_headers = self._engine_headers(headers, record)
+        if self._length_check.doubts(prompt):
+            prompt = await self._length_check.settle(request, prompt, engine_headers)
+        settings = self._settings()
+        sink = protocol.translate(request, headers, responder, record, settings)
         return RequestContext(
             protocol=protocol,
             request=request,
-            prompt=describe(request),
-            headers=self._engine_headers(headers, record),
-            priority=_priority(headers),
+            prompt=prompt,
+            headers=engine_headers,
+            priority=priority,
             prefill_hint=self._prefill_hint(headers),
             sink=sink,
             relay=protocol.relay(request, sink, settings) if request.streams else NoRelay(sink),

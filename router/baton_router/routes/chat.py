@@ -1,28 +1,39 @@
 """OpenAI's Chat Completions API."""
 
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import CHAT, Options, Request
+from baton_core.vllm.request import CHAT, TOKENIZE, Integer, Options, Request, TokenCountQuery
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.streams.chunks import ChunkRelay
 from baton_router.streams.relay import Relay
 
 TEXT_PATH = (0, "delta", "content")
+_TEMPLATE_FIELDS = (
+    "add_generation_prompt",
+    "continue_final_message",
+    "add_special_tokens",
+    "chat_template",
+    "chat_template_kwargs",
+)
+_UNKNOWN_TO_TOKENIZE = ("documents", "reasoning_effort", "response_format", "tool_choice")  # a template may read them
 
 
 class _Options(Options):
-    max_completion_tokens: int | None = None
+    max_completion_tokens: Integer | None = None
 
 
 class ChatRequest(Request):
     path = CHAT
     prompt_fields = ("tools", "messages")
+    length_options = ("max_completion_tokens", "max_tokens")
     options_type = _Options
     options: _Options
 
-    @property
-    def max_tokens(self) -> int | None:
-        return self.options.max_completion_tokens or self.options.max_tokens
+    def token_count_query(self) -> TokenCountQuery | None:
+        fields = self.pick("model", *self.prompt_fields, *_TEMPLATE_FIELDS)
+        if bytes(self.fields.get("tool_choice", b"")) == b'"none"':  # an engine may be set to leave the tools out then
+            fields.pop("tools", None)
+        return TokenCountQuery(TOKENIZE, fields, is_exact=not any(map(self.has, _UNKNOWN_TO_TOKENIZE)))
 
 
 class Chat(ApiProtocol):

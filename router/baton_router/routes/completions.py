@@ -1,35 +1,35 @@
 """OpenAI's Completions API."""
 
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import COMPLETIONS, Request
+from baton_core.vllm.request import COMPLETIONS, TOKENIZE, Fields, Request, TokenCountQuery
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.streams.chunks import ChunkRelay
 from baton_router.streams.relay import Relay
 
 TEXT_PATH = (0, "text")
-_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionRequest(Request):
     path = COMPLETIONS
     prompt_fields = ("prompt",)
+    default_max_tokens = 16
     is_conversation = False
 
-    @property
-    def max_tokens(self) -> int | None:
-        return _DEFAULT_MAX_TOKENS if self.options.max_tokens is None else self.options.max_tokens
+    def __init__(self, fields: Fields, size_bytes: int) -> None:
+        self.has_prompt_list = _lists_prompts(fields)
+        super().__init__(fields, size_bytes)
+
+    def token_count_query(self) -> TokenCountQuery | None:
+        if self.has_prompt_list:
+            return None
+        return TokenCountQuery(TOKENIZE, self.pick("model", "prompt", "add_special_tokens"), is_exact=True)
 
     def why_whole(self) -> str | None:
         reason = super().why_whole()
-        if reason != "several-choices" and (self._has_prompt_list() or self.has("prompt_embeds")):
+        if reason != "several-choices" and (self.has_prompt_list or self.has("prompt_embeds")):
             return "prompt-list"
         return reason
-
-    def _has_prompt_list(self) -> bool:
-        """A flat list of token ids is one prompt."""
-        prompt = bytes(self.fields.get("prompt", b""))
-        return prompt.startswith(b"[") and (b'"' in prompt or prompt.find(b"[", 1) > 0)
 
 
 class Completions(ApiProtocol):
@@ -37,3 +37,9 @@ class Completions(ApiProtocol):
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
         return ChunkRelay(sink, request, TEXT_PATH, resumable=request.is_resumable)
+
+
+def _lists_prompts(fields: Fields) -> bool:
+    """A flat list of token ids is one prompt."""
+    prompt = bytes(fields.get("prompt", b""))
+    return prompt.startswith(b"[") and (b'"' in prompt or prompt.find(b"[", 1) > 0)

@@ -8,11 +8,18 @@ from baton_router.proxy.protocol import ApiProtocol
 class EmbeddingRequest(Request):
     path = EMBEDDINGS
     prompt_fields = ("input",)
+    length_options = ()
     is_conversation = False
+    has_prompt_list = True
 
     @property
     def streams(self) -> bool:
         return False
+
+    @property
+    def may_exceed_model_length(self) -> bool:
+        """An engine can be set to embed a long input in chunks."""
+        return True
 
     def why_whole(self) -> str | None:
         return "no-generation"

@@ -15,19 +15,21 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import Fields, Request
 from baton_router.http.sink import BACKLOG_BYTES, JSON, Headers, Sink, Source
 from baton_router.http.sse import Framer, data_of
-from baton_router.routes.completions import Completions
+from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.telemetry.record import RequestRecord
 
-_STREAMED = {"stream": True, "return_token_ids": True}
+_MAX_SAMPLES = 16384  # vLLM's default limit
+_MAX_REPEATED_BYTES = 16 * 2**20
 _FRAMINGS = {"newline": (b"\n", b"application/x-ndjson"), "nul": (b"\0", b"application/octet-stream")}
 
 
 class _Request(msgspec.Struct):
     prompt: str
     stream: bool | None = None
-    n: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    n: Annotated[int, msgspec.Meta(ge=1, le=_MAX_SAMPLES)] | None = None
     best_of: int | None = None
 
 
@@ -42,40 +44,68 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
+class LlumnixRequest(CompletionRequest):
+    """The completions request that one of Llumnix's becomes."""
+
+    def __init__(self, fields: Fields, size_bytes: int) -> None:
+        _check_reply_size(len(fields.get("prompt", b"")), samples=1)
+        given = {name: fields[name] for name in _Request.__struct_fields__ if name in fields}
+        try:
+            asked = msgspec.json.decode(msgspec.json.encode(given), type=_Request)
+        except ValueError as error:
+            raise InputError(f"the body is not a Llumnix request: {error}") from None
+        if asked.best_of not in (None, 1, asked.n):
+            raise InputError("best_of must be 1 or equal to n: vLLM no longer picks the best of several samples")
+        self.client_streams = bool(asked.stream)
+        self.samples = asked.n or 1
+        self.escaped_prompt = _escaped(asked.prompt)
+        _check_reply_size(len(self.escaped_prompt), self.samples)
+        for name in ("best_of", "echo", "stream", "stream_options"):
+            fields.pop(name, None)
+        super().__init__(fields | {"n": self.samples}, size_bytes)
+
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + len(self.escaped_prompt) * (1 + self.samples)
+
+    def stream_tokens(self) -> None:
+        """Have the engine stream its reply, with the ids that tell how many tokens a chunk has."""
+        self.fields |= {"stream": True, "return_token_ids": True}
+        self.options.stream = True
+        self.options.return_token_ids = True
+
+
 class Generate(Completions):
+    request_type = LlumnixRequest
+
     def translate(
-        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
-    ) -> tuple[bytes, Sink]:
-        request, fields = _translate(body)
+        self, request: Request, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> Sink:
+        assert isinstance(request, LlumnixRequest)
         transcript = _Transcript(request, record, headers)
-        if request.stream or transcript.traced:
-            fields |= _STREAMED
-        completion = msgspec.json.encode(fields)
-        if request.stream:
-            return completion, _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
-        return completion, _WholeReply(sink, transcript, transcript.generated)
+        if request.client_streams or transcript.traced:
+            request.stream_tokens()
+        if request.client_streams:
+            return _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
+        return _WholeReply(sink, transcript, transcript.generated)
 
 
 class GenerateBenchmark(Completions):
+    request_type = LlumnixRequest
+
     def translate(
-        self, body: bytes, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
-    ) -> tuple[bytes, Sink]:
-        request, fields = _translate(body)
+        self, request: Request, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
+    ) -> Sink:
+        assert isinstance(request, LlumnixRequest)
+        request.stream_tokens()
         transcript = _Transcript(request, record, headers)
-        return msgspec.json.encode(fields | _STREAMED), _WholeReply(sink, transcript, transcript.benchmarked)
+        return _WholeReply(sink, transcript, transcript.benchmarked)
 
 
-def _translate(body: bytes) -> tuple[_Request, dict[str, Any]]:
-    try:
-        request = msgspec.json.decode(body, type=_Request)
-        fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"the body is not a Llumnix request: {error}") from None
-    if request.best_of not in (None, 1, request.n):
-        raise InputError("best_of must be 1 or equal to n: vLLM no longer picks the best of several samples")
-    for name in ("best_of", "echo", "stream", "stream_options"):
-        fields.pop(name, None)
-    return request, fields | {"n": request.n or 1}
+def _check_reply_size(prompt_bytes: int, samples: int) -> None:
+    if prompt_bytes * samples > _MAX_REPEATED_BYTES:
+        limit = f"{_MAX_REPEATED_BYTES // 2**20} MiB"
+        raise InputError(f"the reply repeats the prompt n times, so n times the prompt's size must be within {limit}")
 
 
 class _Transcript:
@@ -84,9 +114,9 @@ class _Transcript:
     Text is kept already escaped, since a stream repeats all of it, prompt included, for every token.
     """
 
-    def __init__(self, request: _Request, record: RequestRecord, headers: dict[bytes, bytes]) -> None:
-        self._prompt = _escaped(request.prompt)
-        self._samples = request.n or 1
+    def __init__(self, request: LlumnixRequest, record: RequestRecord, headers: dict[bytes, bytes]) -> None:
+        self._prompt = request.escaped_prompt
+        self._samples = request.samples
         self._record = record
         self.traced = headers.get(b"x-llumnix-trace", b"").lower() in (b"true", b"1")
         self._texts: defaultdict[int, bytearray] = defaultdict(bytearray)

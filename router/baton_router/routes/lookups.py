@@ -6,7 +6,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.errors import HttpError
-from baton_router.http.client import Exchange, NoAnswerError, TransportError
+from baton_router.http.client import Body, Exchange, NoAnswerError, TransportError
 from baton_router.http.sink import JSON, Sink
 from baton_router.proxy.queue import RequestQueue
 from baton_router.scheduling import Job
@@ -21,7 +21,7 @@ class Lookups:
         # Clients poll for the list of models, which would keep a pool that scales to zero awake.
         self._remembered: dict[str, bytes] = {}
 
-    async def serve(self, path: str, body: bytes | None, headers: bytes, sink: Sink, record: RequestRecord) -> None:
+    async def serve(self, path: str, body: Body | None, headers: bytes, sink: Sink, record: RequestRecord) -> None:
         if not self._endpoints.can_serve():
             if self._settings().wake_timeout and path in self._remembered:
                 record.conclude(200)
@@ -44,7 +44,7 @@ class Lookups:
         finally:
             self._queue.finish(job)
 
-    async def _ask(self, path: str, body: bytes | None, headers: bytes) -> tuple[Endpoint, Exchange]:
+    async def _ask(self, path: str, body: Body | None, headers: bytes) -> tuple[Endpoint, Exchange]:
         problem = None
         for endpoint in self._endpoints.usable()[:ENGINES_ASKED]:
             try:

@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import MESSAGES, Fields, Options, Request, Typed
+from baton_core.vllm.request import MESSAGES, Fields, Options, Request, TokenCountQuery, Typed
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
@@ -9,6 +9,8 @@ from baton_router.proxy.protocol import ApiProtocol
 from baton_router.streams.events import EventRelay
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
+
+_TEMPLATE_FIELDS = ("chat_template_kwargs", "output_config", "thinking", "tool_choice")
 
 
 class _Options(Options):
@@ -21,6 +23,10 @@ class MessagesRequest(Request):
     prompt_fields = ("tools", "system", "messages")
     options_type = _Options
     options: _Options
+
+    def token_count_query(self) -> TokenCountQuery | None:
+        fields = self.pick("model", *self.prompt_fields, *_TEMPLATE_FIELDS)
+        return TokenCountQuery(f"{MESSAGES}/count_tokens", fields, is_exact=True)
 
     def prefill_overrides(self) -> Fields:
         overrides = super().prefill_overrides()

@@ -2,9 +2,10 @@
 
 import msgspec
 
+from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.handoff import FAILED_STATUSES
-from baton_core.vllm.request import RESPONSES, TRANSFER_FIELDS, Fields, Options, Request, Typed
+from baton_core.vllm.request import RESPONSES, TRANSFER_FIELDS, Fields, Integer, Name, Options, Request, Typed
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
@@ -17,21 +18,22 @@ _decode_tools = msgspec.json.Decoder(list[Typed] | None).decode
 
 
 class _Options(Options):
-    max_output_tokens: int | None = None
-    truncation: str | None = None
+    max_output_tokens: Integer | None = None
+    truncation: Name | None = None
     background: bool | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Name | None = None
 
 
 class ResponsesRequest(Request):
     path = RESPONSES
     prompt_fields = ("tools", "instructions", "input")
+    length_options = ("max_output_tokens",)
     options_type = _Options
     options: _Options
 
     @property
-    def max_tokens(self) -> int | None:
-        return self.options.max_output_tokens or self.options.max_tokens
+    def may_exceed_model_length(self) -> bool:
+        return self.options.truncation == "auto"
 
     def prefill_overrides(self) -> Fields:
         return {"max_output_tokens": 1}
@@ -48,7 +50,10 @@ class ResponsesRequest(Request):
         return None
 
     def _has_builtin_tool(self) -> bool:
-        tools = _decode_tools(self.fields.get("tools", b"null")) or []
+        try:
+            tools = _decode_tools(self.fields.get("tools", b"null")) or []
+        except ValueError as error:
+            raise InputError(f"tools is not valid: {error}") from None
         return any(tool.type != "function" for tool in tools)
 
 

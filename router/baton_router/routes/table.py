@@ -2,20 +2,24 @@
 
 from typing import NamedTuple
 
-from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES
+from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, TOKENIZE, Request
 from baton_router.errors import HttpError
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.routes.chat import Chat
-from baton_router.routes.completions import Completions
+from baton_router.routes.chat import Chat, ChatRequest
+from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.routes.embeddings import Embeddings
 from baton_router.routes.llumnix import Generate, GenerateBenchmark
 from baton_router.routes.messages import Messages
-from baton_router.routes.responses import Responses
+from baton_router.routes.responses import Responses, ResponsesRequest
 
 
 class Route(NamedTuple):
     method: str
     protocol: ApiProtocol | None  # None for a lookup, which needs no GPU and so skips the queue
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return ("GET", "HEAD") if self.method == "GET" else (self.method,)
 
 
 ROUTES = {
@@ -26,7 +30,7 @@ ROUTES = {
     EMBEDDINGS: Route("POST", Embeddings()),
     "/generate": Route("POST", Generate()),
     "/generate_benchmark": Route("POST", GenerateBenchmark()),
-    "/tokenize": Route("POST", None),
+    TOKENIZE: Route("POST", None),
     "/detokenize": Route("POST", None),
     "/v1/models": Route("GET", None),
     "/version": Route("GET", None),
@@ -37,6 +41,26 @@ def find_route(method: str, path: str) -> Route:
     route = ROUTES.get(path)
     if not route:
         raise HttpError(404, "unknown_route", f"There is no such route. The routes are {', '.join(ROUTES)}.")
-    if method != route.method:
-        raise HttpError(405, "wrong_method", f"{path} takes {route.method}.")
+    if method not in route.methods:
+        raise _WrongMethodError(path, route)
     return route
+
+
+def parse_any_api(body: bytearray) -> Request:
+    """The body's fields say which API it is for."""
+    request = CompletionRequest.parse(body)
+    if "messages" in request.fields:
+        return ChatRequest.parse(body)
+    if "input" in request.fields:
+        return ResponsesRequest.parse(body)
+    return request
+
+
+class _WrongMethodError(HttpError):
+    def __init__(self, path: str, route: Route) -> None:
+        super().__init__(405, "wrong_method", f"{path} takes {route.method}.")
+        self._allowed = ", ".join(route.methods).encode()
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [*super().headers, (b"allow", self._allowed)]

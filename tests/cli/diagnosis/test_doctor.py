@@ -162,7 +162,7 @@ async def test_frequent_fallbacks_and_expired_leases_are_warnings(start):
     for number in range(5):
         await pool.stream(COMPLETIONS, body_for(COMPLETIONS))
         request = CompletionRequest.parse(json.dumps({"prompt": f"unclaimed {number}"}).encode())
-        await pool.http.post(pool["prefill-0"].url + COMPLETIONS, content=prefill_step(request, None)[1])
+        await pool.http.post(pool["prefill-0"].url + COMPLETIONS, content=b"".join(prefill_step(request, None)[1]))
     await pool.settle()
     report = await pool.doctor()
     assert report["fallbacks"].startswith("warning: 5 of 5 requests were served whole, for reason no-decode")

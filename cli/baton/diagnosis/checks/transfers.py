@@ -148,13 +148,13 @@ async def _transfer(facts: EngineFacts, prefill: EngineStatus, decode: EngineSta
     request = _request(facts, prefill, decode, tokens)
     before = await _counters(facts, decode)
     try:
-        params = (await _step(facts, prefill, handoff.prefill_step(request, None)[1])).handoff
+        params = (await _step(facts, prefill, b"".join(handoff.prefill_step(request, None)[1]))).handoff
     except RequestError as error:
         raise _TransferError(prefill.name, f"failed the prefill step: {error}", "See its log.") from None
     if not params:
         raise _TransferError(prefill.name, "offers no KV cache", "Start it with NixlConnector in --kv-transfer-config.")
     try:
-        await _step(facts, decode, handoff.decode_step(request, params, None, token_ids=False))
+        await _step(facts, decode, b"".join(handoff.decode_step(request, params, None, token_ids=False)))
         return await _wait_for_bytes(facts, decode, before)
     except RequestError as error:
         with contextlib.suppress(RequestError):

@@ -1,0 +1,153 @@
+"""Reads JSON without holding up the streams.
+
+Parsing holds the GIL, for seconds on the largest bodies, so a thread would not help. A large body goes to a child
+process, a slice at a time, and what is made of it comes back the same way. `ProcessPoolExecutor` would copy each body
+whole, which also takes too long.
+"""
+
+import asyncio
+import contextlib
+import copyreg
+import mmap
+import pickle
+import struct
+import sys
+from collections.abc import Callable
+from functools import partial
+from io import BufferedReader
+from typing import IO, TypeVar, cast
+
+import msgspec
+
+from baton_core.errors import InputError
+from baton_core.vllm.request import Request
+from baton_router.errors import HttpError
+from baton_router.proxy.prompts import Prompt, describe
+
+LARGEST_INLINE_BYTES = 512 * 1024  # the worst body of this size takes a few tens of milliseconds
+_SLICE_BYTES = 256 * 1024
+_NUMBER = struct.Struct("Q")
+
+Result = TypeVar("Result")
+Parse = Callable[[bytearray], Request]
+
+
+class BodyReader:
+    """The child starts with the first large body, and reads one at a time."""
+
+    def __init__(self) -> None:
+        self._child: asyncio.subprocess.Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def read(self, parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
+        """Takes the body over."""
+        return await self.run(partial(_parse_and_describe, parse), body)
+
+    async def run(self, function: Callable[[bytearray], Result], data: bytearray | memoryview) -> Result:
+        """`function` must be one that can be pickled. A large bytearray is emptied, so that it is not held twice."""
+        if len(data) <= LARGEST_INLINE_BYTES:
+            return function(data if isinstance(data, bytearray) else bytearray(data))
+        async with self._turn:
+            try:
+                result = await self._ask_child(function, data)
+            except (OSError, EOFError, RuntimeError) as error:  # uvloop raises the last for a closed pipe
+                await self.close()
+                message = f"The process that reads large requests has failed ({error!r})."
+                raise HttpError(503, "reader_failed", message, retry_seconds=1) from None
+            except BaseException:  # the rest of this exchange would be taken for the next one's
+                await self.close()
+                raise
+        if isinstance(result, Exception):
+            raise result
+        return cast(Result, result)
+
+    async def close(self) -> None:
+        child = self._child
+        self._child = None
+        if child:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+            await child.communicate()
+
+    async def _ask_child(self, function: Callable[[bytearray], object], data: bytearray | memoryview) -> object:
+        if not self._child or self._child.returncode is not None:
+            pipe = asyncio.subprocess.PIPE
+            # In a session of its own, it outlives a Ctrl-C for as long as the router does.
+            self._child = await asyncio.create_subprocess_exec(
+                sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe, start_new_session=True
+            )
+        assert self._child.stdin and self._child.stdout
+        await _send(self._child.stdin, pickle.dumps(function))
+        await _send(self._child.stdin, data)
+        if isinstance(data, bytearray):
+            data.clear()
+        frames = [await _receive(self._child.stdout) for _ in range(await _receive_number(self._child.stdout))]
+        return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def _parse_and_describe(parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
+    request = parse(body)
+    return request, describe(request)
+
+
+async def _send(pipe: asyncio.StreamWriter, data: bytes | bytearray | memoryview) -> None:
+    pipe.write(_NUMBER.pack(len(data)))
+    for start in range(0, len(data), _SLICE_BYTES):
+        pipe.write(data[start : start + _SLICE_BYTES])
+        await pipe.drain()
+        await asyncio.sleep(0)  # `drain` does not yield while the child keeps up
+
+
+async def _receive_number(pipe: asyncio.StreamReader) -> int:
+    return int(_NUMBER.unpack(await pipe.readexactly(_NUMBER.size))[0])
+
+
+async def _receive(pipe: asyncio.StreamReader) -> bytes | memoryview:
+    size = await _receive_number(pipe)
+    if size <= _SLICE_BYTES:
+        return await pipe.readexactly(size)
+    frame = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)  # a bytearray would touch all its pages at once
+    for start in range(0, size, _SLICE_BYTES):
+        frame.write(await pipe.readexactly(min(_SLICE_BYTES, size - start)))
+    return memoryview(frame)
+
+
+def _serve(questions: BufferedReader, answers: IO[bytes]) -> None:
+    """The child's whole life. It ends when the router does."""
+    # Raw JSON travels beside the pickle, so that loading it copies nothing.
+    copyreg.pickle(msgspec.Raw, lambda raw: (msgspec.Raw, (pickle.PickleBuffer(raw),)))
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            _answer(questions, answers)
+
+
+def _answer(questions: BufferedReader, answers: IO[bytes]) -> None:
+    function = pickle.loads(_read_frame(questions))
+    try:
+        result = function(_read_frame(questions))
+    except InputError as error:
+        result = error.with_traceback(None)
+    buffers: list[pickle.PickleBuffer] = []
+    frames = [memoryview(pickle.dumps(result, protocol=5, buffer_callback=buffers.append))]
+    frames += [buffer.raw() for buffer in buffers]
+    answers.write(_NUMBER.pack(len(frames)))
+    for frame in frames:
+        answers.write(_NUMBER.pack(len(frame)))
+        answers.write(frame)
+    answers.flush()
+
+
+def _read_frame(pipe: BufferedReader) -> bytearray:
+    (size,) = _NUMBER.unpack(_read_exactly(pipe, _NUMBER.size))
+    return _read_exactly(pipe, size)
+
+
+def _read_exactly(pipe: BufferedReader, size: int) -> bytearray:
+    data = bytearray(size)
+    if pipe.readinto(data) < size:
+        raise EOFError
+    return data
+
+
+if __name__ == "__main__":
+    _serve(cast(BufferedReader, sys.stdin.buffer), sys.stdout.buffer)
