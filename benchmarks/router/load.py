@@ -72,16 +72,19 @@ class Load:
         async def work(delay_seconds: float) -> None:
             await asyncio.sleep(delay_seconds)
             for _ in tickets:
-                replies.append(await self._ask(tokens))
+                replies.append(await self.ask(tokens))
 
         async with asyncio.timeout(600):
             await asyncio.gather(*(work(opening_seconds * n / concurrency) for n in range(concurrency)))
         return replies
 
+    def drop_idle(self) -> None:
+        self._connections.drop_idle()
+
     def close(self) -> None:
         self._connections.close()
 
-    async def _ask(self, tokens: int) -> Reply:
+    async def ask(self, tokens: int) -> Reply:
         turn = f"Question {next(_serial)}: what does this function return?"
         messages = [*self._history, {"role": "user", "content": turn}]
         body = msgspec.json.encode(

@@ -78,6 +78,7 @@ def pool(module_namespace, node, shipped, tmp_path_factory):
     YAML().dump(config, directory / "prometheus.yml")
     (directory / "rules.json").write_text(json.dumps(shipped["PrometheusRule"]["spec"]))
     spec = simulated(router={"mode": "Sidecar"}, prefill={"nodes": 2, "tensorParallel": 2}, decode={"replicas": 2})
+    spec["objectives"] = {"ttft": "30s", "tpot": "1s"}  # which a busy test machine can meet
     pool = Pool.create(module_namespace, "watched", spec)
     Pool.create(module_namespace, "empty", simulated(replicas=0))
     with subprocess.Popen(["prometheus", "--web.listen-address", ADDRESS, "--log.level=warn"], cwd=directory) as server:

@@ -29,21 +29,65 @@ groups:
           summary: "A {{ $labels.role }} engine of {{ $labels.namespace }}/{{ $labels.pool }} is out of use."
           description: "Run: baton doctor {{ $labels.pool }} -n {{ $labels.namespace }}"
 
+      - alert: BatonEngineEjected
+        # An ejected engine is tried again now and then, so this takes the share of time that it is out.
+        expr: |
+          max by (namespace, pool, role) (
+            sum without (state) (avg_over_time(baton_engines{state=~"suspended|slow"}[30m]))
+          ) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.role }} engine of {{ $labels.namespace }}/{{ $labels.pool }} keeps failing, or is slow."
+          description: "Run: baton status {{ $labels.pool }} -n {{ $labels.namespace }}"
+
       - alert: BatonRequestsFailing
         expr: |
-          sum by (namespace, pool) (rate(baton_requests_total{outcome="error"}[5m]))
-          / sum by (namespace, pool) (rate(baton_requests_total[5m])) > 0.01
+          (
+            sum by (namespace, pool) (rate(baton_requests_total{outcome="error"}[5m]))
+            - sum by (namespace, pool) (
+              rate(baton_errors_total{code=~"overloaded|queue_full|queue_timeout|router_full|router_overloaded|too_many_connections"}[5m])
+            )
+          ) / sum by (namespace, pool) (rate(baton_requests_total[5m])) > 0.01
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.namespace }}/{{ $labels.pool }} fail."
           description: The router's request log gives each one's error.
 
-      - alert: BatonServingWhole
+      - alert: BatonSheddingLoad
         expr: |
           sum by (namespace, pool) (
-            rate(baton_fallbacks_total{reason=~"transfer-failed|failing-pair|no-handoff|no-prefill|no-decode"}[5m])
-          ) / sum by (namespace, pool) (rate(baton_requests_total[5m])) > 0.05
+            rate(baton_errors_total{code=~"overloaded|queue_full|queue_timeout|router_full|router_overloaded|too_many_connections"}[5m])
+          ) / sum by (namespace, pool) (rate(baton_requests_total[5m])) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pool }} has no room for {{ $value | humanizePercentage }} of requests."
+          description: "Add engines, or raise the autoscaler's maximum. The dashboard shows which limit refuses them."
+
+      - alert: BatonRequestsLate
+        expr: |
+          sum by (namespace, pool) (rate(baton_late_requests_total[5m]))
+          / sum by (namespace, pool) (rate(baton_late_requests_total[5m]) + rate(baton_on_time_requests_total[5m])) > 0.1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of replies from {{ $labels.namespace }}/{{ $labels.pool }} miss an objective."
+          description: "Run: baton status {{ $labels.pool }} -n {{ $labels.namespace }}"
+
+      - alert: BatonLogLinesDropped
+        expr: sum by (namespace, pool, pod) (rate(baton_dropped_log_lines_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The router in {{ $labels.namespace }}/{{ $labels.pod }} drops lines of its log."
+          description: Its standard error is read too slowly. Check the node's disk, or turn requestLog off.
+
+      - alert: BatonServingWhole
+        expr: |
+          sum by (namespace, pool) (rate(baton_fault_fallbacks_total[5m]))
+          / sum by (namespace, pool) (rate(baton_requests_total[5m])) > 0.05
         for: 30m
         labels: {severity: warning}
         annotations:

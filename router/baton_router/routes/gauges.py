@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton_core.demand import FIGURES
 from baton_core.pool.names import ROLES
+from baton_router.endpoints.endpoint import Health
 from baton_router.endpoints.registry import Endpoints
 from baton_router.scheduling import Scheduler
 
@@ -33,7 +35,7 @@ class Gauges(Collector):
         return gauge
 
     def _engines(self) -> Metric:
-        counts = Counter({(role, "ready"): 0 for role in ROLES})
+        counts = Counter({(role, state): 0 for role in ROLES for state in (*get_args(Health), "draining")})
         counts.update((rank.role, rank.endpoint.state) for rank in self._endpoints.ranks)
         gauge = GaugeMetricFamily("baton_engines", "Engines that the router knows.", labels=["role", "state"])
         for labels, count in counts.items():

@@ -15,7 +15,14 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 30, 60, 30
 _TOKEN_SECONDS = (0.005, 0.01, 0.02, 0.03, 0.04, 0.05, 0.065, 0.08, 0.1, 0.15, 0.25, 0.5, 1)
 # Any other reason to serve a request whole is the scheduler's choice, or the kind of request.
 _FAULTS = ("transfer-failed", "failing-pair", "no-handoff", "no-prefill", "no-decode")
-_SHEDDING_CODES = ("overloaded", "queue_full", "queue_timeout", "router_full", "too_many_connections")
+_SHEDDING_CODES = (
+    "overloaded",
+    "queue_full",
+    "queue_timeout",
+    "router_full",
+    "router_overloaded",
+    "too_many_connections",
+)
 
 
 class Metrics(Collector):

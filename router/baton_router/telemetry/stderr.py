@@ -16,7 +16,6 @@ from collections.abc import Iterator
 MAX_UNWRITTEN_BYTES = 2**20
 _STANDARD_ERROR = 2
 _GATHER_SECONDS = 0.02  # waking the thread for each line would cost more than the line
-_BACKLOG_BYTES = 64 * 1024
 _EXIT_SECONDS = 1.0
 
 
@@ -77,14 +76,10 @@ class LossyStream(io.TextIOBase):
 
 
 def _pieces(lines: bytes) -> Iterator[bytes]:
-    """A pipe takes a small write whole, so neither another writer nor the router's exit can cut one of its lines.
-
-    A backlog goes at once, since after each write the thread must wait its turn behind a busy event loop.
-    """
-    most_bytes = select.PIPE_BUF if len(lines) < _BACKLOG_BYTES else len(lines)
+    """A pipe takes a small write whole, so neither another writer nor the router's exit can cut one of its lines."""
     start = 0
     while start < len(lines):
-        last_newline = max(lines.rfind(b"\n", start, start + most_bytes), lines.index(b"\n", start))
+        last_newline = max(lines.rfind(b"\n", start, start + select.PIPE_BUF), lines.index(b"\n", start))
         yield lines[start : last_newline + 1]
         start = last_newline + 1
 

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton_router.http import client, sse
 from baton_router.http.client import ConnectionPool, LocalError, NoAnswerError, TransportError
 from baton_router.http.sse import Framer, data_of
 from tests.router.harness import free_ports
@@ -134,3 +135,69 @@ async def test_having_no_descriptor_is_a_local_error(host):
         with pytest.raises(TransportError) as refused:
             await origin.send("/", None)
     assert not isinstance(refused.value, LocalError)
+
+
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
+
+
+@pytest.mark.parametrize("status", [100, 102, 103, 199])
+@pytest.mark.parametrize("cuts", [[], range(0, 200, 7)])
+async def test_interim_replies_are_skipped_with_their_headers(status, cuts):
+    async def answer(reader, writer):
+        while await reader.readuntil(b"\r\n\r\n"):
+            for piece in pieces_of(b"HTTP/1.1 %d Wait\r\nlink: </a>\r\n\r\n" % status * 2 + OK, cuts):
+                writer.write(piece)
+                await asyncio.sleep(0.001)
+
+    async with serving(answer) as (origin, connections):
+        for _ in range(2):
+            reply = await origin.fetch("/", None, seconds=30)
+            assert (reply.status, reply.headers, reply.body) == (200, {b"content-length": b"2"}, b"ok")
+        assert len(connections) == 1
+
+
+@pytest.mark.parametrize(
+    "wire",
+    [
+        b"HTTP/1.1 100 Continue\r\n\r\n",
+        b"HTTP/1.1 101 Switching Protocols\r\n\r\n" + OK,
+        b"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: h2c\r\n\r\n",
+        b"HTTP/1.1 000 What\r\ncontent-length: 0\r\n\r\n",
+    ],
+)
+async def test_a_reply_with_no_final_status_is_an_error(wire):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(wire)
+
+    async with serving(answer) as (origin, _):
+        with pytest.raises(TransportError):
+            await origin.fetch("/", None, seconds=30)
+
+
+@pytest.mark.parametrize(
+    ("opening", "repeated", "message"),
+    [
+        (b"HTTP/1.1 200 ", b"OK", "of headers"),
+        (b"HTTP/1.1 200 OK\r\nname: ", b"value", "of headers"),
+        (b"", b"HTTP/1.1 100 Continue\r\n\r\n", "of headers"),
+        (b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n0\r\ntrailer: ", b"value", "of headers"),
+        (b"HTTP/1.1 200 OK\r\n\r\n", b"body", "a reply of over"),
+        (b"HTTP/1.1 500 Oops\r\ntransfer-encoding: chunked\r\n\r\n", b"2\r\nab\r\n", "a reply of over"),
+        (b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n", b"data: line\n", "an event of over"),
+    ],
+)
+async def test_a_reply_that_never_ends_is_cut_off(opening, repeated, message, monkeypatch):
+    async def answer(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(opening)
+        while True:
+            writer.write(repeated * 4096)
+            await writer.drain()
+
+    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**20)
+    monkeypatch.setattr(sse, "MAX_EVENT_BYTES", 2**20)
+    async with serving(answer) as (origin, _):
+        exchange = await origin.send("/", None, on_stream=Framer().feed)
+        with pytest.raises(TransportError, match=message):
+            await exchange.wait()
