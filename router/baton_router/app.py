@@ -59,7 +59,7 @@ class Router:
         self.endpoints = Endpoints(self.scheduler, settings.scrape_interval)
         self.metrics = Metrics(Gauges(self.scheduler, self.endpoints))
         self._reporter = Reporter(self.metrics, self.settings)
-        self._queue = RequestQueue(self.scheduler, self.endpoints)
+        self._queue = RequestQueue(self.scheduler, self.endpoints, self.settings)
         self._leases = Leases(self.scheduler, self.endpoints)
         self.handler = RequestHandler(
             self._queue,

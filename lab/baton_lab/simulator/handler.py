@@ -110,6 +110,7 @@ class SimulatedHandler:
         self._on_finish()
 
     def give_up(self, reason: Overdue) -> None:
+        self._router.scheduler.retry_after(self._job)
         self._finish(reason.value)
 
     def on_event(self, event: Event, sequence: Sequence) -> None:

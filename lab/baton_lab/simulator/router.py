@@ -83,6 +83,5 @@ class SimulatedRouter:
             job.owner.migrate()
         self._tick()
         for job, reason in self.scheduler.overdue():
-            if not job.placement:  # ending one may have made room for the next
-                job.owner.give_up(reason)
+            job.owner.give_up(reason)
         self.set_alarm()

@@ -37,6 +37,9 @@ class RequestHandler:
         """Give the client its reply, or an error that names the cause. This is cancelled if the client leaves."""
         try:
             await self._serve(context)
+        except RejectedError as error:
+            self._queue.withdraw(self.attempts[context].job)
+            _send_error(context, error)
         except Exception as error:
             _send_error(context, error)
         finally:
@@ -51,12 +54,12 @@ class RequestHandler:
             self.attempts[context] = attempt
             try:
                 placement = await self._schedule(attempt)
-                await self._obtain_kv_cache(attempt, placement)
+                await self._prefill_or_export(attempt, placement)
                 await self._decode.send(attempt, placement)
-                migrated = await self._relay(attempt)
-                if not migrated:
+                next_attempt = await self._relay(attempt)
+                if not next_attempt:
                     return
-                attempt = migrated
+                attempt = next_attempt
             except AttemptError as error:
                 self._close(attempt, abandoned=False)
                 attempt = await self._recovery.after_failure(attempt, error)
@@ -93,21 +96,21 @@ class RequestHandler:
             record.prefill = placement.prefill.name if placement.prefill else None
         return placement
 
-    async def _obtain_kv_cache(self, attempt: Attempt, placement: Placement) -> None:
-        """From a prefill engine, or in a migration from the engine that is being left."""
-        if attempt.leaving:
-            attempt.lease = await self._migration.export(attempt)
-            self._close(attempt.leaving, abandoned=True)
-            attempt.leaving = None
-        else:
+    async def _prefill_or_export(self, attempt: Attempt, placement: Placement) -> None:
+        """Get the KV cache ready to pull: on a prefill engine, or in a migration on the engine being left."""
+        if not attempt.leaving:
             attempt.lease = await self._prefill.run(attempt, placement)
+            return
+        attempt.lease = await self._migration.export(attempt)
+        self._close(attempt.leaving, abandoned=True)
+        attempt.leaving = None
 
     async def _relay(self, attempt: Attempt) -> Attempt | None:
         """None once the client has the whole reply, or else the attempt to which the reply migrates."""
         while not await self._decode.relay(attempt):
-            following = await self._migration.begin(attempt)
-            if following:
-                return following
+            next_attempt = await self._migration.begin(attempt)
+            if next_attempt:
+                return next_attempt
         return None
 
     def _close(self, attempt: Attempt, *, abandoned: bool) -> None:

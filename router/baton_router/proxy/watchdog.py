@@ -53,7 +53,7 @@ class Watchdog:
         with contextlib.ExitStack() as steps:  # they run from last to first, and each even if another has raised
             steps.callback(self._rebalance)
             steps.callback(self._check_attempts, settings)
-            steps.callback(self._queue.expire, settings.queue_timeout)
+            steps.callback(self._queue.expire)
             steps.callback(self._queue.tick)
 
     def _check_attempts(self, settings: RouterSettings) -> None:
@@ -70,7 +70,9 @@ class Watchdog:
 
     def _rebalance(self) -> None:
         chosen = self._scheduler.rebalance()
-        for attempt in self._attempts.values() if chosen else ():
+        if not chosen:
+            return
+        for attempt in self._attempts.values():
             if attempt.job in chosen:
                 ask_to_migrate(attempt, "rebalance")
 

@@ -70,6 +70,7 @@ class CostModel:
     objectives: Objectives
     disaggregate: str
     now: float
+    may_overfill: bool = False  # the job being planned may go to an engine on which it would be late
     # Prefill time that jobs ahead in the queue are waiting to use.
     claimed_seconds: dict[Engine, float] = field(default_factory=dict)
     _hashed_engines: Sequence[Engine] = ()  # of the job being planned
@@ -209,10 +210,14 @@ class CostModel:
         tokens = job.tokens + self._output_tokens(job)
         estimates = []
         for engine in engines:
-            if self.forecast.has_room(engine, tokens):
-                estimates.append(self.estimate_decode(job, match, engine))
-                if len(estimates) == 2 * _SHORTLIST_ENGINES:
-                    break
+            if not self.forecast.has_room(engine, tokens):
+                continue
+            estimate = self.estimate_decode(job, match, engine)
+            assert estimate.tpot
+            if self.may_overfill or not self.forecast.would_be_late(engine, estimate.tpot, self.now):
+                estimates.append(estimate)
+            if len(estimates) == 2 * _SHORTLIST_ENGINES:
+                break
         return estimates
 
     def _tolerates_prefill(self, estimate: Estimate) -> bool:

@@ -14,6 +14,8 @@ class Overdue(Enum):
     """Why a job must stop waiting."""
 
     QUEUE_TIMEOUT = "no engine had room within queueTimeout"
+    OVERLOADED = "the pool was overloaded, and it would have been late"
+    FAILED = "the scheduler failed on it"
     NO_ENGINE = "no engine became ready in time"
     REVISION_GONE = "it needs one revision, and only others have engines"
 

@@ -11,14 +11,23 @@ class DemandMeter:
     def __init__(self, now: float) -> None:
         self._requests = 0
         self._prefill_seconds = 0.0
+        self._reported = Demand()
         self._active_at = now
 
     def arrived(self, job: Job, now: float) -> None:
         """Counts a job that is about to be queued or refused. A retry is not new demand."""
         self._active_at = now
-        if job.arrived_at is None:
+        if not job.is_retry:
             self._requests += 1
             self._prefill_seconds += job.prefill_seconds
+            job.demand_seconds = job.prefill_seconds
+
+    def withdraw(self, job: Job) -> None:
+        """Takes back a request that engines have refused, since no number of them would serve it."""
+        if job.demand_seconds is not None:
+            self._requests -= 1
+            self._prefill_seconds -= job.demand_seconds
+            job.demand_seconds = None
 
     def finished(self, now: float) -> None:
         self._active_at = now
@@ -31,9 +40,10 @@ class DemandMeter:
         before_prefill = for_prefill + [job for engine in engines for job in engine.prefilling]
         placed = {job for engine in engines for job in engine.jobs}
         active = len(queued) + len(placed)
-        return Demand(
-            requests=self._requests,
-            prefill_seconds=self._prefill_seconds,
+        self._reported = Demand(
+            # A counter that fell would look like a restart, so it stands still until it has made up for a withdrawal.
+            requests=max(self._requests, self._reported.requests),
+            prefill_seconds=max(self._prefill_seconds, self._reported.prefill_seconds),
             active_requests=active,
             idle_seconds=0 if active else now - self._active_at,
             prefill_waiting_seconds=sum(job.prefill_seconds for job in before_prefill),
@@ -43,3 +53,4 @@ class DemandMeter:
             decode_queued_tokens=sum(job.tokens for job in for_decode),
             decode_kv_tokens=sum(job.tokens + job.generated for job in placed),
         )
+        return self._reported

@@ -9,8 +9,10 @@ from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.speeds import Speeds
 
 MAX_KV_SHARE = 0.95  # the rest is for running replies to grow into
+MAX_TPOT_SHARE = 0.95  # of the objective, likewise
 UNKNOWN_PROMPT_TTFTS = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
 SHORT_REPLY_SHARE = 0.15  # stalls are spread over a reply of this share of the mean length
+MAX_EMPTY_STEP_SHARE = 0.4  # of the TPOT objective. Above it, keeping to the objective would cost too much throughput.
 _SHORTEST_REPLY_TOKENS = 4
 _MIN_DECODE_SHARE = 0.1  # of an engine's time, however many prompts it has
 
@@ -48,6 +50,15 @@ class Forecast:
             return True
         # No estimate, however far off, makes a request wait for more than half of the cache.
         return engine.kv_tokens + min(tokens, capacity / 2) <= MAX_KV_SHARE * capacity
+
+    def would_be_late(self, engine: Engine, tpot: Tpot, now: float) -> bool:
+        """Whether one more request would wait inside the engine, or take its replies past the TPOT objective."""
+        if engine.queue.is_full(self._objectives.ttft, now):
+            return True
+        limit_seconds = MAX_TPOT_SHARE * self._objectives.tpot
+        if tpot.current <= limit_seconds or not engine.requests or not self._speeds.knows_steps:
+            return False
+        return self._speeds.empty_step_seconds <= MAX_EMPTY_STEP_SHARE * self._objectives.tpot
 
     def tpot(self, engine: Engine, tokens: float, prefill_seconds: float, now: float) -> Tpot:
         """A step that computes a prompt stalls every reply on the engine, and short replies feel it most."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
@@ -19,6 +20,14 @@ class Placement(NamedTuple):
     def prompt_engine(self) -> "Engine":
         """The engine that computes the prompt, whatever its role."""
         return self.prefill or self.decode
+
+
+class Standing(IntEnum):
+    """A queued job's place among those of its priority. `overload.py` sets it."""
+
+    URGENT = 0  # it must go now, to leave within `queueTimeout`
+    NORMAL = 1
+    DEFERRED = 2  # it is late anyway, and waits behind those that can be on time
 
 
 class PreferredEngine(NamedTuple):
@@ -59,17 +68,25 @@ class Job:
     prefill_seconds: float = field(default=0, init=False)
     waiting_since: float = field(default=0, init=False)
     placed_at: float = field(default=0, init=False)
+    demand_seconds: float | None = field(default=None, init=False)  # as which its request was counted
     started_at: float | None = field(default=None, init=False)
 
     # These matter only while it is queued.
+    standing: Standing = field(default=Standing.NORMAL, init=False)
+    work: float = field(default=0, init=False)  # in the unit of `flow.py`
     deadlines_missed: int = field(default=0, init=False)
     preferred: PreferredEngine | None = field(default=None, init=False)
     has_engine: bool = field(default=False, init=False)  # whether any engine could serve it
     timed_since: float = field(default=0, init=False)  # when that last changed
 
+    @property
+    def is_retry(self) -> bool:
+        """Its request has already been let in, and its client may be in the middle of a reply."""
+        return self.arrived_at is not None
+
     def successor(self, prompt_tokens: int, max_tokens: int | None, arrived_at: float, *, is_exact: bool) -> "Job":
         """The job of the request's next attempt, after a failure or for a migration."""
-        return Job(
+        job = Job(
             prompt_tokens,
             blocks=self.blocks,
             is_exact=is_exact,
@@ -79,6 +96,8 @@ class Job:
             arrived_at=arrived_at,
             owner=self.owner,
         )
+        job.demand_seconds = self.demand_seconds
+        return job
 
     def reports_prefill(self, placement: Placement | None) -> bool:
         """Whether the router will see the prefill end, by the prefill step's answer or by a first streamed token."""

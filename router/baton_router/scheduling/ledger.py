@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from baton_core.pool.names import Role
 from baton_core.vllm.metrics import Sample
+from baton_router.scheduling.engine_queue import EngineQueue
 from baton_router.scheduling.job import Job
 
 ASSUMED_KV_TOKENS = 500_000  # sizes the prefix index, and compares loads, until an engine states its capacity
@@ -63,6 +64,7 @@ class Engine:
     capacity_tokens: float | None = field(default=None, init=False)
     untracked_requests: float = field(default=0, init=False)
     untracked_tokens: float = field(default=0, init=False)  # below zero when prompts share blocks
+    queue: EngineQueue = field(default_factory=EngineQueue, init=False)
     placed_since_sample: int = field(default=0, init=False)
     prefill_seconds_since_sample: float = field(default=0, init=False)
 
@@ -100,6 +102,7 @@ class Engine:
         self.jobs[job] = None
         self.job_tokens += job.tokens
         self.placed_since_sample += 1
+        self.queue.record_send()
 
     def remove_job(self, job: Job) -> None:
         if job in self.jobs:
@@ -126,12 +129,19 @@ class Engine:
         else:
             self.prefill_ends_at -= job.prefill_seconds
 
+    def abort_prefill(self, job: Job, now: float) -> None:
+        """The prompt was refused or cut short, so the engine has not spent the time that was predicted for it."""
+        self.end_prefill(job, now)
+        self.prefill_seconds_since_sample -= job.prefill_seconds
+        self.recent_prefill_seconds = max(self.recent_prefill_seconds - job.prefill_seconds, 0)
+
     def abandon_lease(self, tokens: int, ends_at: float) -> None:
         self.abandoned_leases.append(AbandonedLease(ends_at, tokens))
         self.abandoned_tokens += tokens
 
     def observe(self, sample: Sample, now: float) -> None:
         self._forget_sample()
+        self.queue.observe(sample.waiting, now)
         self.sample = sample
         self.sampled_at = now
         self.placed_since_sample = 0
@@ -154,6 +164,7 @@ class Engine:
         """Drops what no event will end: an old sample, lapsed leases, and prefills whose end is not reported."""
         if self.sample and now - self.sampled_at > max_sample_age_seconds:
             self._forget_sample()
+            self.queue.forget()
         while self.abandoned_leases and self.abandoned_leases[0].ends_at <= now:
             self.abandoned_tokens -= self.abandoned_leases.popleft().tokens
         if self.prefilling:

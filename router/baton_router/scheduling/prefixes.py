@@ -7,6 +7,7 @@ it against every engine.
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from baton_router.scheduling.job import Job
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine
@@ -16,10 +17,20 @@ _HASH_MULTIPLIER = 0x9E3779B97F4A7C15  # Fibonacci hashing
 _HASH_MASK = 2**64 - 1
 
 
+class _Added(NamedTuple):
+    """The end of a prompt, which was new to an engine."""
+
+    blocks: int
+    tokens: int
+
+
 @dataclass(slots=True)
 class _Cache:
     blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # hash to tokens, oldest first
     tokens: int = 0
+    # The blocks of each job that the engine has yet to accept. They push out no others until it has.
+    provisional: dict[Job, _Added] = field(default_factory=dict)
+    provisional_tokens: int = 0
 
 
 class PrefixMatch:
@@ -81,6 +92,7 @@ class PrefixIndex:
         return self._last_match
 
     def record(self, job: Job, engine: Engine) -> None:
+        """A prompt has been sent. `settle` must follow."""
         self._last_job = None
         if not job.blocks:
             return
@@ -100,8 +112,27 @@ class PrefixIndex:
                     holders[block] |= bit
                 else:
                     holders[block] = bit
-        cache.tokens += (len(blocks) - blocks_before) * block_tokens
-        self._evict(cache, bit, engine.capacity_tokens or ASSUMED_KV_TOKENS)
+        new_blocks = len(blocks) - blocks_before
+        added = _Added(new_blocks, new_blocks * block_tokens)
+        cache.provisional[job] = added
+        cache.provisional_tokens += added.tokens
+        cache.tokens += added.tokens
+
+    def settle(self, job: Job, engine: Engine, *, accepted: bool) -> None:
+        """Keeps what a job added to an engine's cache, or takes it out again. Further calls do nothing."""
+        cache = self._caches.get(engine)
+        added = cache.provisional.pop(job, None) if cache else None
+        if not (cache and added and added.blocks):
+            return
+        self._last_job = None
+        cache.provisional_tokens -= added.tokens
+        limit_tokens = (engine.capacity_tokens or ASSUMED_KV_TOKENS) + cache.provisional_tokens
+        if not accepted:
+            unwanted = [block for block in job.blocks[-added.blocks :] if block in cache.blocks]
+            for block in unwanted:
+                cache.blocks.move_to_end(block, last=False)
+            limit_tokens = cache.tokens - sum(cache.blocks[block] for block in unwanted)
+        self._evict(cache, engine.index_bit, limit_tokens)
 
     def _cached_prefixes(self, job: Job) -> list[tuple[int, int]]:
         """Walks along the prompt, and notes each length at which some engines stop matching."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from baton_core.errors import BatonError
-from baton_router.scheduling.job import Job
+from baton_router.scheduling.job import Job, Standing
 
 _REMOVALS_PER_PROMOTION = 16
 
@@ -15,9 +15,11 @@ class Entry(NamedTuple):
     """Entries sort in the order in which their jobs should leave."""
 
     priority: int
-    rank: float
+    standing: Standing
+    order: float  # the rank, but for an urgent job its arrival
     number: int
     job: Job
+    rank: float
 
 
 class QueueFull(BatonError):
@@ -25,7 +27,7 @@ class QueueFull(BatonError):
 
 
 class Queue:
-    """Waiting jobs by priority, then by the rank that the policy gave them, then by arrival."""
+    """Waiting jobs by priority, then by standing, then by the rank that the policy gave them, then by arrival."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # sorted
@@ -42,6 +44,15 @@ class Queue:
 
     def __contains__(self, job: Job) -> bool:
         return job in self._by_job
+
+    def by_arrival(self) -> Iterator[Job]:
+        return iter(self._by_job)
+
+    def set_standing(self, job: Job, standing: Standing) -> None:
+        if job.standing is not standing:
+            job.standing = standing
+            entry = self._by_job[job]
+            self._move(entry, entry.priority, entry.rank)
 
     def put(self, job: Job, rank: float) -> None:
         """Adds a job, or gives a waiting one a new rank."""
@@ -75,6 +86,7 @@ class Queue:
         self._insert(entry.job, priority, rank)
 
     def _insert(self, job: Job, priority: int, rank: float) -> None:
-        entry = Entry(priority, rank, next(self._numbers), job)
+        order = job.waiting_since if job.standing is Standing.URGENT else rank
+        entry = Entry(priority, job.standing, order, next(self._numbers), job, rank)
         self._by_job[job] = entry
         bisect.insort(self.entries, entry)

@@ -1,5 +1,6 @@
 """Follows each job from the queue to its end, and keeps the ledger that the policies read."""
 
+import logging
 import math
 import random
 from collections.abc import Callable
@@ -15,11 +16,14 @@ from baton_router.scheduling.demand import DemandMeter
 from baton_router.scheduling.explain import describe_candidate, describe_decision
 from baton_router.scheduling.job import Job, Placement
 from baton_router.scheduling.ledger import Engine
+from baton_router.scheduling.overload import Overload
 from baton_router.scheduling.policies import POLICIES
 from baton_router.scheduling.prefixes import PrefixIndex
 from baton_router.scheduling.queue import Queue, QueueFull
 from baton_router.scheduling.rebalancing import Rebalancer
 from baton_router.scheduling.speeds import Speeds
+
+log = logging.getLogger(__name__)
 
 _FRESH_SCRAPES = 4  # a sample is trusted for this many scrape intervals
 _EXPIRY_INTERVAL_SECONDS = 0.25
@@ -44,6 +48,9 @@ class Scheduler:
         self._queue = Queue()
         self._rebalancer = Rebalancer(self._candidates)
         self._meter = DemandMeter(clock())
+        self._overload = Overload(self._queue, clock())
+        self._dropped: dict[Job, Overdue] = {}  # out of the queue, until the caller finishes them
+        self._has_failed = False  # on some job, and has not been shown to work since
         self._placements = 0
         self._next_expiry_at = 0.0
         self.configure(settings, objectives, wake_seconds=wake_seconds)
@@ -51,6 +58,7 @@ class Scheduler:
     def configure(self, settings: Scheduling, objectives: Objectives, *, wake_seconds: float | None = None) -> None:
         """`wake_seconds` is how long a request waits for a pool that scales from zero."""
         self._deadlines = Deadlines(self._candidates, settings.queue_timeout, wake_seconds)
+        self._overload.configure(objectives, settings.queue_timeout)
         self._settings = settings
         self._objectives = objectives
         policy = POLICIES[settings.policy]
@@ -113,11 +121,12 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         """Queues a job. Its `on_placed` is called now, or from a later call of any method."""
         now = self._clock()
-        self._admit(job, now)
+        self._estimate_size(job, now)
         self._meter.arrived(job, now)
-        # A retry belongs to a request that has already been let in.
-        if job.arrived_at is None and len(self._queue) >= self._settings.max_queue:
+        if not job.is_retry and len(self._queue) >= self._settings.max_queue:
+            self._overload.turned_away()
             raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
+        self._overload.arrived(job, now)
         self._deadlines.start(job, now)
         self._queue.put(job, self._policy.rank(job, now))
         self._dispatch(now)
@@ -133,6 +142,7 @@ class Scheduler:
         prefill.end_prefill(job, now)
         prefill.remove_job(job)
         del decode.reserved[job]
+        self._prefixes.settle(job, prefill, accepted=True)
         predicted_cached_share = 1 - job.uncached_tokens / job.tokens
         if prompt_tokens:
             self.speeds.record_prompt_tokens(job, prompt_tokens)
@@ -151,6 +161,7 @@ class Scheduler:
         now = self._clock()
         job.started_at = now
         engine = job.placement.decode
+        self._prefixes.settle(job, engine, accepted=True)
         if job not in engine.prefilling:
             return
         engine.end_prefill(job, now)
@@ -169,11 +180,13 @@ class Scheduler:
         job.finished = True
         now = self._clock()
         self._meter.finished(now)
+        self._overload.finished(job)
+        self._dropped.pop(job, None)
         if job.placement:
             prefill, decode, _ = job.placement
             if prefill:
-                self._remove_from(prefill, job, now)
-            self._remove_from(decode, job, now)
+                self._remove_from(prefill, job, ok, now)
+            self._remove_from(decode, job, ok, now)
             if ok and prompt_tokens and not prefill:
                 self.speeds.record_prompt_tokens(job, prompt_tokens)
             output_tokens = output_tokens or job.generated
@@ -186,7 +199,7 @@ class Scheduler:
     def receive(self, job: Job, source: Engine) -> Placement | None:
         """Places a request that moves off `source` with its KV cache, at once or not at all."""
         now = self._clock()
-        self._admit(job, now)
+        self._estimate_size(job, now)
         targets = [
             engine
             for engine in self._candidates.for_migration(source)
@@ -202,7 +215,20 @@ class Scheduler:
 
     def overdue(self) -> list[tuple[Job, Overdue]]:
         """The queued jobs that must stop waiting, which the caller is to finish. Ask several times a second."""
-        return self._deadlines.overdue(self._queue, self._clock())
+        now = self._clock()
+        for job, reason in self._deadlines.overdue(self._queue, now):
+            self._drop(job, reason)
+            if reason is Overdue.QUEUE_TIMEOUT:
+                self._overload.timed_out(now)
+        return list(self._dropped.items())
+
+    def retry_after(self, job: Job) -> int:
+        """The seconds that the client of a job that was refused for lack of room should wait. Ask once for each."""
+        return self._overload.refused(job, self._clock())
+
+    def withdraw(self, job: Job) -> None:
+        """Engines have refused the job's request as invalid, so it is no demand."""
+        self._meter.withdraw(job)
 
     def must_leave(self, job: Job) -> bool:
         """Whether a job should move now because its engine is draining."""
@@ -219,14 +245,18 @@ class Scheduler:
         return self._rebalancer.choose(self._settings.rebalance, wanted_tokens, self._clock())
 
     def tick(self) -> None:
-        """To be called after each round of scrapes, and at `next_tick`."""
-        self._dispatch(self._clock())
+        """To be called after each round of scrapes, and at `next_tick`. Raises if no job at all could be placed."""
+        now = self._clock()
+        self._dispatch(now)
+        if self._has_failed:
+            self.explain(Job(1))
+            self._has_failed = False
 
     def explain(self, job: Job) -> dict[str, Any]:
         """Where a job would go now, and why. Nothing changes."""
         now = self._clock()
         rng_state = self._rng.getstate()
-        self._admit(job, now)
+        self._estimate_size(job, now)
         placement = self._policy.place(job, now)
         figures = self._policy.explain(job, now)
         self._rng.setstate(rng_state)
@@ -244,7 +274,7 @@ class Scheduler:
     def _serves_only_whole(self) -> bool:
         return self._settings.disaggregate == "never" or not all(self._candidates.usable.values())
 
-    def _admit(self, job: Job, now: float) -> None:
+    def _estimate_size(self, job: Job, now: float) -> None:
         """Sizes a job, as if it went to the engine that has cached most of it."""
         job.waiting_since = now if job.arrived_at is None else job.arrived_at
         correction = 1 if job.is_exact else self.speeds.tokens_per_estimate
@@ -259,25 +289,51 @@ class Scheduler:
             self._next_expiry_at = now + _EXPIRY_INTERVAL_SECONDS
             self._candidates.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
         if not self._queue.entries or not self._candidates.can_serve():
+            self._overload.pause(now)
             self._policy.wake_at = None
             self._policy.blocked = None
             return
+        for job in self._overload.review(now):
+            self._drop(job, Overdue.OVERLOADED)
         self._queue.promote_oldest(now - _STARVING_TTFTS * self._objectives.ttft)
-        placed = []
-        for job, placement in self._policy.release(self._queue, now):
-            self._queue.remove(job)
-            self._record_placement(job, placement, now)
-            placed.append((job, placement))
+        placed: list[tuple[Job, Placement]] = []
+        while not self._release(placed, now):
+            pass
         # Callbacks come last, since they may call the scheduler again.
         for job, placement in placed:
             if job.on_placed and not job.finished:
                 job.on_placed(placement)
+
+    def _release(self, placed: list[tuple[Job, Placement]], now: float) -> bool:
+        """One pass over the queue. False if it was cut short by an exception, which fails only the job in hand."""
+        try:
+            for job, placement in self._policy.release(self._queue, now, may_overfill=self._overload.is_mild):
+                self._queue.remove(job)
+                self._record_placement(job, placement, now)
+                placed.append((job, placement))
+                self._policy.considering = None
+        except Exception:
+            self._has_failed = True
+            if self._policy.considering is None:
+                raise
+            log.exception("could not place a request")
+            self._drop(self._policy.considering, Overdue.FAILED)
+            return False
+        finally:
+            self._policy.considering = None
+        return True
+
+    def _drop(self, job: Job, reason: Overdue) -> None:
+        if job in self._queue:
+            self._queue.remove(job)
+        self._dropped[job] = reason
 
     def _record_placement(self, job: Job, placement: Placement, now: float) -> None:
         engine = placement.prompt_engine
         cached_tokens = self._prefixes.match(job).tokens_on(engine)
         job.placement = placement
         job.placed_at = now
+        self._overload.placed(job)
         job.uncached_tokens = job.tokens - cached_tokens
         job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
         if job.reports_prefill(placement):
@@ -296,8 +352,12 @@ class Scheduler:
         engine.add_job(job)
         self._prefixes.record(job, engine)
 
-    def _remove_from(self, engine: Engine, job: Job, now: float) -> None:
+    def _remove_from(self, engine: Engine, job: Job, ok: bool, now: float) -> None:
         if job in engine.prefilling:
-            engine.end_prefill(job, now)
             self.speeds.discard_timing(engine)
+            if ok:
+                engine.end_prefill(job, now)
+            else:
+                engine.abort_prefill(job, now)
+        self._prefixes.settle(job, engine, accepted=ok)
         engine.remove_job(job)

@@ -50,6 +50,11 @@ class Speeds:
         """The part of a prefill's time that does not grow with the prompt, and that prompts sent together share."""
         return self._prefill.coefficients[0]
 
+    @property
+    def empty_step_seconds(self) -> float:
+        """The part of a step's time that does not grow with the batch."""
+        return self._step.coefficients[0]
+
     def prefill_seconds(self, tokens: float, cached_tokens: float = 0) -> float:
         """The engine time that a prompt takes."""
         _, per_token, per_pair = self._prefill.coefficients

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from baton_router.scheduling.cost_model import TPOT_TARGET_SHARE, CostModel, Plan, by_prefill_end
 from baton_router.scheduling.forecast import Forecast
-from baton_router.scheduling.job import Job, Placement, PreferredEngine
+from baton_router.scheduling.job import Job, Placement, PreferredEngine, Standing
 from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.policies.policy import Figures, Policy
 from baton_router.scheduling.queue import Queue
@@ -63,7 +63,7 @@ class Latency(Policy):
         delay_seconds = RANK_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
-    def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
+    def release(self, queue: Queue, now: float, *, may_overfill: bool) -> Iterator[tuple[Job, Placement]]:
         self.wake_at = None
         self.blocked = None
         cost_model = self._cost_model(now)
@@ -87,13 +87,15 @@ class Latency(Policy):
                     self._wake(now)
                 return
 
+            cost_model.may_overfill = job.is_retry or (may_overfill and job.standing is Standing.URGENT)
             plan = cost_model.plan(job, self.prefixes.match(job), queue.prefill_seconds - job.prefill_seconds)
             if plan is None:
+                self._wake(now + self.objectives.tpot)  # time alone empties an engine's own queue
                 if job.revision is None and not job.avoid:
                     self.blocked = job  # smaller jobs would take the room that it waits for
                     return
                 unplaceable += 1
-            elif self._hold_back(job, plan, budget, cost_model):
+            elif self._hold_back(job, plan, budget, cost_model, is_first=not waiting):
                 waiting += 1
                 planned += 1
             else:
@@ -131,6 +133,7 @@ class Latency(Policy):
             return None
         for _ in range(_MAX_SCANNED_JOBS):
             job = queue.entries[position].job
+            self.considering = job
             deadline = job.waiting_since + DEADLINE_TTFTS[job.deadlines_missed] * self.objectives.ttft
             if now + job.prefill_seconds <= deadline:
                 return job
@@ -166,10 +169,12 @@ class Latency(Policy):
                     mostly_cached_seconds = math.inf
         return _PrefillBudget(seconds, mostly_cached_seconds, False)
 
-    def _hold_back(self, job: Job, plan: Plan, budget: _PrefillBudget, cost_model: CostModel) -> bool:
+    def _hold_back(
+        self, job: Job, plan: Plan, budget: _PrefillBudget, cost_model: CostModel, *, is_first: bool
+    ) -> bool:
         """Keeps a job in the queue if the engine that it prefers is busy, and tells whether it did."""
-        # Nothing would correct the prediction of an unreported prefill, so such a job never waits on one.
-        if not job.reports_prefill(plan.placement):
+        # Nothing would correct the prediction of an unreported prefill, so such a job waits only for its turn.
+        if not job.reports_prefill(plan.placement) and (is_first or cost_model.may_overfill):
             return False
         engine = plan.placement.prompt_engine
         if not self._wait_for(engine, plan.prefill_seconds, job, cost_model):

@@ -26,14 +26,19 @@ class Policy(ABC):
     rng: random.Random
     wake_at: float | None = None  # when time alone may release a job that `release` held back
     blocked: Job | None = None  # the job for whose KV room the queue waits
+    considering: Job | None = None  # the job that `release` has in hand, and that fails if it raises
 
     def rank(self, job: Job, now: float) -> float:
         """A job's place among those of its priority. The lowest goes first."""
         return job.waiting_since
 
-    def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
-        """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for."""
+    def release(self, queue: Queue, now: float, *, may_overfill: bool) -> Iterator[tuple[Job, Placement]]:
+        """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for.
+
+        With `may_overfill`, an urgent job should go even to an engine on which it would be late.
+        """
         for job in list(queue):
+            self.considering = job
             placement = self.place(job, now)
             if placement is not None:
                 yield job, placement

@@ -237,3 +237,33 @@ def test_a_large_fleet_is_all_used_and_still_finds_a_prefix():
     follow_up = Job(11_000, blocks(33, 42))
     rig.scheduler.submit(follow_up)
     assert follow_up.placement == jobs[33].placement
+
+
+def test_a_reply_that_does_not_stream_takes_its_turn_behind_one_that_does():
+    rig = taught(0, 1)
+    first = rig.submit(30_000)
+    streamed = rig.submit(30_000)
+    rig.wait(0.01)
+    unstreamed = rig.submit(30_000, streamed=False)
+
+    assert (streamed.placement, unstreamed.placement) == (None, None)
+    rig.scheduler.finish(first, True)
+    assert streamed.placement
+
+
+def test_an_engine_with_a_queue_of_its_own_is_sent_only_what_it_takes():
+    rig = Rig(0, 1)
+    engine = rig.decode[0]
+    first = [rig.submit(streamed=False) for _ in range(40)]
+    for waiting in (30, 25):
+        rig.now += 0.5
+        rig.scrape(engine, running=40 - waiting, waiting=waiting)
+    later = [rig.submit(streamed=False) for _ in range(40)]
+    assert all(job.placement for job in first)
+    assert not any(job.placement for job in later)
+
+    for waiting in (20, 15, 10, 5, 0):
+        rig.now += 0.5
+        rig.scrape(engine, running=40 - waiting, waiting=waiting)
+        rig.scheduler.tick()
+    assert 2 <= sum(job.placement is not None for job in later) <= 15

@@ -1,0 +1,211 @@
+"""What becomes of queued jobs when more arrive than the pool can serve.
+
+Nobody is refused while everybody can be served within `queueTimeout`. Until then, jobs that are late anyway wait behind
+those that can still be on time, and come forward again in time for their deadline. Once somebody must be refused, the
+pool is overloaded, and each job is refused as soon as it is late.
+"""
+
+import math
+
+from baton_core.pool.scheduling import Objectives
+from baton_router.scheduling.flow import Flow, work_of
+from baton_router.scheduling.job import Job, Standing
+from baton_router.scheduling.queue import Queue
+
+# In TTFT objectives.
+REVIEW_TTFTS = 0.05  # how often the queue is looked through
+CONGESTED_TTFTS = 2.0  # a queue that takes less than this is left in the policy's own order
+TREND_TTFTS = 2.0  # over which the queue is seen to grow or shrink
+
+LATE_SLACK_SHARE = 0.5  # of the time that its prefill leaves a job. The rest is for the engine's queue and the handoff.
+
+# Of `Flow.excess`.
+LEVEL_EXCESS = 0.1  # within this, either way, the queue neither grows nor shrinks
+MILD_EXCESS = 0.5  # up to this, larger batches might keep up
+
+# In queue timeouts.
+GROWING_PATIENCE = 0.92  # the longest that a late job is made to wait while the queue grows
+PATIENCE = 0.5  # and otherwise, when the rest is kept against a wrong forecast
+RATE_WINDOW = 1 / 3  # over which the pool's speed is measured
+EVIDENCE = 1 / 6  # how long a queue must have stood before anybody is refused on a forecast
+HOPELESS = 2.0  # a job whose wait is forecast at more than this is refused, overloaded or not
+RECOVERY = 0.1  # the time with an empty queue that ends an overload
+FIRST_EPISODE = 2.0  # after this, an overload must show itself again: refusals that clients retry can keep one going
+
+_CHANCE_RECORDS = 2  # a closed loop's clients are seldom all waiting at once, so it may still set a few
+_LONGEST_RETRY_SECONDS = 60  # OpenAI's and Anthropic's clients ignore a longer Retry-After
+
+
+class Overload:
+    def __init__(self, queue: Queue, now: float) -> None:
+        self._queue = queue
+        self._flow = Flow(now)
+        self._ttft = 0.0
+        self._timeout = 0.0
+        self._updated_at = now
+        self._reviewed_at = -math.inf
+        self._empty_at = now  # when the queue was last empty, or had no engine
+        self._rate = 0.0  # work per second that a full pool takes from the queue
+        self._overloaded_until = -math.inf
+        self._episodes = 0  # since the pool last caught up
+        self._recovery_seconds = 0.0  # that the queue has yet to be empty for
+        self._refused_until = now  # when the pool would be done with what it has refused
+        self.is_mild = True  # urgent jobs may then go to engines on which they would be late
+
+    def configure(self, objectives: Objectives, queue_timeout: float) -> None:
+        self._ttft = objectives.ttft
+        self._timeout = queue_timeout
+
+    def is_overloaded(self, now: float) -> bool:
+        return now < self._overloaded_until
+
+    def arrived(self, job: Job, now: float) -> None:
+        """A job is about to be queued."""
+        self._advance(now)
+        job.work = work_of(job)
+        self._flow.add_active()
+
+    def turned_away(self) -> None:
+        self._flow.totals.turned_away += 1
+
+    def placed(self, job: Job) -> None:
+        self._flow.totals.placed += 1
+        self._flow.totals.placed_work += job.work
+
+    def finished(self, job: Job) -> None:
+        if job.work:
+            self._flow.totals.active -= 1
+
+    def timed_out(self, now: float) -> None:
+        """The forecast was too hopeful."""
+        if not self.is_overloaded(now) and self._keeps_growing(2 * EVIDENCE * self._timeout):
+            self._begin(now)
+
+    def refused(self, job: Job, now: float) -> int:
+        """The seconds until a retry's turn, if those who were refused before it come back first."""
+        seconds = work_of(job) / self._rate if self._rate else self._ttft
+        self._recovery_seconds = min(self._recovery_seconds + seconds, RECOVERY * self._timeout)
+        longest_seconds = min(self._timeout, _LONGEST_RETRY_SECONDS)
+        self._refused_until = min(max(self._refused_until, now) + seconds, now + longest_seconds)
+        return math.ceil(self._refused_until - now)
+
+    def pause(self, now: float) -> None:
+        """The queue is empty or has no engine, so it says nothing of the pool's speed."""
+        self._advance(now)
+        self._empty_at = now
+
+    def review(self, now: float) -> list[Job]:
+        """Sets the standing of each queued job, and returns those that are to be refused."""
+        if now < self._reviewed_at + REVIEW_TTFTS * self._ttft:
+            return []
+        self._reviewed_at = now
+        self._advance(now)
+        jobs = [job for job in self._queue.by_arrival() if not job.is_retry]
+        standing_seconds = now - self._empty_at
+        if not jobs or (standing_seconds < LATE_SLACK_SHARE * self._ttft and not self.is_overloaded(now)):
+            return []
+        # The moment before counts too, in which the engines filled up.
+        rate = self._flow.work_per_second(min(RATE_WINDOW * self._timeout, standing_seconds))
+        if not self.is_overloaded(now) or standing_seconds > self._ttft:
+            self._rate = rate
+        backlog_seconds = _seconds(sum(job.work for job in jobs), self._rate)
+        evidence_seconds = EVIDENCE * self._timeout
+        must_refuse = (
+            standing_seconds >= evidence_seconds
+            and backlog_seconds > self._timeout
+            and self._keeps_growing(evidence_seconds)
+        )
+        if must_refuse and not self.is_overloaded(now):
+            self._begin(now)
+        if self.is_overloaded(now):
+            return self._shed(jobs, now)
+        self._reorder(jobs, backlog_seconds, now)
+        return self._hopeless(jobs, standing_seconds, now)
+
+    def _advance(self, now: float) -> None:
+        self._flow.advance(now, self._timeout)
+        if not self._queue or self.is_overloaded(now):
+            self._flow.forget_peak()
+        if not self._queue:
+            self._empty_at = now
+            self._recovery_seconds -= now - self._updated_at
+            if self._recovery_seconds <= 0:
+                self._recovery_seconds = 0
+                self._overloaded_until = -math.inf
+                self._episodes = 0
+        self._updated_at = now
+
+    def _begin(self, now: float) -> None:
+        self._overloaded_until = now + FIRST_EPISODE * self._timeout * 2**self._episodes
+        self._episodes += 1
+        self._recovery_seconds = RECOVERY * self._timeout
+
+    def _keeps_growing(self, seconds: float) -> bool:
+        """Whether there were ever more requests in both halves of this time. A burst or a closed loop grows once."""
+        first = self._flow.before(seconds).records
+        middle = self._flow.before(seconds / 2).records
+        return min(middle - first, self._flow.totals.records - middle) > _CHANCE_RECORDS
+
+    def _shed(self, jobs: list[Job], now: float) -> list[Job]:
+        """Only the lowest priority in the queue is refused. Late jobs of the others wait."""
+        lowest_priority = max(job.priority for job in jobs)
+        refused = []
+        for job in jobs:
+            if self._is_late(job, now) and job.priority == lowest_priority:
+                refused.append(job)
+            else:
+                self._queue.set_standing(job, Standing.NORMAL)
+        return refused
+
+    def _reorder(self, jobs: list[Job], backlog_seconds: float, now: float) -> None:
+        excess = self._flow.excess(TREND_TTFTS * self._ttft)
+        is_growing = excess > LEVEL_EXCESS
+        self.is_mild = not is_growing or self._flow.excess(RATE_WINDOW * self._timeout) <= MILD_EXCESS
+        # A queue that stays level would never reach the jobs that were put behind.
+        defers = backlog_seconds > CONGESTED_TTFTS * self._ttft and abs(excess) > LEVEL_EXCESS
+        urgent = self._count_urgent(jobs, GROWING_PATIENCE if is_growing else PATIENCE, now)
+        for position, job in enumerate(jobs):
+            if position < urgent:
+                self._queue.set_standing(job, Standing.URGENT)
+            elif defers and self._is_late(job, now):
+                self._queue.set_standing(job, Standing.DEFERRED)
+            else:
+                self._queue.set_standing(job, Standing.NORMAL)
+
+    def _count_urgent(self, jobs: list[Job], patience: float, now: float) -> int:
+        """How many of the oldest jobs must go now and in order, for each to leave within its share of the timeout."""
+        urgent = 0
+        work_ahead = 0.0
+        for position, job in enumerate(jobs, 1):
+            if now + _seconds(work_ahead, self._rate) > job.waiting_since + patience * self._timeout:
+                urgent = position
+            work_ahead += job.work
+        return urgent
+
+    def _hopeless(self, jobs: list[Job], standing_seconds: float, now: float) -> list[Job]:
+        """The end of a burst that is far too large. Engines may free their room in waves, so the best rate counts."""
+        least_wait_seconds = PATIENCE * self._timeout
+        if standing_seconds < least_wait_seconds:
+            return []
+        best_rate = max(self._rate, *map(self._flow.work_per_second, (standing_seconds, self._timeout)))
+        if not best_rate:
+            return []
+        hopeless = []
+        work_ahead = 0.0
+        for job in sorted(jobs, key=lambda job: job.priority):
+            waited_seconds = now - job.timed_since
+            wait_seconds = waited_seconds + _seconds(work_ahead, best_rate)
+            if wait_seconds > HOPELESS * self._timeout and waited_seconds >= least_wait_seconds:
+                hopeless.append(job)
+            work_ahead += job.work
+        return hopeless
+
+    def _is_late(self, job: Job, now: float) -> bool:
+        slack_seconds = max(self._ttft - job.prefill_seconds, 0)
+        return now - job.waiting_since > LATE_SLACK_SHARE * slack_seconds
+
+
+def _seconds(work: float, rate: float) -> float:
+    if not rate:
+        return math.inf if work else 0
+    return work / rate
