@@ -9,7 +9,7 @@ import msgspec
 from baton_core.errors import BatonError
 from baton_core.vllm.handoff import Usage
 from baton_router.http.sink import Sink, Source
-from baton_router.http.sse import Framer, data_of
+from baton_router.http.sse import MAX_EVENT_BYTES, Framer, data_of
 from baton_router.streams.cuts import Detokenize
 from baton_router.streams.splice import Splice
 from baton_router.streams.transcript import Json
@@ -52,7 +52,7 @@ class Relay(ABC):
         self.wants_ids = False  # whether engines are asked for token ids, which a resume needs
         self._sink = sink
         self._framer = Framer()
-        self._held = b""
+        self._held = bytearray()
         self._answered = False  # by the present engine
 
     @property
@@ -72,7 +72,7 @@ class Relay(ABC):
     def restart(self, splice: Splice | None) -> None:
         """Expect another engine's reply: the rest of it after a splice, and otherwise all of it."""
         self._framer = Framer()
-        self._held = b""
+        self._held = bytearray()
         self._answered = False
 
     def feed(self, piece: bytes) -> None:
@@ -102,6 +102,8 @@ class Relay(ABC):
         """An `opening` comes before any token. It is held back, so that the request can still start again."""
         if not self._answered:
             self._held += event
+            if len(self._held) > MAX_EVENT_BYTES:
+                raise ReportedError("keeps sending events, but no token")
             if opening:
                 return
             is_first = not self.started
@@ -109,8 +111,8 @@ class Relay(ABC):
             self._answered = True
             assert self.on_first_token
             self.on_first_token(is_first)
-            event = self._held
-            self._held = b""
+            event = bytes(self._held)
+            self._held = bytearray()
         if event:
             self._sink.write(event, self.source)
 

@@ -298,3 +298,12 @@ async def test_stopping_waits_for_a_reply_and_for_no_idle_connection():
         assert (await s.reader.read()).endswith(b"two\r\n0\r\n\r\n")
         await stopped
         writer.close()
+
+
+@on_uvloop
+async def test_an_http_1_0_client_gets_no_interim_reply():
+    async with site() as s:
+        s.send(b"POST /echo HTTP/1.0\r\nexpect: 100-continue\r\ncontent-length: 1\r\n\r\n")
+        await until(lambda: s.seen)
+        s.send(b"a")
+        assert (await s.head())[0] == 200
