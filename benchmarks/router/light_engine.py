@@ -8,6 +8,8 @@ with it the engines would saturate first, and would take the cores from the rout
 Each step writes one chunk to every running stream, as a real engine's does. The prefill role puts a checksum of the
 prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. With `any`, either
 role also serves a request whole. The metrics page is a real engine's.
+
+A body that begins with `UNREAD` is dropped as it comes and gets a fixed reply, so that a huge one holds up no stream.
 """
 
 import asyncio
@@ -24,6 +26,16 @@ import msgspec
 import uvloop
 
 encode = msgspec.json.encode
+
+UNREAD = b'{"model":"unread"'
+_UNREAD_HANDOFF = {
+    "do_remote_prefill": True,
+    "remote_engine_id": "light",
+    "remote_request_id": "unread",
+    "remote_host": "127.0.0.1",
+    "remote_port": 1,
+}
+_UNREAD_REPLY = encode({"choices": [{"text": "", "finish_reason": "length"}], "kv_transfer_params": _UNREAD_HANDOFF})
 
 _STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _STREAM_END = b"0\r\n\r\n"
@@ -61,14 +73,17 @@ class _Connection(asyncio.Protocol):
         self._url += url
 
     def on_body(self, body: bytes) -> None:
-        self._body.append(body)
+        if not (self._body and self._body[0].startswith(UNREAD)):
+            self._body.append(body)
 
     def on_message_complete(self) -> None:
         url = self._url
         body = b"".join(self._body)
         self._url = b""
         self._body = []
-        if url == b"/v1/chat/completions":
+        if body.startswith(UNREAD):
+            self._reply(200, _UNREAD_REPLY)
+        elif url == b"/v1/chat/completions":
             self._generate(msgspec.json.decode(body))
         else:
             self._reply(200 if url in _FIXED else 404, _FIXED.get(url, b"{}"))

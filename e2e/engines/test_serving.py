@@ -1,18 +1,20 @@
 """A request's whole path under `baton up`: the official client, the router, and the KV cache from engine to engine."""
 
+import json
 import uuid
 
 import httpx
 import openai
 import pytest
 
-from baton_core.vllm.request import CHAT, COMPLETIONS
+from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.router.harness import body_for
 from tests.router.streams.test_template import Counting, Parsing, relay_all
 
 QUESTION = [
     {"role": "user", "content": "Explain, in a few plain sentences, how the runners in a relay race work together."}
 ]
+MODEL_LENGTH = 2048  # in examples/cpu.yaml
 PULLED = {"name": "prompt_tokens_by_source_total", "source": "external_kv_transfer"}
 
 
@@ -67,3 +69,25 @@ def test_an_engines_chunks_fit_the_mould_of_its_first(pool, path, ids):
     relay, relayed = relay_all(Counting, path, [stream])
     assert relayed == relay_all(Parsing, path, [stream])[1]
     assert relay.parsed <= 4 < stream.count(b"data: ")  # the opening, the template, the last token and [DONE]
+
+
+def post(url, body):
+    return httpx.post(url, json=body, timeout=90, trust_env=False)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+def test_the_router_refuses_a_prompt_that_the_engine_would(pool, path):
+    body = body_for(path, "the " * MODEL_LENGTH * 2, model=pool.model)
+    assert post(pool.engines["decode-0"].url + path, body).status_code == 400
+    error = post(pool.url + path, body).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert f"maximum context length is {MODEL_LENGTH} tokens" in error["message"]
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, MESSAGES, RESPONSES])
+def test_a_prompt_of_many_bytes_and_few_tokens_is_served(pool, path):
+    body = body_for(path, " the" * 200, model=pool.model, max_tokens=1, max_output_tokens=1)
+    escaped = json.dumps(body).replace(" the", "".join(f"\\u{ord(letter):04x}" for letter in " the" * 3))
+    assert len(escaped) > 6 * MODEL_LENGTH
+    headers = {"content-type": "application/json"}
+    assert httpx.post(pool.url + path, content=escaped, headers=headers, timeout=90, trust_env=False).is_success

@@ -59,7 +59,7 @@ def items_in(value: msgspec.Raw | bytes) -> list[Item]:
 
 
 def _count(media: Media, part: Item) -> None:
-    for key in _MEDIA_KEYS & part.keys():
+    for key in _MEDIA_KEYS.intersection(part):
         source = part[key]
         url = _decode_source(source).url if memoryview(source)[0] == _OBJECT else source
         media.count += 1

@@ -15,7 +15,7 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.vllm.media import Media, find_media
-from baton_core.vllm.values import check_value_count
+from baton_core.vllm.values import check_value_count, describe_bad_text
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -129,8 +129,11 @@ class Request:
             _check_names(fields)
             _drop_transfer_fields(fields)
             return cls(fields, len(body))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except msgspec.ValidationError as error:
             raise InputError(f"The request body is not valid: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            cause = describe_bad_text(body[start:]) or error
+            raise InputError(f"The request body is not valid: {cause}") from None
         except RecursionError:
             raise InputError("The request body is nested too deeply") from None
 
@@ -234,12 +237,7 @@ class Request:
         known = {name: self.fields[name] for name in self._option_names & self.fields.keys()}
         if self._has_long_stops:
             del known["stop"]
-        decode = type(self)._decode_options
-        try:
-            return decode(msgspec.json.encode(known))
-        except UnicodeDecodeError:  # the one error that does not say where it is
-            name = next(name for name, value in known.items() if not _is_utf8(value))
-            raise InputError(f"The request body is not valid: `{name}` is not UTF-8") from None
+        return type(self)._decode_options(msgspec.json.encode(known))
 
     def _read_max_tokens(self) -> int | None:
         for name in self.length_options:
@@ -264,14 +262,6 @@ def _check_names(fields: Fields) -> None:
         raise InputError(f"The request body has more than {MAX_FIELDS:,} fields.")
     if max(map(len, fields), default=0) > LONGEST_NAME:
         raise InputError(f"The name of a field in the request body is longer than {LONGEST_NAME:,} characters.")
-
-
-def _is_utf8(value: msgspec.Raw) -> bool:
-    try:
-        bytes(value).decode()
-    except UnicodeDecodeError:
-        return False
-    return True
 
 
 def _drop_transfer_fields(fields: Fields) -> None:

@@ -1,13 +1,20 @@
-"""Bounds the memory that reading a JSON body takes, before any of it is decoded.
+"""Checks of a JSON body's bytes, for what msgspec would not limit or would not explain."""
 
-An object, list or string can be two bytes of JSON and a hundred of Python. Numbers are not counted, since Baton decodes
-no list of them.
-"""
+import re
+
+import msgspec
 
 from baton_core.errors import InputError
 
+# An object, list or string can be two bytes of JSON and a hundred of Python. Baton decodes no long list of numbers.
 MAX_VALUES = 1_000_000  # a conversation of 200,000 messages
 _SLICE_BYTES = 256 * 1024
+
+_HIGH_HALF = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|(?<!%b)%b" % (_HIGH_HALF, _LOW_HALF, _HIGH_HALF, _LOW_HALF))
+_MARK = b"\x7fbad text\x7f"
+_LONGEST_QUOTE = 100
 
 
 def check_value_count(body: bytes | bytearray) -> None:
@@ -26,3 +33,24 @@ def check_value_count(body: bytes | bytearray) -> None:
         containers += outside_strings.count(b"{") + outside_strings.count(b"[")
         if containers + quotes // 2 > MAX_VALUES:
             raise InputError(f"The request body has more than {MAX_VALUES:,} objects, lists and strings.")
+
+
+def describe_bad_text(body: bytes | bytearray) -> str | None:
+    """Names the field that has text which is not Unicode. A client that cuts a string inside an emoji sends that."""
+    body = body.replace(rb"\\", b"..")
+    try:
+        body.decode()
+    except UnicodeDecodeError as error:
+        return _blame(body, error.start, "is not UTF-8")
+    found = _LONE_SURROGATE.search(body)
+    return _blame(body, found.start(), "has half of a surrogate pair") if found else None
+
+
+def _blame(body: bytes | bytearray, offset: int, problem: str) -> str | None:
+    marked = (body[:offset] + _MARK + body[offset:]).replace(rb"\u", b"u")
+    try:
+        fields = msgspec.json.decode(marked, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return None
+    holders = (f"`{name[:_LONGEST_QUOTE]}`" for name, value in fields.items() if _MARK in bytes(value))
+    return f"{next(holders, 'the name of a field')} {problem}"

@@ -52,7 +52,7 @@ class LlumnixRequest(CompletionRequest):
         given = {name: fields[name] for name in _Request.__struct_fields__ if name in fields}
         try:
             asked = msgspec.json.decode(msgspec.json.encode(given), type=_Request)
-        except ValueError as error:
+        except msgspec.ValidationError as error:
             raise InputError(f"the body is not a Llumnix request: {error}") from None
         if asked.best_of not in (None, 1, asked.n):
             raise InputError("best_of must be 1 or equal to n: vLLM no longer picks the best of several samples")

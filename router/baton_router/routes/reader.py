@@ -24,7 +24,10 @@ from baton_core.vllm.request import Request
 from baton_router.errors import HttpError
 from baton_router.proxy.prompts import Prompt, describe
 
-LARGEST_INLINE_BYTES = 512 * 1024  # the worst body of this size takes a few tens of milliseconds
+# Within these, the worst body takes a few tens of milliseconds, and is read on the event loop.
+SMALL_BYTES = 128 * 1024
+LARGE_BYTES = 2**20
+FEW_OBJECTS = 5000  # for a body between the two sizes
 _SLICE_BYTES = 256 * 1024
 _NUMBER = struct.Struct("Q")
 
@@ -45,8 +48,10 @@ class BodyReader:
 
     async def run(self, function: Callable[[bytearray], Result], data: bytearray | memoryview) -> Result:
         """`function` must be one that can be pickled. A large bytearray is emptied, so that it is not held twice."""
-        if len(data) <= LARGEST_INLINE_BYTES:
-            return function(data if isinstance(data, bytearray) else bytearray(data))
+        if len(data) <= LARGE_BYTES:
+            data = data if isinstance(data, bytearray) else bytearray(data)
+            if len(data) <= SMALL_BYTES or data.count(b"{") <= FEW_OBJECTS:
+                return function(data)
         async with self._turn:
             try:
                 result = await self._ask_child(function, data)
