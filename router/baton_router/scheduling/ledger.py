@@ -14,6 +14,7 @@ from baton_core.pool.names import Role
 from baton_core.vllm.metrics import Sample
 from baton_router.scheduling.engine_queue import EngineQueue
 from baton_router.scheduling.job import Job
+from baton_router.scheduling.tpot_limit import TpotLimit
 
 ASSUMED_KV_TOKENS = 500_000  # sizes the prefix index, and compares loads, until an engine states its capacity
 
@@ -65,6 +66,7 @@ class Engine:
     untracked_requests: float = field(default=0, init=False)
     untracked_tokens: float = field(default=0, init=False)  # below zero when prompts share blocks
     queue: EngineQueue = field(default_factory=EngineQueue, init=False)
+    tpot_limit: TpotLimit = field(default_factory=TpotLimit, init=False)
     placed_since_sample: int = field(default=0, init=False)
     prefill_seconds_since_sample: float = field(default=0, init=False)
 

@@ -19,9 +19,7 @@ TREND_TTFTS = 2.0  # over which the queue is seen to grow or shrink
 
 LATE_SLACK_SHARE = 0.5  # of the time that its prefill leaves a job. The rest is for the engine's queue and the handoff.
 
-# Of `Flow.excess`.
-LEVEL_EXCESS = 0.1  # within this, either way, the queue neither grows nor shrinks
-MILD_EXCESS = 0.5  # up to this, larger batches might keep up
+LEVEL_EXCESS = 0.1  # a `Flow.excess` within this, either way, means that the queue neither grows nor shrinks
 
 # In queue timeouts.
 GROWING_PATIENCE = 0.92  # the longest that a late job is made to wait while the queue grows
@@ -50,7 +48,7 @@ class Overload:
         self._episodes = 0  # since the pool last caught up
         self._recovery_seconds = 0.0  # that the queue has yet to be empty for
         self._refused_until = now  # when the pool would be done with what it has refused
-        self.is_mild = True  # urgent jobs may then go to engines on which they would be late
+        self.excess = 0.0  # the lasting `Flow.excess`, while the queue grows
 
     def configure(self, objectives: Objectives, queue_timeout: float) -> None:
         self._ttft = objectives.ttft
@@ -160,7 +158,7 @@ class Overload:
     def _reorder(self, jobs: list[Job], backlog_seconds: float, now: float) -> None:
         excess = self._flow.excess(TREND_TTFTS * self._ttft)
         is_growing = excess > LEVEL_EXCESS
-        self.is_mild = not is_growing or self._flow.excess(RATE_WINDOW * self._timeout) <= MILD_EXCESS
+        self.excess = self._flow.excess(RATE_WINDOW * self._timeout) if is_growing else 0
         # A queue that stays level would never reach the jobs that were put behind.
         defers = backlog_seconds > CONGESTED_TTFTS * self._ttft and abs(excess) > LEVEL_EXCESS
         urgent = self._count_urgent(jobs, GROWING_PATIENCE if is_growing else PATIENCE, now)

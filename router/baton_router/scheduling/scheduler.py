@@ -108,6 +108,7 @@ class Scheduler:
     def observe(self, engine: Engine, sample: Sample) -> None:
         now = self._clock()
         self.speeds.record_sample(engine, sample, now)
+        engine.tpot_limit.observe(engine.sample, sample, self._objectives.tpot)
         engine.observe(sample, now)
 
     def avoid_pair(self, prefill: Engine, decode: Engine, seconds: float) -> None:
@@ -307,7 +308,7 @@ class Scheduler:
     def _release(self, placed: list[tuple[Job, Placement]], now: float) -> bool:
         """One pass over the queue. False if it was cut short by an exception, which fails only the job in hand."""
         try:
-            for job, placement in self._policy.release(self._queue, now, may_overfill=self._overload.is_mild):
+            for job, placement in self._policy.release(self._queue, now, excess=self._overload.excess):
                 self._queue.remove(job)
                 self._record_placement(job, placement, now)
                 placed.append((job, placement))

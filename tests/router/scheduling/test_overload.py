@@ -18,6 +18,7 @@ PROFILE = load_profile("h100-llama-70b")
 POOLS = {
     "prefill": ({"prefill": {"replicas": 1}, "decode": {"replicas": 1}}, 4000, 20, 2.5),
     "decode speed": ({"prefill": {"replicas": 1}, "decode": {"replicas": 1}}, 600, 400, 5),
+    "interference": ({"topology": "Aggregated", "decode": {"replicas": 2}}, 1500, 100, 6.5),
     "sequences": ({"topology": "Aggregated", "decode": {"replicas": 1, "maxSequences": 32}}, 300, 100, 6.5),
 }
 each_pool = pytest.mark.parametrize("name", POOLS)

@@ -63,7 +63,7 @@ class Latency(Policy):
         delay_seconds = RANK_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
-    def release(self, queue: Queue, now: float, *, may_overfill: bool) -> Iterator[tuple[Job, Placement]]:
+    def release(self, queue: Queue, now: float, *, excess: float) -> Iterator[tuple[Job, Placement]]:
         self.wake_at = None
         self.blocked = None
         cost_model = self._cost_model(now)
@@ -87,7 +87,7 @@ class Latency(Policy):
                     self._wake(now)
                 return
 
-            cost_model.may_overfill = job.is_retry or (may_overfill and job.standing is Standing.URGENT)
+            cost_model.may_overfill = self._may_overfill(job, excess)
             plan = cost_model.plan(job, self.prefixes.match(job), queue.prefill_seconds - job.prefill_seconds)
             if plan is None:
                 self._wake(now + self.objectives.tpot)  # time alone empties an engine's own queue
@@ -123,6 +123,10 @@ class Latency(Policy):
                 "whole_score": estimate.whole_cost if estimate.engine.role == "decode" else None,
             }
         return figures
+
+    def _may_overfill(self, job: Job, excess: float) -> bool:
+        """Late is better than refused, unless so much arrives that even the largest batches would not keep up."""
+        return job.is_retry or (job.standing is Standing.URGENT and self._forecast.could_absorb(excess))
 
     def _cost_model(self, now: float) -> CostModel:
         return CostModel(self.candidates, self.speeds, self._forecast, self.objectives, self.settings.disaggregate, now)

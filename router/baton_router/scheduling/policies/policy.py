@@ -32,10 +32,10 @@ class Policy(ABC):
         """A job's place among those of its priority. The lowest goes first."""
         return job.waiting_since
 
-    def release(self, queue: Queue, now: float, *, may_overfill: bool) -> Iterator[tuple[Job, Placement]]:
+    def release(self, queue: Queue, now: float, *, excess: float) -> Iterator[tuple[Job, Placement]]:
         """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for.
 
-        With `may_overfill`, an urgent job should go even to an engine on which it would be late.
+        `excess` is the share by which arrivals have lately outrun the pool.
         """
         for job in list(queue):
             self.considering = job

@@ -1,0 +1,40 @@
+"""The predicted TPOT above which one engine gets no more requests.
+
+A full engine runs right at this limit, so a small error in the prediction would make all its replies late. While the
+limit holds requests back, it is therefore steered by the TPOT that the engine reports.
+"""
+
+from dataclasses import dataclass
+
+from baton_core.vllm.metrics import Sample
+
+# In TPOT objectives.
+_TARGET = 0.88  # for the engine's mean, around which single replies scatter
+_LOWEST = 0.6
+_HIGHEST = 4.0  # with speculative decoding, a step is several tokens
+
+_GAIN = 0.15  # the share of the error that one scrape corrects
+_LARGEST_ERROR = 0.5
+
+
+@dataclass(slots=True)
+class TpotLimit:
+    _limit: float = _TARGET
+    _was_reached: bool = False  # since the last scrape
+
+    def is_reached(self, predicted_seconds: float, objective_seconds: float) -> bool:
+        is_reached = predicted_seconds > self._limit * objective_seconds
+        if is_reached:
+            self._was_reached = True
+        return is_reached
+
+    def observe(self, before: Sample | None, after: Sample, objective_seconds: float) -> None:
+        was_reached = self._was_reached
+        self._was_reached = False
+        if not (was_reached and before):
+            return
+        tokens = (after.generated_tokens or 0) - (before.generated_tokens or 0)
+        seconds = (after.token_gap_seconds or 0) - (before.token_gap_seconds or 0)
+        if tokens > 0 and seconds > 0:
+            error = max(_TARGET - seconds / tokens / objective_seconds, -_LARGEST_ERROR)
+            self._limit = min(max(self._limit + _GAIN * error, _LOWEST), _HIGHEST)
