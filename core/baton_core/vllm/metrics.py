@@ -1,12 +1,13 @@
 """Reads vLLM's `/metrics` page.
 
 The page is 75 KB and a router reads one per engine every scrape interval, so only the wanted lines are looked at.
+A figure that no engine could have is unknown, as is one that is missing.
 """
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(slots=True)
@@ -24,6 +25,17 @@ class Sample:
     token_gaps: float | None = None
     token_gap_seconds: float | None = None
     started_at: float | None = None  # Unix time; vLLM leaves it out when it runs several API servers
+    asleep: bool = False
+
+
+class Prefills(NamedTuple):
+    """One rank's totals. The first counts at a request's first token, and the rest at its last."""
+
+    first_tokens: float
+    requests: float
+    seconds: float  # from first being scheduled to the first token
+    computed_tokens: float
+    prompt_tokens: float
 
 
 _FIELDS = {
@@ -36,24 +48,69 @@ _FIELDS = {
     b"iteration_tokens_total_count": "steps",
     b"inter_token_latency_seconds_count": "token_gaps",
     b"inter_token_latency_seconds_sum": "token_gap_seconds",
+    b"engine_sleep_state": "awake",
+    b"time_to_first_token_seconds_count": "first_tokens",
+    b"request_prefill_time_seconds_count": "requests",
+    b"request_prefill_time_seconds_sum": "seconds",
+    b"request_prefill_kv_computed_tokens_sum": "computed_tokens",
+    b"request_prompt_tokens_sum": "prompt_tokens",
 }
+_REQUIRED_LABELS = {"computed_prompt_tokens": b'source="local_compute"', "awake": b'sleep_state="awake"'}
+
+_COUNTER_RANGE = (0, 1e15)
+_RANGES = {"running": (0, 1e5), "waiting": (0, 1e5), "kv_usage": (0, 1), "kv_capacity_tokens": (16, 1e10)}
+_MOST_RANKS = 256  # of one server
+
 _WANTED = re.compile(rb"\nvllm:(%b)(\{.*\})? (\S+)" % b"|".join(_FIELDS))
-_RANK = re.compile(rb'[{,]engine="(\d+)"')
+_RANK = re.compile(rb'[{,]engine="([^"]*)"')
+_RANK_INDEX = re.compile(rb"\d{1,4}")
 _CAPACITY = re.compile(rb'[{,]kv_cache_size_tokens="(\d+)"')
 _STARTED = re.compile(rb"\nprocess_start_time_seconds (\S+)")
 
 
 def read_samples(page: bytes) -> dict[int, Sample]:
     """The sample of each data-parallel rank."""
+    return read_page(page)[0]
+
+
+def read_page(page: bytes) -> tuple[dict[int, Sample], dict[int, Prefills]]:
     page = b"\n" + page
     started = _STARTED.search(page)
-    samples: defaultdict[int, Sample] = defaultdict(lambda: Sample(started_at=float(started[1]) if started else None))
+    started_at = _number(started[1], "started_at") if started else None
+    samples = {}
+    prefills = {}
+    for index, figures in _figures_by_rank(page).items():
+        totals = [figures.pop(name) for name in Prefills._fields if name in figures]
+        if len(totals) == len(Prefills._fields):
+            prefills[index] = Prefills(*totals)
+        asleep = figures.pop("awake", None) == 0
+        samples[index] = Sample(**figures, started_at=started_at, asleep=asleep)
+    return samples, prefills
+
+
+def _figures_by_rank(page: bytes) -> dict[int, dict[str, float]]:
+    ranks: defaultdict[int, dict[str, float]] = defaultdict(dict)
     for name, labels, value in _WANTED.findall(page):
-        if name == b"cache_config_info":
-            value = capacity[1] if (capacity := _CAPACITY.search(labels)) else "nan"
-        elif name == b"prompt_tokens_by_source_total" and b'source="local_compute"' not in labels:
+        field = _FIELDS[name]
+        if _REQUIRED_LABELS.get(field, b"") not in labels:
             continue
+        if field == "kv_capacity_tokens":
+            capacity = _CAPACITY.search(labels)
+            value = capacity[1] if capacity else b""
         rank = _RANK.search(labels)
-        number = float(value)
-        setattr(samples[int(rank[1]) if rank else 0], _FIELDS[name], number if math.isfinite(number) else None)
-    return dict(samples)
+        index = rank[1] if rank else b"0"
+        number = _number(value, field)
+        if number is not None and _RANK_INDEX.fullmatch(index):
+            ranks[int(index)][field] = number
+        if len(ranks) > _MOST_RANKS:
+            return {}
+    return ranks
+
+
+def _number(text: bytes, field: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    lowest, highest = _RANGES.get(field, _COUNTER_RANGE)
+    return number if lowest <= number <= highest else None

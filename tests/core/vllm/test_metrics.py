@@ -1,7 +1,10 @@
+import re
 from pathlib import Path
 
+import pytest
+
 from baton_core.prometheus import total
-from baton_core.vllm.metrics import Sample, read_samples
+from baton_core.vllm.metrics import Prefills, Sample, read_page, read_samples
 
 PAGE = (Path(__file__).parents[3] / "benchmarks/router/metrics.txt").read_bytes()
 
@@ -20,3 +23,20 @@ vllm:cache_config_info{engine="0",kv_cache_size_tokens="None"} 1.0
 """
     assert read_samples(page) == {0: Sample(running=2), 1: Sample(running=4)}
     assert total(page, "vllm:num_requests_waiting") is None
+
+
+def test_a_real_page_says_whether_the_engine_is_asleep_and_how_long_its_prefills_took():
+    assert read_samples(PAGE.replace(b'sleep_state="awake"} 1.0', b'sleep_state="awake"} 0.0'))[0].asleep
+    assert read_page(PAGE)[1] == {0: Prefills(5, 5, 4.770047249000299, 793, 889)}
+
+
+@pytest.mark.parametrize("value", [b"NaN", b"+Inf", b"-1", b"1e300", b"9" * 5000, b"<b>many</b>"], ids=lambda v: v[:6])
+def test_a_figure_that_no_engine_could_have_is_unknown(value):
+    page = re.sub(rb"(?m)^([^#].*) \S+$", rb"\1 " + value, PAGE).replace(b'tokens="8672"', b'tokens="%b"' % value)
+    assert read_samples(page + b'vllm:num_requests_waiting{engine="0"} 3') == {0: Sample(waiting=3)}
+    assert read_page(page)[1] == {}
+
+
+@pytest.mark.parametrize("ranks", [range(5000), ["9" * 5000], [-1]], ids=["thousands", "huge", "negative"])
+def test_ranks_that_no_server_could_have_are_not_believed(ranks):
+    assert read_samples("".join(f'vllm:num_requests_running{{engine="{rank}"}} 1\n' for rank in ranks).encode()) == {}
