@@ -22,7 +22,6 @@ from baton_router.http.sse import DONE
 logger = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8")]
-_MALFORMED_EVENT = b'data: {"choices":[{"index":0,"del\n\n'
 
 
 def json_response(document: Json, status: int = 200) -> Response:
@@ -40,6 +39,7 @@ class _EventStream:
         self._send = send
         self._events_sent = 0
         self._malformed_after_events = faults.malformed_after_events
+        self._malformed_event = b"data: %b\n\n" % faults.malformed_data
         self._done_after_events = faults.done_after_events
         faults.malformed_after_events = None
         faults.done_after_events = None
@@ -50,7 +50,7 @@ class _EventStream:
                 await self._write_chunk(DONE)
                 raise _EndedEarlyError
             malformed = self._events_sent == self._malformed_after_events
-            await self._write_chunk(_MALFORMED_EVENT if malformed else event)
+            await self._write_chunk(self._malformed_event if malformed else event)
             self._events_sent += 1
 
     async def _write_chunk(self, chunk: bytes) -> None:

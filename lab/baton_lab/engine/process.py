@@ -85,6 +85,7 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
         side_channel_port=_whole_number(env, "VLLM_NIXL_SIDE_CHANNEL_PORT", SIDE_CHANNEL_PORT),
         keep_alive_seconds=_whole_number(env, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5),
         api_key=args.api_key or env.get("VLLM_API_KEY"),
+        dev_mode=env.get("VLLM_SERVER_DEV_MODE") == "1",
     )
 
 

@@ -71,6 +71,7 @@ class Routes:
         self._misuses = 0
         self._started_at = time.time()
         self._page = b""
+        dev_paths = ("/sleep", "/wake_up") if settings.dev_mode else ()
         self._app = Starlette(
             routes=[
                 *(Route(path, self._generate, methods=["POST"]) for path in REPLIES),
@@ -81,6 +82,7 @@ class Routes:
                 Route("/v1/embeddings", self._embed, methods=["POST"]),
                 Route("/tokenize", self._tokenize, methods=["POST"]),
                 Route("/detokenize", self._detokenize, methods=["POST"]),
+                *(Route(path, self._sleep_or_wake, methods=["POST"]) for path in dev_paths),
             ],
             exception_handlers={ApiError: _api_error, HTTPException: _no_such_route},
         )
@@ -90,6 +92,18 @@ class Routes:
             await self._app(scope, receive, send)
         else:
             await json_response({"error": "Unauthorized"}, 401)(scope, receive, send)
+
+    def set_asleep(self, asleep: bool) -> None:
+        for rank in self.ranks:
+            rank.metrics.asleep = asleep
+            if asleep:
+                rank.stop_clock("sleep")
+            else:
+                rank.start_clock("sleep")
+
+    async def _sleep_or_wake(self, request: Request) -> Response:
+        self.set_asleep(request.scope["path"] == "/sleep")
+        return Response()
 
     def _authorized(self, request: Request) -> bool:
         key = self._settings.api_key

@@ -148,14 +148,10 @@ class SimulatedServer:
 
     def sleep(self) -> None:
         """As after vLLM's `/sleep`: requests hang and `/health` stays 200, so only the metrics tell."""
-        for rank in self._routes.ranks:
-            rank.metrics.asleep = True
-            rank.stop_clock("sleep")
+        self._routes.set_asleep(True)
 
     def wake_up(self) -> None:
-        for rank in self._routes.ranks:
-            rank.metrics.asleep = False
-            rank.start_clock("sleep")
+        self._routes.set_asleep(False)
 
     async def close_side_channel(self) -> None:
         """Become unreachable for other engines, while HTTP stays healthy."""

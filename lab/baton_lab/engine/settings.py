@@ -28,6 +28,7 @@ class Settings:
     side_channel_port: int = 0  # of rank 0; with 0, each rank takes any free port
     keep_alive_seconds: float | None = None
     api_key: str | None = field(default=None, repr=False)
+    dev_mode: bool = False  # it serves /sleep and /wake_up
 
     @property
     def longest_request(self) -> int:
@@ -44,7 +45,8 @@ class Faults:
     hanging_metrics: bool = False  # a scrape gets no answer
     metrics_page: bytes | None = None  # served in place of the true page
     error_status: int | None = None  # every generation request gets it at once
-    malformed_after_events: int | None = None  # in the next stream, the event after so many is not JSON
+    malformed_after_events: int | None = None  # in the next stream, the event after so many is replaced
+    malformed_data: bytes = b'{"choices":[{"index":0,"del'  # by this
     done_after_events: int | None = None  # the next stream ends after so many, with [DONE] and no finish reason
     cut_after_bytes: int | None = None  # the next reply that the engine decodes ends there, headers included
     poison: str | None = None  # a request that holds this text kills the server
