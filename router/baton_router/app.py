@@ -63,8 +63,8 @@ class Router:
         self._leases = Leases(self.scheduler, self.endpoints)
         self.handler = RequestHandler(
             self._queue,
-            PrefillStep(self._queue, self.metrics),
-            DecodeStep(self._queue, TransferHealth(self.scheduler), self.metrics),
+            PrefillStep(self._queue, self.endpoints, self.metrics),
+            DecodeStep(self._queue, self.endpoints, TransferHealth(self.scheduler), self.metrics),
             Recovery(self.scheduler, self.endpoints, self.metrics),
             Migration(self.scheduler, self.endpoints, self.metrics),
             self._leases,

@@ -30,6 +30,7 @@ class EngineLoad:
     transfer_seconds: float | None
     transfer_bytes: float | None
     error: str | None  # why it gave no metrics
+    problem: str = ""  # why the router does not use it
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ def _engine_load(engine: EngineStatus, before: Snapshot | None, now: Snapshot) -
         transfer_seconds=mean("nixl_xfer_time_seconds"),
         transfer_bytes=mean("nixl_bytes_transferred"),
         error=now.scrape_errors.get(engine.url),
+        problem=engine.problem or "",
     )
 
 

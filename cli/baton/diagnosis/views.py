@@ -34,6 +34,7 @@ def status_view(title: str, load: PoolLoad, verdict: Verdict, *, live: bool = Fa
     period = f"over the last {load.window_seconds:.0f} s" if load.window_seconds else "since each engine started"
     tables = Group(
         present,
+        *(Text(f"{engine.name} {engine.problem}", style="yellow") for engine in load.engines if engine.problem),
         *(Text(f"No metrics from {listed(names)}: {cause}", style="yellow") for cause, names in unread.items()),
         f"In the router's queue: {load.queued_for_prefill:.0f} for prefill, {load.queued_for_decode:.0f} for decode",
         "",

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -14,6 +14,7 @@ HEARTBEAT_SECONDS = LEASE_SECONDS * 2 / 3
 
 FAILED_ENDINGS = ("error", "abort")  # an engine that shuts down aborts its requests
 FAILED_STATUSES = ("failed", "cancelled")  # the same, on Responses
+BUSY_STATUSES = (408, 429)  # the 4xx that say nothing about the request
 
 _PREFILL_ONLY = {"do_remote_decode": True, "do_remote_prefill": False}
 _NOT_FOR_PREFILL = ("max_completion_tokens", "min_tokens", "stream_options", "return_token_ids")
@@ -23,23 +24,24 @@ _REJECTED_TOKENS = 10**9
 
 encode = msgspec.json.encode
 Handoff = dict[str, msgspec.Raw]
+Count = Annotated[int, msgspec.Meta(ge=0, le=10**8)]  # a reply with any other is malformed
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class Usage(msgspec.Struct):
     """Token counts, under the names of any of the four APIs."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
 
     @property
     def prompt(self) -> int | None:
@@ -127,10 +129,30 @@ def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, Pi
 
 def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> Pieces:
     """The body that makes an engine write the reply. Without a handoff it computes the prompt itself."""
-    fields = dict(request.fields)
-    params: Fields = dict(handoff or {})
+    fields = _decode_fields(request, handoff, resume)
     if token_ids:
         fields["return_token_ids"] = True
+    return request.encode(fields)
+
+
+def trial_step(request: Request, resume: Continuation | None) -> Pieces:
+    """A body that shows whether an engine accepts a request. It is not streamed, since a stream's status is 200."""
+    fields = _decode_fields(request, None, resume)
+    if request.streams:
+        fields["stream"] = False
+        fields.pop("stream_options", None)
+    return request.encode(fields)
+
+
+def release_step(request: Request, handoff: Handoff) -> bytes:
+    """A completions body that any decode engine rejects, and so tells the prefill engine to free its blocks."""
+    fields = {"prompt": [0], "max_tokens": _REJECTED_TOKENS, "kv_transfer_params": handoff}
+    return encode(_model_fields(request) | fields)
+
+
+def _decode_fields(request: Request, handoff: Handoff | None, resume: Continuation | None) -> Fields:
+    fields = dict(request.fields)
+    params: Fields = dict(handoff or {})
     if resume:
         _shorten(fields, request, len(resume.output_ids))
         if request.is_conversation:
@@ -139,13 +161,7 @@ def decode_step(request: Request, handoff: Handoff | None, resume: Continuation 
             fields["prompt"] = msgspec.Raw(resume.ids)
     if params:
         fields["kv_transfer_params"] = params
-    return request.encode(fields)
-
-
-def release_step(request: Request, handoff: Handoff) -> bytes:
-    """A completions body that any decode engine rejects, and so tells the prefill engine to free its blocks."""
-    fields = {"prompt": [0], "max_tokens": _REJECTED_TOKENS, "kv_transfer_params": handoff}
-    return encode(_model_fields(request) | fields)
+    return fields
 
 
 def _model_fields(request: Request) -> Fields:

@@ -1,6 +1,8 @@
 """An engine server as discovery reports it."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from baton_core.pool.names import ROLES, Role
 from baton_core.pool.routing import RouterSettings
@@ -19,8 +21,31 @@ class EndpointInfo:
     draining: bool = False  # terminating or annotated: no new work, but still a source for migration
     local: bool = False  # in the same pod as this router
 
+    @property
+    def identity(self) -> tuple[str, ...]:
+        return self.uid, self.url, self.role, self.revision
+
 
 def listed_endpoints(settings: RouterSettings) -> list[EndpointInfo]:
     """The servers that the settings list, as opposed to those that are discovered."""
     urls = {"prefill": settings.prefill, "decode": settings.decode}
     return [EndpointInfo(f"{role}-{index}", url, role) for role in ROLES for index, url in enumerate(urls[role])]
+
+
+def keep_names(found: Iterable[EndpointInfo], known: Iterable[EndpointInfo]) -> list[EndpointInfo]:
+    """A listed server is named for its place in the list, but keeps that name when the list changes."""
+    known_names = {info.identity: info.name for info in known}
+    named = []
+    newcomers = []
+    for info in found:
+        if info.identity in known_names:
+            named.append(replace(info, name=known_names.pop(info.identity)))
+        else:
+            newcomers.append(info)
+    taken = {info.name for info in named}
+    for info in newcomers:
+        names = itertools.chain([info.name], (f"{info.role}-{index}" for index in itertools.count()))
+        name = next(name for name in names if name not in taken)
+        taken.add(name)
+        named.append(replace(info, name=name))
+    return named

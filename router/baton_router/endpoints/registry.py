@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 
 from baton_router.background import BackgroundTask
 from baton_router.endpoints.endpoint import Endpoint, Rank
-from baton_router.endpoints.info import EndpointInfo
+from baton_router.endpoints.info import EndpointInfo, keep_names
+from baton_router.endpoints.monitor import Monitor
+from baton_router.endpoints.outliers import OutlierDetector
 from baton_router.errors import HttpError
 from baton_router.scheduling import Scheduler
 
@@ -22,6 +24,7 @@ class Endpoints:
         self.authorization = b""  # the header line that carries the router's key, if it has one
         self.by_name: dict[str, Endpoint] = {}
         self.synced = False  # discovery has reported, and each server has been asked once how it is
+        self.outliers = OutlierDetector(self)
         self._scheduler = scheduler
         self._pollers: dict[Endpoint, BackgroundTask] = {}
         self._unpolled: set[Endpoint] = set()
@@ -39,9 +42,9 @@ class Endpoints:
 
     def replace(self, infos: Iterable[EndpointInfo]) -> None:
         """Take the whole set from discovery."""
-        found = {info.name: info for info in infos}
+        found = {info.name: info for info in keep_names(infos, [endpoint.info for endpoint in self])}
         for name, endpoint in list(self.by_name.items()):
-            if name not in found or _identity(found[name]) != _identity(endpoint.info):
+            if name not in found or found[name].identity != endpoint.info.identity:
                 self._remove(endpoint)
         for name, info in found.items():
             if name in self.by_name:
@@ -80,7 +83,8 @@ class Endpoints:
         endpoint = Endpoint(info, self._scheduler)
         self.by_name[info.name] = endpoint
         self._unpolled.add(endpoint)
-        self._pollers[endpoint] = BackgroundTask(f"polling engine {info.name}", partial(self._poll, endpoint))
+        monitor = Monitor(endpoint, self._scheduler, self.outliers)
+        self._pollers[endpoint] = BackgroundTask(f"polling engine {info.name}", partial(self._poll, endpoint, monitor))
 
     def _remove(self, endpoint: Endpoint) -> None:
         del self.by_name[endpoint.info.name]
@@ -92,18 +96,14 @@ class Endpoints:
         if not self._unpolled:
             self.synced = True
 
-    async def _poll(self, endpoint: Endpoint) -> None:
+    async def _poll(self, endpoint: Endpoint, monitor: Monitor) -> None:
         try:
-            await endpoint.poll(self.authorization)
+            await monitor.poll(self.authorization)
         finally:
             self._unpolled.discard(endpoint)
             self._note_synced()
         # The jitter spreads the scrapes of a large pool over the interval.
         await asyncio.sleep(self.scrape_seconds * random.uniform(0.9, 1.1))
-
-
-def _identity(info: EndpointInfo) -> tuple[object, ...]:
-    return info.uid, info.url, info.role, info.revision
 
 
 def _why_unusable(endpoint: Endpoint) -> str:

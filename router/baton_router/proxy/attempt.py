@@ -21,6 +21,8 @@ class Attempt:
     lease: Lease | None = None  # on the KV cache that its decode engine is to pull
     call: Call | None = None  # the step that is under way
     migration_cause: str | None = None  # why its reply should move to another engine
+    migration_pause_seconds: float = 0  # after a move that was not possible
+    next_migration_at: float = 0
     leaving: "Attempt | None" = None  # in a migration, the attempt whose stream is paused but still open
 
     @property

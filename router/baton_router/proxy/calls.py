@@ -1,40 +1,53 @@
 """A request's call to one engine, and what its end means."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
 import msgspec
 
-from baton_core.vllm.handoff import HEARTBEAT_SECONDS, Reply, read_reply
+from baton_core.vllm.handoff import BUSY_STATUSES, HEARTBEAT_SECONDS, Reply, read_reply
 from baton_router.endpoints.endpoint import Rank
-from baton_router.http.client import Body, Exchange, NoAnswerError, TransportError
+from baton_router.errors import HttpError
+from baton_router.http.client import Body, Exchange, LocalError, NoAnswerError, TransportError
 from baton_router.http.sink import JSON, Headers
 from baton_router.scheduling.retries import Cause
 from baton_router.streams.relay import ReportedError
 
 LONGEST_SILENCE_SECONDS = 4 * 3600.0  # on an engine that is otherwise at work
 _FROZEN_SECONDS = 10.0
-
-
-class AttemptError(Exception):
-    """One attempt at a request has failed, through no mistake of the client's that an engine could name."""
-
-    def __init__(self, cause: Cause, rank: Rank, problem: str, *, source: Rank | None = None, quote: str = "") -> None:
-        self.summary = f"Engine {rank.name} {problem}"  # for the log, since the engine's own words may quote the prompt
-        super().__init__(f"{self.summary} ({quote})" if quote else self.summary)
-        self.cause = cause
-        self.rank = rank
-        self.source = source  # the engine that it was to pull from
+_SHORTAGE_PAUSES_SECONDS = (0.05, 0.15, 0.3, 0.5)  # in which other requests may end, and free what the router lacks
 
 
 class RejectedError(Exception):
-    """An engine's 4xx, which goes to the client as it is."""
+    """An engine's 4xx, which goes to the client as it is unless another engine accepts the request."""
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
         super().__init__(status)
         self.status = status
         self.headers = headers
         self.body = body
+
+
+class AttemptError(Exception):
+    """One attempt at a request has failed, through no mistake of the client's that an engine could name."""
+
+    def __init__(
+        self,
+        cause: Cause,
+        rank: Rank,
+        problem: str,
+        *,
+        source: Rank | None = None,
+        quote: str = "",
+        refusal: RejectedError | None = None,
+    ) -> None:
+        self.summary = f"Engine {rank.name} {problem}"  # for the log, since the engine's own words may quote the prompt
+        super().__init__(f"{self.summary} ({quote})" if quote else self.summary)
+        self.cause = cause
+        self.rank = rank
+        self.source = source  # the engine that it was to pull from
+        self.refusal = refusal  # for the client, if the request is not tried again
 
 
 class _LateError(Exception):
@@ -55,12 +68,20 @@ class Call:
     async def send(
         self, path: str, body: Body | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
-        try:
-            self.exchange = await self.rank.endpoint.connections.send(path, body, headers + self.rank.header, on_stream)
-        except TransportError as error:
-            if not isinstance(error, NoAnswerError):  # which a full backlog causes too, so the probes decide
-                self.rank.endpoint.record_unreachable(error)
-            raise AttemptError("unreachable", self.rank, str(error)) from None
+        endpoint = self.rank.endpoint
+        pauses = iter(_SHORTAGE_PAUSES_SECONDS)
+        while not self.exchange:
+            try:
+                self.exchange = await endpoint.connections.send(path, body, headers + self.rank.header, on_stream)
+            except LocalError as error:
+                seconds = next(pauses, None)
+                if seconds is None:
+                    raise router_overloaded(self.rank.name, error) from None
+                await asyncio.sleep(seconds)
+            except TransportError as error:
+                if not isinstance(error, NoAnswerError):  # which a full backlog causes too, so the probes decide
+                    endpoint.record_unreachable(error)
+                raise AttemptError("unreachable", self.rank, str(error)) from None
         return self.exchange
 
     async def wait(self) -> bool:
@@ -83,7 +104,7 @@ class Call:
         assert self.exchange
         try:
             reply = read_reply(self.exchange.body)
-        except ValueError:
+        except (ValueError, RecursionError):
             raise await self.failure("error", "sent a reply that cannot be read") from None
         if reply.failed:
             raise await self.failure("error", "could not finish the reply")
@@ -91,9 +112,7 @@ class Call:
 
     @property
     def headers(self) -> Headers:
-        """Those of the engine's that a client needs."""
-        found = self.exchange.headers if self.exchange else {}
-        return [(name, found[name]) for name in (b"content-type", b"retry-after") if name in found]
+        return headers_for_client(self.exchange) if self.exchange else []
 
     def close(self) -> None:
         if self.exchange:
@@ -115,6 +134,9 @@ class Call:
         endpoint = self.rank.endpoint
         if not exchange or exchange.done:
             return
+        if endpoint.health == "asleep" and replaceable:
+            exchange.close(_LateError("asleep", "fell asleep"))
+            return
         if exchange.pauses:
             self._heard_at = now
         quiet_seconds = now - self._heard_at
@@ -124,7 +146,7 @@ class Call:
         engine_frozen = quiet_seconds > _FROZEN_SECONDS and endpoint.health == "silent" and replaceable
         if engine_stalled or stream_stalled or engine_frozen or quiet_seconds > LONGEST_SILENCE_SECONDS:
             if engine_stalled or not endpoint.counts_progress:
-                endpoint.suspend("has stalled")
+                endpoint.eject("suspended", "has stalled")
             exchange.close(_LateError("stall", f"made no progress for {quiet_seconds:.0f} s"))
             return
         # An engine that pulls after the lease has run out writes wrong text (docs/vllm.md, rule 2).
@@ -133,6 +155,7 @@ class Call:
             exchange.close(_LateError("lease", "did not take up the handoff in time"))
 
     async def failure(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
+        self.rank.endpoint.failed_at = time.monotonic()
         answered = bool(self.exchange and self.exchange.status)
         if await self.rank.endpoint.has_died():
             cause = "crash"
@@ -145,13 +168,24 @@ class Call:
         return AttemptError(cause, self.rank, problem, source=self.source, quote=quote)
 
     async def _refused(self, status: int, headers: Headers, body: bytes) -> Exception:
+        if status in BUSY_STATUSES:
+            self.rank.endpoint.failed_at = time.monotonic()
         if 400 <= status < 500:
             return RejectedError(status, headers, body)
         return await self.failure("busy" if status == 503 else "error", f"answered {status}", _message_of(body))
 
 
+def headers_for_client(exchange: Exchange) -> Headers:
+    """Those of an engine's that a client needs."""
+    return [(name, exchange.headers[name]) for name in (b"content-type", b"retry-after") if name in exchange.headers]
+
+
+def router_overloaded(engine: str, error: LocalError) -> HttpError:
+    return HttpError(503, "router_overloaded", f"Engine {engine} {error}.", retry_seconds=1)
+
+
 def _message_of(body: bytes) -> str:
     try:
         return str(msgspec.json.decode(body)["error"]["message"])[:300]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return body[:300].decode(errors="replace")

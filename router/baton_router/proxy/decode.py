@@ -6,11 +6,13 @@ from functools import partial
 from baton_core.vllm import handoff
 from baton_core.vllm.request import without_transfer_fields
 from baton_router.endpoints.endpoint import rank_of
+from baton_router.endpoints.registry import Endpoints
 from baton_router.endpoints.transfers import TransferHealth
 from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError, Call, RejectedError
 from baton_router.proxy.queue import RequestQueue
+from baton_router.proxy.refusals import Refusals
 from baton_router.scheduling import Placement
 from baton_router.streams.chunks import StopFound
 from baton_router.streams.splice import NotResumedError
@@ -19,8 +21,10 @@ from baton_router.telemetry.metrics import Metrics
 
 
 class DecodeStep:
-    def __init__(self, queue: RequestQueue, transfers: TransferHealth, metrics: Metrics) -> None:
+    def __init__(self, queue: RequestQueue, endpoints: Endpoints, transfers: TransferHealth, metrics: Metrics) -> None:
         self._queue = queue
+        self._outliers = endpoints.outliers
+        self._refusals = Refusals(endpoints)
         self._transfers = transfers
         self._metrics = metrics
 
@@ -41,7 +45,7 @@ class DecodeStep:
         """True once the client has been given the whole reply, and False if woken before that for a migration."""
         call = attempt.call
         assert call and call.exchange
-        if not await _wait(attempt, call):
+        if not await _wait(attempt, call, self._refusals):
             return False
         if call.exchange.streamed:
             self._succeed(attempt, call, attempt.context.relay.usage)
@@ -79,8 +83,9 @@ class DecodeStep:
         if usage:
             record.prompt_tokens = usage.prompt
             record.output_tokens = usage.output
-        prompt_tokens = None if attempt.resume else record.prompt_tokens
-        output_tokens = record.output_tokens or attempt.context.relay.tokens
+        prompt_tokens = None if attempt.resume else call.rank.plausible(record.prompt_tokens)
+        output_tokens = call.rank.plausible(record.output_tokens) or attempt.context.relay.tokens
+        output_tokens = min(output_tokens, attempt.context.request.max_tokens or output_tokens)
         self._queue.finish(attempt.job, ok=True, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
 
     def _record_health(self, attempt: Attempt, call: Call, *, finished: bool) -> None:
@@ -91,30 +96,30 @@ class DecodeStep:
         failures = attempt.unconfirmed
         attempt.unconfirmed = []
         for failure in failures:
-            if failure.cause == "error" and failure.tokens and not finished:
+            if failure.counts and failure.tokens and not finished:
                 attempt.unconfirmed.append(failure)
             elif failure.cause == "transfer" and failure.source:
                 self._transfers.record_failure(failure.source, failure.engine)
-            elif failure.cause == "error":
-                rank_of(failure.engine).endpoint.record_failure()
-        call.rank.endpoint.record_success(call.rank.index)
+            elif failure.counts:
+                self._outliers.record_failure(rank_of(failure.engine), failure.at)
+        call.rank.endpoint.record_success(call.rank.index, finished=finished)
         if call.source:
             self._transfers.record_success(call.source, call.rank)
             self._metrics.count_handoff()
             call.source = None
 
 
-async def _wait(attempt: Attempt, call: Call) -> bool:
+async def _wait(attempt: Attempt, call: Call, refusals: Refusals) -> bool:
     """Sleep until the reply ends. Meanwhile the engine's socket feeds a stream's tokens straight to the relay."""
     assert call.exchange
     relay = attempt.context.relay
     try:
-        if not await call.wait():
+        if not await refusals.wait(attempt, call):
             return False
-        if call.exchange.streamed and not relay.finish(cleanly=True):
+        if call.exchange.streamed and not relay.finish():
             raise await call.failure("error", "ended the stream too early")
     except AttemptError:
-        if not relay.finish(cleanly=False):
+        if not relay.finish():
             raise
     except StopFound:
         pass

@@ -61,7 +61,7 @@ class Leases:
 
     def _messengers(self, lease: Lease, first: Rank) -> list[Rank]:
         """Only a decode engine can tell the lease's holder."""
-        others = [next(iter(endpoint.ranks.values())) for endpoint in self._endpoints.usable(lease.source.revision)]
+        others = [endpoint.first_rank for endpoint in self._endpoints.usable(lease.source.revision)]
         return [
             rank
             for rank in dict.fromkeys([first, *others])

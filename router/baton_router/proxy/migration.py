@@ -3,6 +3,8 @@
 A migration is an attempt like any other, whose prefill engine is the one that has been writing the reply.
 """
 
+import time
+
 from baton_core.vllm import handoff
 from baton_router.endpoints.registry import Endpoints
 from baton_router.http.client import TransportError
@@ -13,13 +15,22 @@ from baton_router.scheduling import Scheduler
 from baton_router.telemetry.metrics import Metrics
 
 EXPORT_SECONDS = 10.0  # after this, the target recomputes the KV cache instead
+_FIRST_PAUSE_SECONDS = 0.1  # after a move that was not possible; it doubles with each
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 def ask_to_migrate(attempt: Attempt, cause: str) -> None:
     """Wake the request's task, which then calls `Migration.begin`."""
-    if attempt.call and attempt.call.exchange:
+    if attempt.call and attempt.call.exchange and time.monotonic() >= attempt.next_migration_at:
         attempt.migration_cause = cause
         attempt.call.exchange.wake()
+
+
+def _back_off(attempt: Attempt) -> None:
+    """Each try pauses the stream, and may have an engine detokenize all of it."""
+    seconds = min(2 * attempt.migration_pause_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+    attempt.migration_pause_seconds = seconds
+    attempt.next_migration_at = time.monotonic() + seconds
 
 
 class Migration:
@@ -44,6 +55,7 @@ class Migration:
         job = attempt.next_job(splice, call.rank.revision)
         if not is_safe or call.exchange.done or not self._scheduler.receive(job, call.rank):
             call.exchange.resume()
+            _back_off(attempt)
             return None
         context.record.migrations += 1
         self._metrics.count_migration(cause)

@@ -4,17 +4,20 @@ import time
 
 from baton_core.vllm import handoff
 from baton_router.endpoints.endpoint import rank_of
+from baton_router.endpoints.registry import Endpoints
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import Call
 from baton_router.proxy.leases import Lease
 from baton_router.proxy.queue import RequestQueue
+from baton_router.proxy.refusals import Refusals
 from baton_router.scheduling import Placement
 from baton_router.telemetry.metrics import Metrics
 
 
 class PrefillStep:
-    def __init__(self, queue: RequestQueue, metrics: Metrics) -> None:
+    def __init__(self, queue: RequestQueue, endpoints: Endpoints, metrics: Metrics) -> None:
         self._queue = queue
+        self._refusals = Refusals(endpoints)
         self._metrics = metrics
 
     async def run(self, attempt: Attempt, placement: Placement) -> Lease | None:
@@ -27,12 +30,12 @@ class PrefillStep:
         path, body = handoff.prefill_step(context.request, attempt.resume)
         attempt.call = Call(rank)
         await attempt.call.send(path, body, context.headers)
-        await attempt.call.wait()
+        await self._refusals.wait(attempt, attempt.call)
         reply = await attempt.call.read()
 
         usage = reply.usage or handoff.Usage()
         rank.endpoint.record_success(rank.index)
-        self._queue.prefilled(attempt.job, usage.prompt, usage.cached)
+        self._queue.prefilled(attempt.job, rank.plausible(usage.prompt), usage.cached)
         record = context.record
         if record.first_token_at is None:
             record.prefilled_at = time.monotonic()

@@ -16,6 +16,8 @@ from baton_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+_START_SECONDS = 1.0  # after its prefill, in which a request that is not streamed is taken to be at its start
+
 
 class Recovery:
     def __init__(self, scheduler: Scheduler, endpoints: Endpoints, metrics: Metrics) -> None:
@@ -29,9 +31,9 @@ class Recovery:
             raise HttpError(422, "request_crashes_engines", "This prompt has just brought down several engines.")
 
     async def after_failure(self, attempt: Attempt, error: AttemptError) -> Attempt:
-        """Resume the reply if that is possible, and otherwise run it again. Raises HttpError if neither may be."""
+        """Resume the reply if that is possible, and otherwise run it again. Raises the client's error otherwise."""
         context = attempt.context
-        failure = Failure(error.cause, error.rank, error.source, time.monotonic(), attempt.tokens)
+        failure = _describe(attempt, error)
         context.failures.append(failure)
         attempt.unconfirmed.append(failure)
         log.warning("request %s: %s", context.record.id, error.summary)
@@ -57,10 +59,39 @@ class Recovery:
         if verdict is Verdict.POISONOUS:
             raise HttpError(502, "request_crashes_engines", f"{error}, and so did others that had this request.")
         if verdict is Verdict.EXHAUSTED:
+            if error.refusal:
+                raise error.refusal
             message = f"{error}. The request was tried {len(context.failures)} times."
             if error.cause == "busy":
                 raise HttpError(503, "engines_busy", message, retry_seconds=1)
             raise HttpError(504 if error.cause == "stall" else 502, "engine_failed", message)
+
+
+def _describe(attempt: Attempt, error: AttemptError) -> Failure:
+    job = attempt.job
+    rank = error.rank
+    started_by = job.placed_at + 2 * job.prefill_seconds + _START_SECONDS
+    is_decoding = job.placement is not None and job.placement.decode is rank
+    worked_on = rank.endpoint.progress_at[rank.index] > started_by
+    return Failure(
+        error.cause,
+        rank,
+        error.source,
+        time.monotonic(),
+        attempt.tokens,
+        outlasted_prefill=is_decoding and worked_on and not job.streamed,
+        is_refusal=error.refusal is not None,
+        counts=_is_engines_fault(attempt, error),
+    )
+
+
+def _is_engines_fault(attempt: Attempt, error: AttemptError) -> bool:
+    """Supposing that the request proves good. Crashes, stalls and transfers are dealt with in other ways."""
+    if error.cause == "busy":
+        return not error.rank.is_full
+    if error.cause == "refused":
+        return attempt.context.request.whole != "stateful"  # only one engine has a stored response
+    return error.cause in ("error", "disconnect")
 
 
 def _retry(attempt: Attempt, splice: Splice | None, revision: str | None) -> Attempt:

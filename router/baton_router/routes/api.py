@@ -10,6 +10,7 @@ from collections.abc import Callable
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
 from baton_router.endpoints.endpoint import Rank
+from baton_router.endpoints.readiness import Readiness
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.server import HttpServer, Responder
@@ -58,6 +59,7 @@ class ClientApi:
         self._lookups = lookups
         self._keys = keys
         self._endpoints = endpoints
+        self._readiness = Readiness(endpoints)
         self._reporter = reporter
         self._settings = settings
         self._liveness_error = liveness_error
@@ -82,7 +84,7 @@ class ClientApi:
         """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
         path = responder.request.path
         if path in ("/health", "/is_ready"):
-            self._answer_probe(path, responder)
+            await self._answer_probe(path, responder)
             return
         request_id = _request_id(responder.request.headers)
         responder.reply_headers.append((b"x-request-id", request_id))
@@ -152,16 +154,19 @@ class ClientApi:
             lines.append(b"authorization: %b\r\n" % headers[b"authorization"])
         return b"".join(lines)
 
-    def _answer_probe(self, path: str, responder: Responder) -> None:
-        liveness_error = self._liveness_error()
-        if liveness_error:
-            responder.send_error(liveness_error)
-        elif path == "/is_ready" and self.server.stopping:
-            responder.send_error(HttpError(503, "shutting_down", "The router is shutting down."))
-        elif path == "/is_ready" and not (self._endpoints.can_serve() or self._settings().wake_timeout):
-            responder.send_error(self._endpoints.no_engine_error())
+    async def _answer_probe(self, path: str, responder: Responder) -> None:
+        error = self._liveness_error()
+        if not error and path == "/is_ready":
+            error = await self._readiness_error()
+        if error:
+            responder.send_error(error)
         else:
             responder.reply(200, [JSON], b"true")
+
+    async def _readiness_error(self) -> HttpError | None:
+        if self.server.stopping:
+            return HttpError(503, "shutting_down", "The router is shutting down.")
+        return await self._readiness.why_unready(wakes=bool(self._settings().wake_timeout))
 
 
 def _request_id(headers: dict[bytes, bytes]) -> bytes:

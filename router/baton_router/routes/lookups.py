@@ -6,8 +6,9 @@ from baton_core.pool.routing import RouterSettings
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.errors import HttpError
-from baton_router.http.client import Body, Exchange, NoAnswerError, TransportError
+from baton_router.http.client import Body, Exchange, LocalError, NoAnswerError, TransportError
 from baton_router.http.sink import JSON, Sink
+from baton_router.proxy.calls import router_overloaded
 from baton_router.proxy.queue import RequestQueue
 from baton_router.scheduling import Job
 from baton_router.telemetry.record import RequestRecord
@@ -49,6 +50,8 @@ class Lookups:
         for endpoint in self._endpoints.usable()[:ENGINES_ASKED]:
             try:
                 answer = await endpoint.connections.fetch(path, body, headers, seconds=self._settings().stall_timeout)
+            except LocalError as error:
+                raise router_overloaded(endpoint.info.name, error) from None
             except TransportError as error:
                 problem = f"Engine {endpoint.info.name} {error}."
                 if not (error.sent or isinstance(error, NoAnswerError)):

@@ -6,7 +6,9 @@ from typing import Literal
 
 from baton_router.scheduling.ledger import Engine
 
-Cause = Literal["unreachable", "crash", "disconnect", "stall", "lease", "transfer", "error", "busy", "resume"]
+Cause = Literal[
+    "unreachable", "crash", "disconnect", "stall", "asleep", "lease", "transfer", "error", "busy", "refused", "resume"
+]
 
 MAX_ATTEMPTS = 16
 MAX_FAILURES = 4  # not counting engines that could not be reached
@@ -27,11 +29,14 @@ class Failure:
     source: Engine | None  # the engine that it was to pull the KV cache from
     at: float
     tokens: int  # that the attempt had streamed
+    outlasted_prefill: bool = False  # its engine went on working long after it had read the prompt
+    is_refusal: bool = False  # a 4xx
+    counts: bool = False  # against the engine, if the request proves good
 
     @property
     def suspicion(self) -> float:
         """How strongly it suggests that the request itself brings engines down."""
-        if self.cause == "crash" and self.tokens <= _FIRST_TOKENS:
+        if self.cause == "crash" and self.tokens <= _FIRST_TOKENS and not self.outlasted_prefill:
             return 1.5
         return 1 if self.cause in ("crash", "stall") else 0
 

@@ -18,6 +18,7 @@ from baton_router.http.sink import Sink
 from baton_router.http.sse import DONE, data_of, event_of
 from baton_router.streams.cuts import Cut, Detokenize, find_cut
 from baton_router.streams.relay import Relay, ReportedError
+from baton_router.streams.shapes import Chunk
 from baton_router.streams.splice import Splice
 from baton_router.streams.template import ChunkTemplate
 from baton_router.streams.transcript import DivergedError, FieldPath, Json, Replay, Transcript, has_content
@@ -31,7 +32,7 @@ class StopFound(Exception):
 
 class ChunkRelay(Relay):
     __slots__ = (
-        "_between_characters", "_finished", "_head", "_output_ids", "_prompt_ids", "_replay", "_request",
+        "_between_characters", "_ended", "_finished", "_head", "_output_ids", "_prompt_ids", "_replay", "_request",
         "_shows_tokens", "_splice", "_template", "_text_offset", "_text_path", "_transcript", "_usage_sent",
     )  # fmt: skip
 
@@ -58,6 +59,7 @@ class ChunkRelay(Relay):
         self._splice = splice
         self._replay = replay
         self._template: ChunkTemplate | None = None
+        self._ended: dict[int, bool] = {}  # for each choice that the present engine has begun
         if not splice:
             self.tokens = 0
             self._prompt_ids = b""
@@ -133,7 +135,7 @@ class ChunkRelay(Relay):
         self._sink.write(event, self.source)
         return True
 
-    def finish(self, *, cleanly: bool) -> bool:
+    def finish(self) -> bool:
         complete = self._usage_sent or (self._finished and (self.resumable or not self._request.wants_usage))
         if complete and not self.over:
             self._end()
@@ -180,24 +182,30 @@ class ChunkRelay(Relay):
         return ChunkTemplate.of(event, sent, *added) if added else None
 
     def _read_chunk(self, event: bytes) -> Json:
-        """A first chunk lists up to a million prompt ids. They stay JSON, and `true` stands in for them meanwhile."""
+        """A first chunk lists up to a million prompt ids. They stay JSON, and `[0]` stands in for them meanwhile."""
         found = _PROMPT_IDS.search(event)
         end = event.find(b"]", found.end()) + 1 if found else 0
-        if not (found and end):
-            return self._read(event)
-        chunk = self._read(event[: found.end()] + b"true" + event[end:])
-        for holder in (chunk, *(chunk.get("choices") or ())):
-            if holder.get("prompt_token_ids") is True:
+        if not (found and _is_list_of_ids(event[found.end() : end])):
+            return self._read(event, Chunk)
+        chunk = self._read(event[: found.end()] + b"[0]" + event[end:], Chunk)
+        for holder in (chunk, *chunk.get("choices", ())):
+            if holder.get("prompt_token_ids") == [0]:
                 holder["prompt_token_ids"] = msgspec.Raw(memoryview(event)[found.end() : end])
         return chunk
 
     def _take_marker(self, event: bytes) -> None:
         if data_of(event) != b"[DONE]":
             self._send(event, opening=True)
-        elif self._behind:
+            return
+        self._check_ended(self._request.options.n or 1)
+        if self._behind:
             raise DivergedError
-        else:
-            self._end()
+        self._end()
+
+    def _check_ended(self, choices: int) -> None:
+        """What closes a stream may come only after the finish reason of every choice."""
+        if len(self._ended) < choices or not all(self._ended.values()):
+            raise ReportedError("ended the stream with no finish reason")
 
     def _take_choice(self, chunk: Json, choice: Json) -> bool:
         """Note one choice and rewrite it for the client. True if the router has found a stop string in it."""
@@ -222,6 +230,8 @@ class ChunkRelay(Relay):
             stopped = self._splice.adjust(
                 choice, prompt_ids=prompt_ids, tokens=self.tokens, text_offset=self._text_offset
             )
+        index = choice.get("index", 0)
+        self._ended[index] = self._ended.get(index, False) or bool(choice.get("finish_reason"))
         self._trim_choice(chunk, choice)
         self._record_choice(choice)
         return stopped
@@ -251,6 +261,7 @@ class ChunkRelay(Relay):
             chunk["usage"] = self._count_usage(details="prompt_tokens_details" in chunk["usage"])
         self.usage = msgspec.convert(chunk["usage"], Usage)
         if not chunk.get("choices"):
+            self._check_ended(1)
             self._usage_sent = True
 
     def _count_usage(self, *, details: bool) -> Json:
@@ -270,3 +281,8 @@ class ChunkRelay(Relay):
         self._send(DONE)
         self.over = True
         self._template = None
+
+
+def _is_list_of_ids(listed: bytes) -> bool:
+    """Whether it is a list of whole numbers with no spaces, as vLLM writes one. Parsing it would take far longer."""
+    return listed.translate(None, b"0123456789,") == b"[]" and b",," not in listed and not listed.endswith(b",]")

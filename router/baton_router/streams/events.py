@@ -6,7 +6,9 @@ from typing import ClassVar
 import msgspec
 
 from baton_core.vllm.handoff import Usage
+from baton_router.http.sse import data_of
 from baton_router.streams.relay import Relay, ReportedError
+from baton_router.streams.shapes import TypedEvent
 from baton_router.streams.transcript import Json
 
 
@@ -25,7 +27,9 @@ class EventRelay(Relay):
             self.usage = msgspec.convert(holder["usage"], Usage)
 
     def _take(self, event: bytes) -> None:
-        data = self._read(event)
+        data = self._read(event, TypedEvent)
+        if not (data or self.over) and data_of(event):
+            raise ReportedError("ended the stream before its last event")
         kind = data.get("type", "")
         if kind == "error":
             raise ReportedError(data)

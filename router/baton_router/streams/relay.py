@@ -14,6 +14,8 @@ from baton_router.streams.cuts import Detokenize
 from baton_router.streams.splice import Splice
 from baton_router.streams.transcript import Json
 
+_decode_object = msgspec.json.Decoder(Json).decode
+
 
 class ReportedError(BatonError):
     """An error event, which vLLM sends under status 200."""
@@ -79,23 +81,26 @@ class Relay(ABC):
         for event in self._framer.feed(piece):
             self._take(event)
 
-    def finish(self, *, cleanly: bool) -> bool:
+    def finish(self) -> bool:
         """The engine's stream has ended. True if the client's is complete."""
-        return self.over or (cleanly and self.started)
+        return self.over
 
     @abstractmethod
     def _take(self, event: bytes) -> None:
         """Note one whole event, and `_send` what the client should get."""
 
-    def _read(self, event: bytes) -> Json:
+    def _read(self, event: bytes, shape: type[msgspec.Struct]) -> Json:
         """An event's JSON object, or an empty one for a comment or `[DONE]`."""
         data = data_of(event)
+        if data in (b"", b"[DONE]"):
+            return {}
         try:
-            found: Json = msgspec.json.decode(data) if data.startswith(b"{") else {}
-        except ValueError:
-            raise ReportedError("sent an event that is not JSON") from None
-        if found.get("error"):
-            raise ReportedError(found["error"])
+            found = _decode_object(data)
+            if found.get("error"):
+                raise ReportedError(found["error"])
+            msgspec.convert(found, shape)
+        except (ValueError, RecursionError) as error:
+            raise ReportedError(f"sent a malformed event: {error}") from None
         return found
 
     def _send(self, event: bytes, *, opening: bool = False) -> None:

@@ -13,12 +13,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from baton_router.streams.shapes import TokenId
+
 _LONGEST_BYTES = 4096
 _IDS = b'"token_ids":'
 _DIGITS = b"0123456789"
 
 _decode_text = msgspec.json.Decoder(str).decode
-_decode_ids = msgspec.json.Decoder(tuple[int, ...] | None).decode
+_decode_ids = msgspec.json.Decoder(tuple[TokenId, ...] | None).decode
 
 
 @functools.lru_cache(maxsize=64)

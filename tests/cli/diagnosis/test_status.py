@@ -111,3 +111,10 @@ def load_of(prefill, decode, count=2, **pool):
 def test_the_bottleneck_comes_with_what_to_change(load, bottleneck, advice):
     verdict = find_bottleneck(load)
     assert verdict.bottleneck == bottleneck and advice in (verdict.change or "")
+
+
+async def test_an_engine_that_is_out_of_use_is_named_with_the_reason(start):
+    pool = await start()
+    pool["decode-0"].sleep()
+    await until(lambda: pool.state("decode-0") == "asleep")
+    assert "decode-0 reports that it is asleep" in (await pool.run("status", "--interval", "100ms")).stdout

@@ -1,5 +1,6 @@
 import asyncio
 import random
+import time
 
 import pytest
 
@@ -269,3 +270,16 @@ async def test_a_stream_with_no_engine_left_ends_with_an_error_event(monkeypatch
     async with pool_of(0, 1, engine=paced()) as pool:
         reply = await pool.stream(CHAT, body_for(CHAT, max_tokens=5000), after=5, then=pool.kill)
         assert (reply.error["code"], reply.done) == ("no_engine", True)
+
+
+async def test_engines_that_die_long_after_an_unstreamed_request_began_do_not_make_it_poisonous():
+    async with pool_of(0, 3, engine=paced(0.01)) as pool:
+        request = asyncio.create_task(pool.http.post(CHAT, json=body_for(CHAT, max_tokens=300)))
+        for _ in range(2):
+            name = await until(lambda: next((n for n, e in pool.engines.items() if e.in_flight and e.alive), None))
+            endpoint = pool.router.endpoints.by_name[name]
+            late = time.monotonic() + 1.2
+            await until(lambda: endpoint.progress_at[0] > late)  # noqa: B023
+            await pool.kill(name)
+        assert (await request).status_code == 200
+        assert pool.metric("failovers_total", cause="crash") == 2

@@ -20,6 +20,12 @@ _KV_HEADS = (
     "n_head",
 )
 
+_RESTART = "See its log, and restart it."
+_FIXES = {
+    "slow": "Look for a throttled or shared GPU on its node, or move it to another.",
+    "asleep": "Wake it, with a POST to its /wake_up.",
+}
+
 
 def check_engines(snapshot: Snapshot, *, scaled_to_zero: bool) -> list[Finding]:
     check = Check("engines")
@@ -31,7 +37,7 @@ def check_engines(snapshot: Snapshot, *, scaled_to_zero: bool) -> list[Finding]:
             state = f"{engine.state} ({engine.problem})" if engine.problem else engine.state
             check.warn(engine.name, f"{state}, so it gets no requests", "Wait. If that lasts, see its log.")
         elif not engine.ready:
-            check.fail(engine.name, f"{engine.state} ({engine.problem})", "See its log, and restart it.")
+            check.fail(engine.name, f"{engine.state} ({engine.problem})", _FIXES.get(engine.state, _RESTART))
         elif engine.url in snapshot.scrape_errors:
             check.skip(engine.name, f"its metrics cannot be read from here: {snapshot.scrape_errors[engine.url]}")
     ready = [engine.role for engine in snapshot.engines if engine.ready]

@@ -1,0 +1,160 @@
+"""Polls one server: reads its metrics, checks its health, and probes it while it is ejected."""
+
+import time
+
+from baton_core.vllm.metrics import Prefills, Sample, read_page
+from baton_router.endpoints.endpoint import EJECTED, PROBE_SECONDS, Endpoint
+from baton_router.endpoints.outliers import OutlierDetector
+from baton_router.endpoints.probes import Answer, probe
+from baton_router.http.client import IDLE_SECONDS, LocalError, TransportError
+from baton_router.scheduling import Scheduler
+from baton_router.scheduling.outliers import FEWEST_STEPS
+
+_HEALTH_INTERVAL_SECONDS = 2.0
+_METRICS_LAG_SECONDS = 5.0  # by when a reply that has ended shows in the counters
+_SPEED_PROBE_SECONDS = 15.0
+_LONGEST_PROBE_TOKENS = 16_384
+
+
+class Monitor:
+    def __init__(self, endpoint: Endpoint, scheduler: Scheduler, outliers: OutlierDetector) -> None:
+        self._endpoint = endpoint
+        self._scheduler = scheduler
+        self._outliers = outliers
+        self._samples: dict[int, Sample] = {}  # from the last page that had any
+        self._counted_at = 0.0  # when its metrics last showed progress
+        self._asleep = False
+
+    async def poll(self, authorization: bytes) -> None:
+        """Read the metrics, and the health too when there is a doubt or it is due."""
+        endpoint = self._endpoint
+        endpoint.connections.drop_idle(IDLE_SECONDS)
+        if not (endpoint.info.ready or endpoint.draining or endpoint.in_flight):
+            return
+        try:
+            await self._poll(authorization)
+        except LocalError:
+            endpoint.assume_progress()
+
+    async def _poll(self, authorization: bytes) -> None:
+        endpoint = self._endpoint
+        scraped = await self._scrape()
+        if self._asleep:
+            endpoint.set_health("asleep", "reports that it is asleep")
+            return
+        if scraped:
+            await endpoint.model_length.learn(endpoint.connections, authorization)
+        is_due = time.monotonic() >= endpoint.checked_at + _HEALTH_INTERVAL_SECONDS
+        if scraped and endpoint.health == "ready" and not is_due:
+            return
+        health = endpoint.health
+        if not await endpoint.is_alive():
+            return
+        if health in EJECTED and not await self._may_return(authorization):
+            return
+        if endpoint.health == health:  # or else a request has found out more meanwhile
+            endpoint.set_health("ready", None)
+
+    async def _may_return(self, authorization: bytes) -> bool:
+        endpoint = self._endpoint
+        is_slow = endpoint.health == "slow" and self._outliers.can_spare(endpoint)
+        is_needed = not is_slow if endpoint.health == "slow" else not self._outliers.stand_in_for(endpoint)
+        due_at = endpoint.backoff.ends_at
+        if is_needed:
+            due_at = min(due_at, endpoint.backoff.began_at + _HEALTH_INTERVAL_SECONDS)
+        if time.monotonic() < due_at:
+            return False
+        has_recovered = await (self._is_fast(authorization) if is_slow else self._generates(authorization))
+        if not has_recovered:
+            endpoint.backoff.start(time.monotonic())
+        return has_recovered
+
+    async def _generates(self, authorization: bytes) -> bool:
+        endpoint = self._endpoint
+        sent_at = time.monotonic()
+        answer = await probe(endpoint.first_rank, authorization, PROBE_SECONDS)
+        if answer is Answer.GENERATED:
+            endpoint.served_at = time.monotonic()
+        if answer is Answer.LATE:  # other routers may have given it a long queue
+            await self._scrape()
+            return self._counted_at > sent_at and any(sample.waiting for sample in self._samples.values())
+        if answer is Answer.REFUSED:  # which counts only if another engine accepts the same
+            other = self._outliers.stand_in_for(endpoint)
+            return not other or await probe(other.first_rank, authorization, PROBE_SECONDS) is Answer.REFUSED
+        return answer is Answer.GENERATED
+
+    async def _is_fast(self, authorization: bytes) -> bool:
+        endpoint = self._endpoint
+        rank = max(endpoint.ranks.values(), key=lambda rank: rank.meter.slow_paces)
+        if rank.role == "prefill":
+            size = {"prompt_tokens": min(self._outliers.comparable_prompt_tokens(endpoint), _LONGEST_PROBE_TOKENS)}
+        else:
+            size = {"output_tokens": FEWEST_STEPS + 1}
+        rank.meter.restart()
+        await self._scrape()
+        answer = await probe(rank, authorization, _SPEED_PROBE_SECONDS, **size)
+        if answer is not Answer.GENERATED:
+            return answer is Answer.REFUSED  # then only clients' requests can tell
+        await self._scrape()
+        return not (endpoint.counts_progress and self._outliers.is_still_slow(rank))
+
+    async def _scrape(self) -> bool:
+        """False if the server did not answer. A page that says nothing leaves its load unknown, as silence does."""
+        endpoint = self._endpoint
+        try:
+            answer = await endpoint.connections.fetch("/metrics", None, seconds=PROBE_SECONDS)
+        except LocalError:
+            raise
+        except TransportError:
+            self._take(b"")
+            return False
+        self._take(answer.body if answer.status == 200 else b"")
+        return True
+
+    def _take(self, page: bytes) -> None:
+        endpoint = self._endpoint
+        samples, prefills = read_page(page)
+        self._asleep = any(sample.asleep for sample in samples.values())
+        if page:
+            self._follow_ranks(samples)
+        now = time.monotonic()
+        for index, sample in samples.items():
+            if _progress(sample) != _progress(self._samples.get(index)):
+                endpoint.progress_at[index] = now
+                self._counted_at = now
+            self._scheduler.observe(endpoint.ranks[index], sample)
+        self._samples = samples or self._samples
+        self._measure(samples, prefills, now)
+        has_counter = any(sample.generated_tokens is not None for sample in samples.values())
+        is_frozen = endpoint.served_at > self._counted_at + _METRICS_LAG_SECONDS
+        endpoint.counts_progress = has_counter and not is_frozen
+
+    def _follow_ranks(self, samples: dict[int, Sample]) -> None:
+        endpoint = self._endpoint
+        if self._has_restarted(samples):
+            self._samples = {}
+            endpoint.record_restart(set(samples) or {0})
+        elif samples and samples.keys() != endpoint.ranks.keys():
+            endpoint.replace_ranks(set(samples))
+        endpoint.was_unreachable = False
+
+    def _has_restarted(self, samples: dict[int, Sample]) -> bool:
+        for index in samples.keys() & self._samples.keys():
+            old = self._samples[index]
+            new = samples[index]
+            if old.started_at and new.started_at:
+                return new.started_at != old.started_at
+            if new.generated_tokens is not None and new.generated_tokens < (old.generated_tokens or 0):
+                return True
+        return self._endpoint.was_unreachable
+
+    def _measure(self, samples: dict[int, Sample], prefills: dict[int, Prefills], now: float) -> None:
+        for index, totals in prefills.items():
+            rank = self._endpoint.ranks[index]
+            if rank.meter.record(samples[index], totals, rank.role, now):
+                self._outliers.judge_pace(rank)
+
+
+def _progress(sample: Sample | None) -> tuple[float | None, ...]:
+    """A long prefill makes no tokens and counts no steps, but it does fill the KV cache."""
+    return (sample.generated_tokens, sample.steps, sample.kv_usage) if sample else ()
