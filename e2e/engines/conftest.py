@@ -45,6 +45,7 @@ def pool(request, tmp_path_factory):
     spec["decode"]["replicas"] = 2
     spec["model"]["adapters"] = [{"name": "noisy", "path": str(write_adapter(tmp_path_factory.mktemp("adapter")))}]
     spec["engine"]["args"] += ["--trust-request-chat-template", "--lora-target-modules", "v_proj"]
+    spec["engine"]["env"].append({"name": "VLLM_SERVER_DEV_MODE", "value": "1"})  # for /sleep
     simulate = request.config.getoption("--simulate", default=False)
     options = ["--simulate"] if simulate else ["--vllm", request.getfixturevalue("vllm")]
     with baton_up(manifest, tmp_path_factory.mktemp("pool"), *options) as running:

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 
 from baton_core.documents import to_yaml
-from baton_core.vllm import metrics
+from baton_core.prometheus import total
 
 
 @dataclass
@@ -30,7 +30,7 @@ class EngineProcess:
     def metric(self, name, **labels):
         """The sum of one of vLLM's metrics, named without `vllm:`. Zero if it has no such line yet."""
         page = httpx.get(f"{self.url}/metrics", timeout=60, trust_env=False).content
-        return metrics.total(page, f"vllm:{name}", **labels) or 0
+        return total(page, f"vllm:{name}", **labels) or 0
 
 
 class RunningPool:

@@ -7,6 +7,8 @@ import httpx
 import pytest
 from openai import OpenAI
 
+from baton_core.vllm.metrics import read_page
+
 STORY = "Once upon a time, in a small village by the sea, there lived a fisherman with three daughters. " * 4
 PARROTS = "🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘🦜龘"  # each character is three tokens
 CASES = {
@@ -94,6 +96,32 @@ def test_drained_streams_move_with_their_kv_cache_and_read_as_unbroken(pool, unb
     assert prompt_tokens(target, "external_kv_transfer") - pulled > 150
     assert prompt_tokens(target, "local_compute") - computed <= len(CASES)
     pool.wait_for(lambda: not pool.engines["decode-0"].metric("kv_cache_usage_perc"), "the source to be empty", 20)
+
+
+def test_a_sleeping_engine_gets_no_request_and_returns_by_the_routers_probe(pool):
+    sleeper = pool.engines["decode-0"]
+    generated = sleeper.metric("generation_tokens_total")
+    httpx.post(f"{sleeper.url}/sleep", timeout=120, trust_env=False).raise_for_status()
+    try:
+        pool.wait_for(lambda: pool.states()["decode-0"] == "asleep", "the router to see it asleep", 30)
+        stream = Stream(pool, "chat")
+        assert (stream.finish()["endings"], stream.engine) == (["length"], "decode-1")
+    finally:
+        httpx.post(f"{sleeper.url}/wake_up", timeout=120, trust_env=False).raise_for_status()
+    pool.wait_ready()
+    assert sleeper.metric("generation_tokens_total") > generated, "the probe was answered with a token"
+
+
+def test_a_handoff_shows_in_the_figures_from_which_each_role_is_timed(pool):
+    def totals(name):
+        return read_page(httpx.get(f"{pool.engines[name].url}/metrics", timeout=60, trust_env=False).content)[1][0]
+
+    before = {name: totals(name) for name in pool.engines}
+    stream = Stream(pool, "chat")
+    stream.finish()
+    for name in ("prefill-0", stream.engine):
+        assert totals(name).first_tokens == before[name].first_tokens + 1
+    assert totals("prefill-0").seconds > before["prefill-0"].seconds
 
 
 def test_streams_of_a_killed_engine_read_as_unbroken(pool, unbroken):
