@@ -1,4 +1,4 @@
-"""Requests through a real router while simulated engines are killed, stalled, drained and restarted.
+"""Requests through a real router while simulated engines die, stall, drain, restart, lag, sleep and refuse.
 
     python -m benchmarks.router.chaos
 
@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,10 @@ from benchmarks.router import rig
 ENGINES_PER_ROLE = 3
 CONCURRENCY = 32
 STALL_SECONDS = 2.0
-FAULTS = ("kill", "stall", "drain", "restart")
+SICK_SECONDS = 3.0
+SLOW_SECONDS = 6.0
+FAULTS = ("kill", "stall", "drain", "restart", "slow", "sleep", "refuse")
+REFUSALS = (429, 500, 401, 503)
 _TOOL = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}
 
 
@@ -49,6 +53,7 @@ class Outcome:
     sampled_tool_streams: int = 0
     sampled_tool_streams_ended_with_an_error: int = 0
     faults: Counter[str] = field(default_factory=Counter)
+    ejections: Counter[str] = field(default_factory=Counter)  # by state, of the engines that were made sick
     failovers: float = 0
     migrations: float = 0
     misuses: int = 0
@@ -63,7 +68,9 @@ class Outcome:
 
 
 class Chaos:
-    def __init__(self, engines: dict[str, SimulatedServer], router: rig.Running, requests: int, faults: int) -> None:
+    def __init__(
+        self, engines: dict[str, SimulatedServer], router: rig.Running, requests: int, faults: list[str]
+    ) -> None:
         self._engines, self._router, self._requests, self._faults = engines, router, requests, faults
         self._client, self._admin = ConnectionPool(router.url), ConnectionPool(router.admin_url)
         self._rng = random.Random(0)
@@ -92,39 +99,63 @@ class Chaos:
     async def _break_engines(self) -> None:
         """The faults are spread evenly over the requests. They overlap, but always leave one engine alone."""
         broken: dict[str, asyncio.Task[None]] = {}
-        for number in range(self._faults):
-            while self._begun < (number + 0.5) * self._requests / self._faults or not (
+        for number, fault in enumerate(self._faults):
+            while self._begun < (number + 0.5) * self._requests / len(self._faults) or not (
                 names := await self._spare(broken)
             ):
                 await asyncio.sleep(0.02)
-            fault, name = FAULTS[number % len(FAULTS)], self._rng.choice(names)
+            name = self._rng.choice(names)
             self._outcome.faults[fault] += 1
             broken[name] = asyncio.create_task(self._inflict(fault, name))
         await asyncio.gather(*broken.values())
 
     async def _spare(self, broken: dict[str, asyncio.Task[None]]) -> list[str]:
         """The engines in use, if one of them can be spared."""
-        known = msgspec.json.decode((await self._admin.fetch("/engines", None, seconds=30)).body)["engines"]
-        ready = [engine["name"] for engine in known if engine["state"] == "ready"]
+        ready = [name for name, state in (await self._states()).items() if state == "ready"]
         names = [name for name in ready if name not in broken or broken[name].done()]
         return names if len(names) > 1 else []
+
+    async def _states(self) -> dict[str, str]:
+        known = msgspec.json.decode((await self._admin.fetch("/engines", None, seconds=30)).body)["engines"]
+        return {engine["name"]: engine["state"] for engine in known}
+
+    async def _watch(self, name: str, seconds: float) -> None:
+        """Let a sickness last, and note whether the router takes the engine out of use."""
+        await asyncio.sleep(seconds)
+        state = (await self._states())[name]
+        if state != "ready":
+            self._outcome.ejections[state] += 1
 
     async def _inflict(self, fault: str, name: str) -> None:
         engine = self._engines[name]
         if fault == "kill":
             await engine.kill()
             await asyncio.sleep(1)
+            await engine.start()
+        elif fault == "restart":
+            await engine.start()
+        elif fault == "slow":
+            engine.slow_down(10)
+            await self._watch(name, SLOW_SECONDS)
+            engine.slow_down(1)
+        elif fault == "sleep":
+            engine.sleep()
+            await self._watch(name, SICK_SECONDS)
+            engine.wake_up()
+        elif fault == "refuse":
+            engine.faults.error_status = self._rng.choice(REFUSALS)
+            await self._watch(name, SICK_SECONDS)
+            engine.faults.error_status = None
         elif fault == "stall":
             engine.stall()
             await asyncio.sleep(STALL_SECONDS + 1)
             engine.resume()
-            return
         elif fault == "drain":
             await self._admin.fetch(f"/engines/{name}/drain", b"", seconds=30)
             await asyncio.sleep(0.2)
             while engine.in_flight or engine.held_blocks:
                 await asyncio.sleep(0.05)
-        await engine.start()
+            await engine.start()
 
     async def _send(self) -> None:
         while self._begun < self._requests:
@@ -176,7 +207,7 @@ def _text(chunk: dict[str, Any]) -> str:
     return choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
 
 
-async def run(requests: int, faults: int, disaggregate: str) -> Outcome:
+async def run(requests: int, faults: list[str], disaggregate: str) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
         engines = {
             f"{role}-{index}": SimulatedServer(role, profile=steady_profile(0.01), port=rig.ports.take())
@@ -197,11 +228,12 @@ async def run(requests: int, faults: int, disaggregate: str) -> Outcome:
 
 @click.command(help=__doc__)
 @click.option("--requests", default=10_000, type=click.IntRange(100, 1_000_000))
-@click.option("--faults", default=120, type=click.IntRange(1, 10_000))
+@click.option("--faults", default=140, type=click.IntRange(1, 10_000))
 @click.option("--disaggregate", default="auto", type=click.Choice(["auto", "always"]))
-def main(requests: int, faults: int, disaggregate: str) -> None:
+@click.option("--kind", "kinds", multiple=True, default=FAULTS, type=click.Choice(FAULTS), help="Only these faults.")
+def main(requests: int, faults: int, disaggregate: str, kinds: tuple[str, ...]) -> None:
     logging.basicConfig()
-    outcome = uvloop.run(run(requests, faults, disaggregate))
+    outcome = uvloop.run(run(requests, list(islice(cycle(kinds), faults)), disaggregate))
     print(json.dumps(vars(outcome), indent=2))
     raise SystemExit(0 if outcome.clean else 1)
 
