@@ -1,4 +1,4 @@
-"""One pool's reconcile: observe, decide, apply, report. Each step has a folder, and `_reconcile` calls them."""
+"""One pool's reconcile: observe, autoscale, decide, apply, report. `_reconcile` calls each step's folder."""
 
 import asyncio
 import contextlib

@@ -12,12 +12,12 @@ from baton_core.pool.autoscaling import Autoscaling, AutoscalingStatus, Decision
 from baton_core.pool.names import ROLES, Role
 from baton_core.pool.spec import PoolSpec
 from baton_core.schema import format_duration
+from baton_operator.autoscaling.demand_policy import DemandPolicy
 from baton_operator.autoscaling.forecast import RECENT_PERIODS
 from baton_operator.autoscaling.history import History, Period, demand_of
 from baton_operator.autoscaling.limits import Counts, Limits
 from baton_operator.autoscaling.policy import Need, Policy, Situation
-from baton_operator.autoscaling.rules import queue_rule, thresholds_rule
-from baton_operator.autoscaling.sizing import DemandPolicy
+from baton_operator.autoscaling.rule_policies import queue_rule, thresholds_rule
 from baton_operator.autoscaling.snapshot import Snapshot
 from baton_operator.autoscaling.startup import StartupTimer
 from baton_operator.autoscaling.window import holds_after

@@ -6,7 +6,7 @@ from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.kinds import CHILDREN, Object
-from baton_operator.manifests import engines, policies, router
+from baton_operator.manifests import engines, protection, router
 
 
 def render(pool: InferencePool, installation: Installation) -> list[Object]:
@@ -43,11 +43,11 @@ def children(
         *router.services(pool),
         engines.hooks(pool),
         engines.service(pool),
-        policies.engine_budget(pool, spare=able_to_serve - 1),
+        protection.engine_budget(pool, spare=able_to_serve - 1),
         *workloads,
     ]
     if deployment:
-        objects.append(policies.router_budget(pool))
+        objects.append(protection.router_budget(pool))
     if pool.spec.network_policy:
-        objects.append(policies.network_policy(pool, installation, sidecars=sidecars))
+        objects.append(protection.network_policy(pool, installation, sidecars=sidecars))
     return sorted(objects, key=lambda manifest: list(CHILDREN).index(manifest["kind"]))
