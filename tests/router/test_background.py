@@ -10,7 +10,7 @@ from baton_core.vllm.request import CHAT
 from baton_router import app, background
 from baton_router.background import BackgroundTask
 from baton_router.endpoints import discovery
-from baton_router.endpoints.endpoint import Endpoint
+from baton_router.endpoints.monitor import Monitor
 from baton_router.http import server
 from baton_router.proxy import watchdog
 from tests.router.harness import body_for, paced, pool_of, until
@@ -47,7 +47,7 @@ async def liveness(pool):
     [
         (lambda router: router.scheduler, "rebalance", "the watchdog"),
         (lambda router: router, "_load", "the reloading of settings"),
-        (lambda router: Endpoint, "poll", "polling engine decode-0"),
+        (lambda router: Monitor, "poll", "polling engine decode-0"),
         (lambda router: server._Connection, "watch", "the check of clients' connections"),
         (lambda router: uvicorn.Server, "on_tick", "the admin server"),
     ],
