@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import gc
 import http.client
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -45,6 +46,7 @@ class Figures(NamedTuple):
     router_mb: float
     reader_mb: float
     delay_ms: float
+    busy_ms: float  # the most CPU that the router used between two chunks, which other processes do not add to
 
 
 def repeated(item: bytes, size_bytes: int) -> bytes:
@@ -83,7 +85,7 @@ SHAPES = [
     Shape(
         "Llumnix, its longest prompt and a long field",
         "/generate",
-        lambda size: b'"prompt":"%b","user":"%b"' % (b"x" * (size // 8), b"x" * (size * 7 // 8)),
+        lambda size: b'"prompt":"%b","user":"%b"' % (b"x" * (size // 16), b"x" * (size * 15 // 16)),
     ),
     Shape("1 MiB of fields", CHAT, lambda size: keys(size // 15, size), LARGE_BYTES),
     Shape("128 KiB of parts", CHAT, lambda size: _PARTS % repeated(b'{"file":{}}', size), SMALL_BYTES),
@@ -103,11 +105,14 @@ def reader_mb(router: rig.Running) -> float:
 
 
 async def measure(router: rig.Running, path: str, body: bytes) -> Figures:
+    def take(piece: bytes) -> None:
+        pieces.append((time.monotonic_ns(), piece))
+        cpu_seconds.append(router.cpu_seconds)
+
     pieces: list[tuple[int, bytes]] = []
+    cpu_seconds: list[float] = []
     with contextlib.closing(ConnectionPool(router.url)) as connections:
-        stream = await connections.send(
-            CHAT, _STREAM, on_stream=lambda piece: pieces.append((time.monotonic_ns(), piece))
-        )
+        stream = await connections.send(CHAT, _STREAM, on_stream=take)
         await asyncio.sleep(0.3)
         before_mb = router.memory_mb()
         began_at = time.monotonic()
@@ -122,15 +127,20 @@ async def measure(router: rig.Running, path: str, body: bytes) -> Figures:
         for arrived_ns, piece in pieces
         for event in piece.split(b"\n\n")[:-1]
     ]
-    return Figures(status, seconds, router.memory_mb() - before_mb, reader_mb(router), max(delays_ns) / 1e6)
+    busy_ms = max(after - before for before, after in itertools.pairwise(cpu_seconds)) * 1000
+    return Figures(status, seconds, router.memory_mb() - before_mb, reader_mb(router), max(delays_ns) / 1e6, busy_ms)
+
+
+def spread(milliseconds: list[float]) -> str:
+    return f"{statistics.median(milliseconds):.0f} ms ({max(milliseconds):.0f})"
 
 
 @click.command(help=__doc__)
 @click.option("--rounds", default=3, type=click.IntRange(1))
 def main(rounds: int) -> None:
     gc.disable()
-    print("| Body | Status | Time | Router's memory, over its size | Reader's | Worst delay: median (highest) |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Body | Status | Time | Router's memory, over its size | Reader's | Worst delay | Router's CPU |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     with rig.light_engines(serve_whole=True) as engines:
         for shape in SHAPES:
             body = b"%b,%b}" % (UNREAD, shape.fields(shape.size_bytes - _SPARE_BYTES))
@@ -138,9 +148,8 @@ def main(rounds: int) -> None:
                 runs = [uvloop.run(measure(router, shape.path, body)) for _ in range(rounds)]
             size_mb = len(body) / 1e6
             seconds = statistics.median(run.seconds for run in runs)
-            delays_ms = [run.delay_ms for run in runs]
             memory = f"{runs[0].router_mb / size_mb:.1f} | {runs[0].reader_mb / size_mb:.1f}"
-            delay = f"{statistics.median(delays_ms):.0f} ms ({max(delays_ms):.0f})"
+            delay = f"{spread([run.delay_ms for run in runs])} | {spread([run.busy_ms for run in runs])}"
             print(f"| {shape.name} | {runs[0].status} | {seconds:.1f} s | {memory} | {delay} |", flush=True)
 
 

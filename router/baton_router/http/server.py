@@ -33,6 +33,7 @@ KEEP_ALIVE_SECONDS = 620.0  # above the idle time of common load balancers, so t
 ROUND_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # for a client to begin its request, before its connection counts as idle
 
+_FULL_READ_BYTES = 250_000
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
 _UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
 
@@ -129,7 +130,15 @@ class _Connection(asyncio.Protocol):
         self._parser.feed(data)
         if len(self._parser.requests) > 1 and not self._parser.stopped:  # the client does not wait for replies
             self._transport.pause_reading()
+        elif len(data) >= _FULL_READ_BYTES:  # uvloop would read 8 MB in one turn, while every stream waits
+            self._transport.pause_reading()
+            self._loop.call_soon(self._read_on)
         self._wake()
+
+    def _read_on(self) -> None:
+        may_read = len(self._parser.requests) <= 1 or self._parser.stopped
+        if may_read and not self._transport.is_closing():
+            self._transport.resume_reading()
 
     def pause_writing(self) -> None:
         self.writer.fall_behind()

@@ -22,7 +22,7 @@ from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.telemetry.record import RequestRecord
 
 _MAX_SAMPLES = 16384  # vLLM's default limit
-_MAX_REPEATED_BYTES = 16 * 2**20
+_MAX_REPEATED_BYTES = 8 * 2**20
 _FRAMINGS = {"newline": (b"\n", b"application/x-ndjson"), "nul": (b"\0", b"application/octet-stream")}
 
 

@@ -44,6 +44,8 @@ class BodyReader:
 
     async def read(self, parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
         """Takes the body over."""
+        if len(body) <= SMALL_BYTES:
+            return _parse_and_describe(parse, body)
         return await self.run(partial(_parse_and_describe, parse), body)
 
     async def run(self, function: Callable[[bytearray], Result], data: bytearray | memoryview) -> Result:
