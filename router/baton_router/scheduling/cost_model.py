@@ -208,13 +208,16 @@ class CostModel:
 
     def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
         tokens = job.tokens + self._output_tokens(job)
+        can_split = self.disaggregate != "never" and not job.whole and all(self.candidates.usable.values())
         estimates = []
         for engine in engines:
             if not self.forecast.has_room(engine, tokens):
                 continue
             estimate = self.estimate_decode(job, match, engine)
             assert estimate.tpot
-            if self.may_overfill or not self.forecast.would_be_late(engine, estimate.tpot, self.now):
+            # The prompts that an engine was lent are limited where they are lent, and no cause to hold up a split job.
+            tpot_seconds = estimate.tpot.decode_only if can_split else estimate.tpot.current
+            if self.may_overfill or not self.forecast.would_be_late(engine, tpot_seconds, self.now):
                 estimates.append(estimate)
             if len(estimates) == 2 * _SHORTLIST_ENGINES:
                 break

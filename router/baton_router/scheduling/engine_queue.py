@@ -6,7 +6,10 @@ can neither reorder nor refuse them, so once such a queue has formed, it sends o
 
 from dataclasses import dataclass
 
-_TARGET_TTFTS = 0.2  # how long a request should wait there, in TTFT objectives
+# Waits inside the engine, in TTFT objectives.
+_PACED_TTFTS = 0.4  # from which the router paces what it sends
+_TARGET_TTFTS = 0.2  # at which it then aims
+
 _CHANCE_WAITING = 4  # so many may only be pulling their KV caches
 _FEWEST_WAITING = 2  # so that a slow engine is never left idle between two scrapes
 _RATE_WEIGHT = 0.5  # of the newest scrape in the moving average
@@ -24,14 +27,15 @@ class EngineQueue:
     def record_send(self) -> None:
         self._sent += 1
 
-    def observe(self, waiting: float | None, now: float) -> None:
+    def observe(self, waiting: float | None, ttft_seconds: float, now: float) -> None:
         if waiting is None:
             self.forget()
             return
         if self._scraped_at is not None and now > self._scraped_at:
             started = max(self._waiting + self._sent - waiting, 0)
             self._starts_per_second += _RATE_WEIGHT * (started / (now - self._scraped_at) - self._starts_per_second)
-        self._is_paced = self._was_full or min(waiting, self._waiting) > _CHANCE_WAITING
+        too_many = max(_CHANCE_WAITING, self._starts_per_second * _PACED_TTFTS * ttft_seconds)
+        self._is_paced = self._was_full or min(waiting, self._waiting) > too_many
         self._waiting = waiting
         self._scraped_at = now
         self._sent = 0

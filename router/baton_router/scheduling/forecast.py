@@ -51,7 +51,7 @@ class Forecast:
         # No estimate, however far off, makes a request wait for more than half of the cache.
         return engine.kv_tokens + min(tokens, capacity / 2) <= MAX_KV_SHARE * capacity
 
-    def would_be_late(self, engine: Engine, tpot: Tpot, now: float) -> bool:
+    def would_be_late(self, engine: Engine, tpot_seconds: float, now: float) -> bool:
         """Whether one more request would wait inside the engine, or take its replies past the TPOT objective."""
         if engine.queue.is_full(self._objectives.ttft, now):
             return True
@@ -60,7 +60,7 @@ class Forecast:
             return False
         if self._speeds.empty_step_seconds > MAX_EMPTY_STEP_SHARE * objective_seconds:
             return False
-        return engine.tpot_limit.is_reached(tpot.current, objective_seconds)
+        return engine.tpot_limit.is_reached(tpot_seconds, objective_seconds)
 
     def could_absorb(self, excess: float) -> bool:
         """Whether batches past the TPOT objective might serve this share more requests than batches within it."""

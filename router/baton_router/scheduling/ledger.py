@@ -143,7 +143,6 @@ class Engine:
 
     def observe(self, sample: Sample, now: float) -> None:
         self._forget_sample()
-        self.queue.observe(sample.waiting, now)
         self.sample = sample
         self.sampled_at = now
         self.placed_since_sample = 0

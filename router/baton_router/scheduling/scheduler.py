@@ -108,6 +108,7 @@ class Scheduler:
     def observe(self, engine: Engine, sample: Sample) -> None:
         now = self._clock()
         self.speeds.record_sample(engine, sample, now)
+        engine.queue.observe(sample.waiting, self._objectives.ttft, now)
         engine.tpot_limit.observe(engine.sample, sample, self._objectives.tpot)
         engine.observe(sample, now)
 
