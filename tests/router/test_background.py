@@ -100,7 +100,7 @@ async def test_a_request_that_cannot_be_checked_fails_alone(monkeypatch):
         pool["decode-0"].stall()
         replies = asyncio.gather(*(pool.http.post(CHAT, json=body_for(CHAT, max_tokens=5)) for _ in range(2)))
         await until(lambda: pool["decode-0"].in_flight == 2)
-        seen = break_method(monkeypatch, pool.router.scheduler, "must_leave", times=1)
+        seen = break_method(monkeypatch, pool.router.scheduler, "must_migrate", times=1)
         await until(lambda: seen.calls > 1)
         pool["decode-0"].resume()
         assert sorted(reply.status_code for reply in await replies) == [200, 500]

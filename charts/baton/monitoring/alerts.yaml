@@ -22,7 +22,7 @@ groups:
           description: "Run: baton doctor {{ $labels.pool }} -n {{ $labels.namespace }}"
 
       - alert: BatonEngineUnhealthy
-        expr: max by (namespace, pool, role) (baton_engines{state=~"down|silent|suspended"}) > 0
+        expr: max by (namespace, pool, role) (baton_engines{state=~"down|silent|suspended|slow|asleep"}) > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -117,7 +117,7 @@ class Request:
         self.options = self._read_options()
         self.max_tokens = self._read_max_tokens()
         self.media = find_media(fields.get(self.prompt_fields[-1], b"")) if self.is_conversation else Media()
-        self.whole = self.why_whole()
+        self.whole_reason = self.why_whole()
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
@@ -176,7 +176,7 @@ class Request:
         """Whether another engine, given the tokens so far as its prompt, would go on as this one would have."""
         options = self.options
         return not (
-            self.whole not in (None, "truncation")
+            self.whole_reason not in (None, "truncation")
             or self.media.count
             or self._has_long_stops
             or options.echo

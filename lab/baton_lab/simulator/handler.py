@@ -71,7 +71,7 @@ class SimulatedHandler:
         self._take_lease(step)
         self._decode(step)
         self._record.cached_tokens = step.cached_tokens
-        self._job.movable = True
+        self._job.migratable = True
         self._router.scheduler.prefilled(self._job, step.prompt_tokens, step.cached_tokens)
 
     def _decode(self, step: Sequence) -> None:
@@ -92,7 +92,7 @@ class SimulatedHandler:
         else:
             self._router.run.gaps.add(now - self._migration_began_at)
         self._job.generated = 1
-        self._job.movable = self._migration is None
+        self._job.migratable = self._migration is None
         self._router.scheduler.started(self._job)
 
     def _finish(self, error: str | None = None) -> None:
@@ -143,11 +143,11 @@ class SimulatedHandler:
         migration = self._job.successor(
             self.sequence.prompt_tokens + generated, None, self._record.arrived_at, is_exact=True
         )
-        if not self._router.scheduler.receive(migration, source):
+        if not self._router.scheduler.place_migration(migration, source):
             return
         self._migration = migration
         self._migration_began_at = self._router.clock.now
-        self._job.movable = False
+        self._job.migratable = False
         step = rank.export(self.sequence)
         step.owner = self
         self._leases[step] = rank

@@ -74,9 +74,9 @@ class SimulatedRouter:
         for engine, rank in self.ranks.items():
             sample = rank.sample()
             for job in engine.jobs:
-                if job.movable:
+                if job.migratable:
                     job.generated = rank.model.generated(job.owner.sequence)
-                    if self.scheduler.must_leave(job):
+                    if self.scheduler.must_migrate(job):
                         leaving.append(job)
             self.scheduler.observe(engine, sample)
         for job in leaving + self.scheduler.rebalance():

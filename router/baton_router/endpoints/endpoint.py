@@ -41,7 +41,7 @@ class Rank(Engine):
         return tokens if tokens and tokens <= (self.capacity_tokens or ASSUMED_KV_TOKENS) else None
 
 
-def rank_of(engine: Engine) -> Rank:
+def as_rank(engine: Engine) -> Rank:
     """The scheduler only ever hands back the engines that endpoints gave it."""
     return cast(Rank, engine)
 
@@ -65,6 +65,7 @@ class Endpoint:
         self.failed_at = 0.0  # whoever was at fault
         self._scheduler = scheduler
         self._drained = False
+        self._former_ranks: list[Rank] = []  # that still had requests when they were replaced
         self.replace_ranks({0})
 
     @property
@@ -133,7 +134,8 @@ class Endpoint:
         if isinstance(error, LocalError):
             return
         silent = isinstance(error, NoAnswerError)
-        self.was_unreachable |= not (silent or error.sent)
+        if not (silent or error.sent):
+            self.was_unreachable = True
         self.set_health("silent" if silent else "down", str(error))
 
     def record_failure(self) -> None:
@@ -163,6 +165,7 @@ class Endpoint:
         """Give the server new engines, so that the scheduler forgets what the old ones had cached."""
         for rank in self.ranks.values():
             self._scheduler.remove(rank)
+        self._former_ranks = [rank for rank in (*self._former_ranks, *self.ranks.values()) if rank.jobs]
         self.model_length = ModelLength()
         info = self.info
         several = len(indexes) > 1
@@ -198,7 +201,7 @@ class Endpoint:
 
     def _publish(self) -> None:
         """All ranks change before the scheduler hears of one, since it then places whatever is waiting."""
-        for rank in self.ranks.values():
+        for rank in (*self._former_ranks, *self.ranks.values()):
             rank.draining = self.draining
         changed = [rank for rank in self.ranks.values() if rank.usable != self.usable]
         for rank in changed:

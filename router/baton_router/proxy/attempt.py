@@ -15,7 +15,7 @@ from baton_router.streams.splice import Splice
 class Attempt:
     context: RequestContext
     job: Job  # what the scheduler knows of it
-    resume: Continuation | None = None  # the tokens that earlier attempts wrote, if it carries on from them
+    continuation: Continuation | None = None  # the tokens that earlier attempts wrote, if it carries on from them
     # Earlier failures, which count against their engines if this attempt shows that the request is good.
     unconfirmed: list[Failure] = field(default_factory=list)
     lease: Lease | None = None  # on the KV cache that its decode engine is to pull
@@ -28,7 +28,7 @@ class Attempt:
     @property
     def tokens(self) -> int:
         """How many its own engine has streamed."""
-        inherited = len(self.resume.output_ids) if self.resume else 0
+        inherited = len(self.continuation.output_ids) if self.continuation else 0
         return self.context.relay.tokens - inherited
 
     def next_job(self, splice: Splice | None, revision: str | None) -> Job:
@@ -37,11 +37,12 @@ class Attempt:
         prompt_tokens = context.prompt.tokens
         max_tokens = context.request.max_tokens
         if splice:
-            prompt_tokens = splice.resume.tokens
-            max_tokens = max_tokens and max_tokens - len(splice.resume.output_ids)
+            prompt_tokens = splice.continuation.tokens
+            if max_tokens:
+                max_tokens -= len(splice.continuation.output_ids)
         is_exact = context.prompt.is_exact or splice is not None
         job = self.job.successor(prompt_tokens, max_tokens, context.record.arrived_at, is_exact=is_exact)
-        job.whole = context.request.whole
+        job.whole_reason = context.request.whole_reason
         job.avoid = engines_to_avoid(context.failures)
         job.revision = revision
         return job
@@ -49,4 +50,4 @@ class Attempt:
     def hand_over(self, job: Job, splice: Splice | None) -> "Attempt":
         """Give the client's stream to a new attempt."""
         self.context.relay.restart(splice)
-        return Attempt(self.context, job, splice.resume if splice else None, self.unconfirmed)
+        return Attempt(self.context, job, splice.continuation if splice else None, self.unconfirmed)

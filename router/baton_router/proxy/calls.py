@@ -90,7 +90,7 @@ class Call:
         try:
             done = await self.exchange.wait()
         except TransportError as error:
-            raise await self.failure("disconnect", str(error)) from None
+            raise await self.diagnose("disconnect", str(error)) from None
         except _LateError as error:
             raise AttemptError(error.cause, self.rank, str(error), source=self.source) from None
         except ReportedError as error:
@@ -99,15 +99,15 @@ class Call:
             raise await self._refused(self.exchange.status, self.headers, self.exchange.body)
         return done
 
-    async def read(self) -> Reply:
+    async def parse_reply(self) -> Reply:
         """The reply that was not streamed, once it has ended."""
         assert self.exchange
         try:
             reply = read_reply(self.exchange.body)
         except (ValueError, RecursionError):
-            raise await self.failure("error", "sent a reply that cannot be read") from None
+            raise await self.diagnose("error", "sent a reply that cannot be read") from None
         if reply.failed:
-            raise await self.failure("error", "could not finish the reply")
+            raise await self.diagnose("error", "could not finish the reply")
         return reply
 
     @property
@@ -142,7 +142,9 @@ class Call:
         quiet_seconds = now - self._heard_at
         idle_seconds = min(quiet_seconds, now - endpoint.progress_at[self.rank.index])
         engine_stalled = idle_seconds > stall_seconds
-        stream_stalled = quiet_seconds > stall_seconds and flowing and (replaceable or not endpoint.counts_progress)
+        # A scrape may show the stream's own last tokens, so only later progress shows that the engine works on others.
+        is_left_behind = replaceable and idle_seconds < quiet_seconds / 2
+        stream_stalled = quiet_seconds > stall_seconds and flowing and (is_left_behind or not endpoint.counts_progress)
         engine_frozen = quiet_seconds > _FROZEN_SECONDS and endpoint.health == "silent" and replaceable
         if engine_stalled or stream_stalled or engine_frozen or quiet_seconds > LONGEST_SILENCE_SECONDS:
             if engine_stalled or not endpoint.counts_progress:
@@ -154,7 +156,8 @@ class Call:
         if self.source and unclaimed_seconds > HEARTBEAT_SECONDS:
             exchange.close(_LateError("lease", "did not take up the handoff in time"))
 
-    async def failure(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
+    async def diagnose(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
+        """Find out whether a failure was a crash, a failed transfer, or just what it seemed."""
         self.rank.endpoint.failed_at = time.monotonic()
         answered = bool(self.exchange and self.exchange.status)
         if await self.rank.endpoint.has_died():
@@ -172,7 +175,7 @@ class Call:
             self.rank.endpoint.failed_at = time.monotonic()
         if 400 <= status < 500:
             return RejectedError(status, headers, body)
-        return await self.failure("busy" if status == 503 else "error", f"answered {status}", _message_of(body))
+        return await self.diagnose("busy" if status == 503 else "error", f"answered {status}", _message_of(body))
 
 
 def headers_for_client(exchange: Exchange) -> Headers:

@@ -26,7 +26,7 @@ class RequestContext:
     failures: list[Failure] = field(default_factory=list)
 
     @property
-    def engine_names(self) -> Headers:
+    def engine_name_headers(self) -> Headers:
         """The reply headers that name its engines."""
         names = ((b"x-baton-prefill", self.record.prefill), (b"x-baton-decode", self.record.decode))
         return [(header, name.encode()) for header, name in names if name]

@@ -5,7 +5,7 @@ from functools import partial
 
 from baton_core.vllm import handoff
 from baton_core.vllm.request import without_transfer_fields
-from baton_router.endpoints.endpoint import rank_of
+from baton_router.endpoints.endpoint import as_rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.endpoints.transfers import TransferHealth
 from baton_router.errors import HttpError
@@ -14,7 +14,7 @@ from baton_router.proxy.calls import AttemptError, Call, RejectedError
 from baton_router.proxy.queue import RequestQueue
 from baton_router.proxy.refusals import Refusals
 from baton_router.scheduling import Placement
-from baton_router.streams.chunks import StopFound
+from baton_router.streams.chunk_relay import StopFound
 from baton_router.streams.splice import NotResumedError
 from baton_router.streams.transcript import DivergedError
 from baton_router.telemetry.metrics import Metrics
@@ -34,9 +34,11 @@ class DecodeStep:
         relay = context.relay
         lease = attempt.lease
         relay.cached_tokens = context.record.cached_tokens
-        attempt.job.movable = relay.wants_ids
-        body = handoff.decode_step(request, lease.params if lease else None, attempt.resume, token_ids=relay.wants_ids)
-        attempt.call = Call(rank_of(placement.decode), lease.source if lease else None)
+        attempt.job.migratable = relay.wants_ids
+        body = handoff.decode_step(
+            request, lease.params if lease else None, attempt.continuation, token_ids=relay.wants_ids
+        )
+        attempt.call = Call(as_rank(placement.decode), lease.source if lease else None)
         on_stream = relay.feed if request.streams else None
         relay.source = await attempt.call.send(request.path, body, context.headers, on_stream)
         relay.on_first_token = partial(self._on_first_token, attempt)
@@ -59,20 +61,20 @@ class DecodeStep:
         binary_headers = context.protocol.binary_headers(call.exchange.headers)
         if binary_headers:
             self._succeed(attempt, call, None)
-            context.sink.reply(200, binary_headers + context.engine_names, call.exchange.body)
+            context.sink.reply(200, binary_headers + context.engine_name_headers, call.exchange.body)
             return
-        reply = await call.read()
+        reply = await call.parse_reply()
         if context.relay.started:
-            raise await call.failure("error", "did not stream its reply")
+            raise await call.diagnose("error", "did not stream its reply")
         self._succeed(attempt, call, reply.usage)
-        context.sink.reply(200, call.headers + context.engine_names, without_transfer_fields(call.exchange.body))
+        context.sink.reply(200, call.headers + context.engine_name_headers, without_transfer_fields(call.exchange.body))
 
     def _on_first_token(self, attempt: Attempt, is_clients_first: bool) -> None:
         assert attempt.call
         context = attempt.context
         if is_clients_first:
             context.record.first_token_at = time.monotonic()
-            context.sink.start(attempt.call.headers + context.engine_names)
+            context.sink.start(attempt.call.headers + context.engine_name_headers)
         self._record_health(attempt, attempt.call, finished=False)
         self._queue.started(attempt.job)
 
@@ -83,7 +85,7 @@ class DecodeStep:
         if usage:
             record.prompt_tokens = usage.prompt
             record.output_tokens = usage.output
-        prompt_tokens = None if attempt.resume else call.rank.plausible(record.prompt_tokens)
+        prompt_tokens = None if attempt.continuation else call.rank.plausible(record.prompt_tokens)
         output_tokens = call.rank.plausible(record.output_tokens) or attempt.context.relay.tokens
         output_tokens = min(output_tokens, attempt.context.request.max_tokens or output_tokens)
         self._queue.finish(attempt.job, ok=True, prompt_tokens=prompt_tokens, output_tokens=output_tokens)
@@ -101,7 +103,7 @@ class DecodeStep:
             elif failure.cause == "transfer" and failure.source:
                 self._transfers.record_failure(failure.source, failure.engine)
             elif failure.counts:
-                self._outliers.record_failure(rank_of(failure.engine), failure.at)
+                self._outliers.record_failure(as_rank(failure.engine), failure.at)
         call.rank.endpoint.record_success(call.rank.index, finished=finished)
         if call.source:
             self._transfers.record_success(call.source, call.rank)
@@ -117,7 +119,7 @@ async def _wait(attempt: Attempt, call: Call, refusals: Refusals) -> bool:
         if not await refusals.wait(attempt, call):
             return False
         if call.exchange.streamed and not relay.finish():
-            raise await call.failure("error", "ended the stream too early")
+            raise await call.diagnose("error", "ended the stream too early")
     except AttemptError:
         if not relay.finish():
             raise
@@ -127,7 +129,7 @@ async def _wait(attempt: Attempt, call: Call, refusals: Refusals) -> bool:
         message = "An engine failed in the middle of this reply, and another did not write the same beginning."
         raise HttpError(502, "reply_interrupted", message) from None
     except (NotResumedError, RejectedError):
-        if not attempt.resume:
+        if not attempt.continuation:
             raise
         raise AttemptError("resume", call.rank, "would not carry the reply on") from None
     return True

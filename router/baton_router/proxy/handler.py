@@ -71,7 +71,7 @@ class RequestHandler:
                 raise
 
     def _admit(self, context: RequestContext) -> Attempt:
-        self._recovery.admit(context)
+        self._recovery.reject_if_poisonous(context)
         job = Job(
             context.prompt.tokens,
             is_exact=context.prompt.is_exact,
@@ -79,7 +79,7 @@ class RequestHandler:
             max_tokens=context.request.max_tokens,
             priority=context.priority,
             streamed=context.request.streams,
-            whole=context.request.whole,
+            whole_reason=context.request.whole_reason,
             prefill_hint=context.prefill_hint,
         )
         return Attempt(context, job)
@@ -132,7 +132,7 @@ def _send_error(context: RequestContext, error: Exception) -> None:
     if isinstance(error, RejectedError):
         if not context.relay.started:
             record.conclude(error.status)
-            context.sink.reply(error.status, error.headers + context.engine_names, error.body)
+            context.sink.reply(error.status, error.headers + context.engine_name_headers, error.body)
             return
         error = HttpError(502, "reply_interrupted", f"An engine refused to go on with this reply ({error}).")
     error = as_http_error(error, record.id)
@@ -149,5 +149,5 @@ def _conclude(context: RequestContext) -> None:
     relay.on_first_token = None  # it makes a cycle, which would keep a large request until the next garbage collection
     if context.request.streams:
         record.output_tokens = record.output_tokens or relay.tokens
-    if relay.over and not record.status:  # a client may hang up as soon as it has read the last event
+    if relay.end_sent and not record.status:  # a client may hang up as soon as it has read the last event
         record.conclude(200)

@@ -27,7 +27,9 @@ class Lease:
         """An engine that has the request frees the blocks itself, even when the request is aborted."""
         age = time.monotonic() - self.taken_at
         arrived = call.exchange is not None and (call.exchange.status == 200 or age > _ARRIVAL_SECONDS)
-        return call.source is not None and age < handoff.LEASE_SECONDS and not (abandoned and arrived)
+        if abandoned and arrived:
+            return False
+        return call.source is not None and age < handoff.LEASE_SECONDS
 
 
 class Leases:

@@ -9,8 +9,8 @@ from baton_core.vllm import handoff
 from baton_router.endpoints.registry import Endpoints
 from baton_router.http.client import TransportError
 from baton_router.proxy.attempt import Attempt
+from baton_router.proxy.detokenize import find_splice
 from baton_router.proxy.leases import Lease
-from baton_router.proxy.splicing import find_splice
 from baton_router.scheduling import Scheduler
 from baton_router.telemetry.metrics import Metrics
 
@@ -45,15 +45,15 @@ class Migration:
         call = attempt.call
         cause = attempt.migration_cause
         attempt.migration_cause = None
-        if not (cause and call and call.exchange) or context.relay.finished:
+        if not (cause and call and call.exchange) or context.relay.last_token_seen:
             return None
         call.exchange.pause()
         splice = await find_splice(context, call.rank, self._endpoints)
-        attempt.job.movable = splice is not None or not context.relay.started
+        attempt.job.migratable = splice is not None or not context.relay.started
         # With an overlap the target must write the same tokens again, which is not worth the risk in a planned move.
-        is_safe = attempt.job.movable and not (splice and splice.overlap)
+        is_safe = attempt.job.migratable and not (splice and splice.overlap)
         job = attempt.next_job(splice, call.rank.revision)
-        if not is_safe or call.exchange.done or not self._scheduler.receive(job, call.rank):
+        if not is_safe or call.exchange.done or not self._scheduler.place_migration(job, call.rank):
             call.exchange.resume()
             _back_off(attempt)
             return None
@@ -70,14 +70,14 @@ class Migration:
         None if there is nothing to move yet, or if the engine has no connector or does not answer.
         """
         assert attempt.leaving and attempt.leaving.call
-        if not attempt.resume:
+        if not attempt.continuation:
             return None
         source = attempt.leaving.call.rank
-        path, body = handoff.prefill_step(attempt.context.request, attempt.resume)
+        path, body = handoff.prefill_step(attempt.context.request, attempt.continuation)
         headers = attempt.context.headers + source.header
         try:
             answer = await source.endpoint.connections.fetch(path, body, headers, seconds=EXPORT_SECONDS)
             params = handoff.read_reply(answer.body).handoff
         except (TransportError, ValueError):
             return None
-        return Lease(params, source, attempt.resume.tokens) if params else None
+        return Lease(params, source, attempt.continuation.tokens) if params else None

@@ -3,7 +3,7 @@
 import time
 
 from baton_core.vllm import handoff
-from baton_router.endpoints.endpoint import rank_of
+from baton_router.endpoints.endpoint import as_rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import Call
@@ -26,12 +26,12 @@ class PrefillStep:
             self._metrics.count_fallback(placement.reason)
             return None
         context = attempt.context
-        rank = rank_of(placement.prefill)
-        path, body = handoff.prefill_step(context.request, attempt.resume)
+        rank = as_rank(placement.prefill)
+        path, body = handoff.prefill_step(context.request, attempt.continuation)
         attempt.call = Call(rank)
         await attempt.call.send(path, body, context.headers)
         await self._refusals.wait(attempt, attempt.call)
-        reply = await attempt.call.read()
+        reply = await attempt.call.parse_reply()
 
         usage = reply.usage or handoff.Usage()
         rank.endpoint.record_success(rank.index)

@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
 
 def describe(request: Request) -> Prompt:
     text = b"".join(request.prompt)
-    is_token_ids = not request.is_conversation and text.startswith(b"[") and not request.whole
+    is_token_ids = not request.is_conversation and text.startswith(b"[") and not request.whole_reason
     if is_token_ids:
         text = text.translate(None, b" \t\r\n")  # token ids, which hash the same however they were spaced
         tokens = count_ids(text)

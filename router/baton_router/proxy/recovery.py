@@ -8,7 +8,7 @@ from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError
 from baton_router.proxy.context import RequestContext
-from baton_router.proxy.splicing import find_splice
+from baton_router.proxy.detokenize import find_splice
 from baton_router.scheduling import Scheduler
 from baton_router.scheduling.retries import Failure, RetryPolicy, Verdict
 from baton_router.streams.splice import Splice
@@ -26,7 +26,7 @@ class Recovery:
         self._metrics = metrics
         self._retries = RetryPolicy()
 
-    def admit(self, context: RequestContext) -> None:
+    def reject_if_poisonous(self, context: RequestContext) -> None:
         if not self._retries.admits(context.prompt.fingerprint, context.record.arrived_at):
             raise HttpError(422, "request_crashes_engines", "This prompt has just brought down several engines.")
 
@@ -90,12 +90,12 @@ def _is_engines_fault(attempt: Attempt, error: AttemptError) -> bool:
     if error.cause == "busy":
         return not error.rank.is_full
     if error.cause == "refused":
-        return attempt.context.request.whole != "stateful"  # only one engine has a stored response
+        return attempt.context.request.whole_reason != "stateful"  # only one engine has a stored response
     return error.cause in ("error", "disconnect")
 
 
 def _retry(attempt: Attempt, splice: Splice | None, revision: str | None) -> Attempt:
     job = attempt.next_job(splice, revision)
     if any(failure.cause in ("transfer", "lease") for failure in attempt.unconfirmed):
-        job.whole = job.whole or "transfer-failed"
+        job.whole_reason = job.whole_reason or "transfer-failed"
     return attempt.hand_over(job, splice)

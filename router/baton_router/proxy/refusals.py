@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from baton_core.vllm import handoff
-from baton_router.endpoints.endpoint import PROBE_SECONDS, Endpoint, Rank, rank_of
+from baton_router.endpoints.endpoint import PROBE_SECONDS, Endpoint, Rank, as_rank
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.http.client import NoAnswerError, TransportError
 from baton_router.proxy.attempt import Attempt
@@ -65,7 +65,7 @@ class Refusals:
 
     def _untried(self, attempt: Attempt, rank: Rank) -> list[Endpoint]:
         """The servers that could take the request instead, the one that has served most recently first."""
-        tried = {rank_of(failure.engine).endpoint for failure in attempt.context.failures if failure.is_refusal}
+        tried = {as_rank(failure.engine).endpoint for failure in attempt.context.failures if failure.is_refusal}
         tried.add(rank.endpoint)
         others = [endpoint for endpoint in self._endpoints.usable(attempt.job.revision) if endpoint not in tried]
         return sorted(others, key=lambda endpoint: endpoint.served_at, reverse=True)
@@ -82,7 +82,7 @@ async def _ask(endpoint: Endpoint, attempt: Attempt, refusal: RejectedError) -> 
     context = attempt.context
     if refusal.status == 404 and await _lacks_model(endpoint, context.request.options.model, context.headers):
         return _Opinion()
-    body = handoff.trial_step(context.request, attempt.resume)
+    body = handoff.trial_step(context.request, attempt.continuation)
     seconds = _REFUSAL_SECONDS + context.request.size_bytes / _TOKENIZED_BYTES_PER_SECOND
     try:
         answer = await endpoint.connections.fetch(context.request.path, body, context.headers, seconds=seconds)

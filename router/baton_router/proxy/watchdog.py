@@ -61,7 +61,7 @@ class Watchdog:
         for attempt in self._attempts.values():
             try:
                 _check_progress(attempt, now, settings.stall_timeout)
-                if self._scheduler.must_leave(attempt.job):
+                if self._scheduler.must_migrate(attempt.job):
                     ask_to_migrate(attempt, "drain")
             except Exception as error:
                 if not (attempt.call and attempt.call.exchange):
@@ -89,5 +89,5 @@ def _check_progress(attempt: Attempt, now: float, stall_seconds: float) -> None:
         call.note_progress(now)
     replaceable = not relay.started or relay.resumable
     if not replaceable:
-        job.movable = False
+        job.migratable = False
     call.end_if_stalled(now, stall_seconds, streamed=job.streamed, flowing=tokens > 0, replaceable=replaceable)

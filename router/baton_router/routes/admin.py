@@ -92,7 +92,11 @@ class Admin:
         self._keys.check(dict(request.headers.raw))
         asked, prompt = await self._client_api.reader.read(parse_any_api, await _read_body(request))
         job = Job(
-            prompt.tokens, prompt.blocks, is_exact=prompt.is_exact, max_tokens=asked.max_tokens, whole=asked.whole
+            prompt.tokens,
+            prompt.blocks,
+            is_exact=prompt.is_exact,
+            max_tokens=asked.max_tokens,
+            whole_reason=asked.whole_reason,
         )
         return JSONResponse(self._scheduler.explain(job))
 

@@ -4,7 +4,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.request import CHAT, TOKENIZE, Integer, Options, Request, TokenCountQuery
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.streams.chunks import ChunkRelay
+from baton_router.streams.chunk_relay import ChunkRelay
 from baton_router.streams.relay import Relay
 
 TEXT_PATH = (0, "delta", "content")

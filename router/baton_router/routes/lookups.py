@@ -39,7 +39,7 @@ class Lookups:
 
     async def _wake_pool(self) -> None:
         """A queued job is the demand that makes the autoscaler start an engine."""
-        job = Job(1, whole="no-generation", streamed=False)
+        job = Job(1, whole_reason="no-generation", streamed=False)
         try:
             await self._queue.place(job)
         finally:

@@ -6,7 +6,7 @@ from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.streams.events import EventRelay
+from baton_router.streams.event_relay import EventRelay
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
 

@@ -102,8 +102,8 @@ class Candidates:
         """Why `decode` would have to serve the job whole, or None if it can be split."""
         if disaggregate == "never":
             return DISABLED
-        if job.whole:
-            return job.whole
+        if job.whole_reason:
+            return job.whole_reason
         if decode.role == "prefill":
             return NO_DECODE
         if self.for_prefill(job, decode):

@@ -92,7 +92,7 @@ class CostModel:
         if may_serve_whole and has_decode_engines and self._is_overloaded(decode):
             idle = self._idle_prefill_engine(job, match)
             if idle is not None:
-                return _whole(idle, job.whole or LENT)
+                return _whole(idle, job.whole_reason or LENT)
         if decode is None:
             return None
 
@@ -208,7 +208,7 @@ class CostModel:
 
     def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
         tokens = job.tokens + self._output_tokens(job)
-        can_split = self.disaggregate != "never" and not job.whole and all(self.candidates.usable.values())
+        can_split = self.disaggregate != "never" and not job.whole_reason and all(self.candidates.usable.values())
         estimates = []
         for engine in engines:
             if not self.forecast.has_room(engine, tokens):

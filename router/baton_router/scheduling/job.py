@@ -48,7 +48,7 @@ class Job:
     max_tokens: int | None = None
     priority: int = 0  # lower goes first
     streamed: bool = True
-    whole: str | None = None  # why it must run on one engine
+    whole_reason: str | None = None  # why it must run on one engine
     avoid: Set["Engine"] = frozenset()  # engines to use only if there is no other
     revision: str | None = None
     prefill_hint: "Engine | None" = None
@@ -58,7 +58,7 @@ class Job:
 
     # The caller keeps these up to date.
     generated: int = field(default=0, init=False)
-    movable: bool = field(default=False, init=False)
+    migratable: bool = field(default=False, init=False)
 
     # The rest is the scheduler's.
     placement: Placement | None = field(default=None, init=False)

@@ -16,10 +16,10 @@ class Entry(NamedTuple):
 
     priority: int
     standing: Standing
-    order: float  # the rank, but for an urgent job its arrival
+    key: float  # the order, but for an urgent job its arrival
     number: int
     job: Job
-    rank: float
+    order: float
 
 
 class QueueFull(BatonError):
@@ -27,7 +27,7 @@ class QueueFull(BatonError):
 
 
 class Queue:
-    """Waiting jobs by priority, then by standing, then by the rank that the policy gave them, then by arrival."""
+    """Waiting jobs by priority, then by standing, then by the order that the policy gave them, then by arrival."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []  # sorted
@@ -52,16 +52,16 @@ class Queue:
         if job.standing is not standing:
             job.standing = standing
             entry = self._by_job[job]
-            self._move(entry, entry.priority, entry.rank)
+            self._move(entry, entry.priority, entry.order)
 
-    def put(self, job: Job, rank: float) -> None:
-        """Adds a job, or gives a waiting one a new rank."""
+    def put(self, job: Job, order: float) -> None:
+        """Adds a job, or gives a waiting one a new order."""
         entry = self._by_job.get(job)
         if entry is None:
             self.prefill_seconds += job.prefill_seconds
-            self._insert(job, job.priority, rank)
+            self._insert(job, job.priority, order)
         else:
-            self._move(entry, entry.priority, rank)
+            self._move(entry, entry.priority, order)
 
     def remove(self, job: Job) -> None:
         entry = self._by_job.pop(job)
@@ -79,14 +79,14 @@ class Queue:
         oldest = next(iter(self._by_job.values()))
         top_priority = self.entries[0].priority
         if oldest.priority > top_priority and oldest.job.waiting_since < arrived_before:
-            self._move(oldest, top_priority, oldest.rank)
+            self._move(oldest, top_priority, oldest.order)
 
-    def _move(self, entry: Entry, priority: int, rank: float) -> None:
+    def _move(self, entry: Entry, priority: int, order: float) -> None:
         del self.entries[bisect.bisect_left(self.entries, entry)]
-        self._insert(entry.job, priority, rank)
+        self._insert(entry.job, priority, order)
 
-    def _insert(self, job: Job, priority: int, rank: float) -> None:
-        order = job.waiting_since if job.standing is Standing.URGENT else rank
-        entry = Entry(priority, job.standing, order, next(self._numbers), job, rank)
+    def _insert(self, job: Job, priority: int, order: float) -> None:
+        key = job.waiting_since if job.standing is Standing.URGENT else order
+        entry = Entry(priority, job.standing, key, next(self._numbers), job, order)
         self._by_job[job] = entry
         bisect.insort(self.entries, entry)

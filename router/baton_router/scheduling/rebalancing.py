@@ -49,7 +49,9 @@ class Rebalancer:
         targets = [engine for engine in self._candidates.for_migration(source) if engine in shares]
         if not targets or limit <= 0:
             return []
-        jobs = [job for job in source.jobs if job.movable and job not in self._chosen_at and job not in source.reserved]
+        jobs = [
+            job for job in source.jobs if job.migratable and job not in self._chosen_at and job not in source.reserved
+        ]
         if settings.order == "waiting":
             jobs = [job for job in jobs if not job.generated]
         else:

@@ -130,7 +130,7 @@ class Scheduler:
             raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
         self._overload.arrived(job, now)
         self._deadlines.start(job, now)
-        self._queue.put(job, self._policy.rank(job, now))
+        self._queue.put(job, self._policy.queue_order(job, now))
         self._dispatch(now)
 
     def prefilled(self, job: Job, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
@@ -198,7 +198,7 @@ class Scheduler:
             self._queue.remove(job)
         self._dispatch(now)
 
-    def receive(self, job: Job, source: Engine) -> Placement | None:
+    def place_migration(self, job: Job, source: Engine) -> Placement | None:
         """Places a request that moves off `source` with its KV cache, at once or not at all."""
         now = self._clock()
         self._estimate_size(job, now)
@@ -232,15 +232,15 @@ class Scheduler:
         """Engines have refused the job's request as invalid, so it is no demand."""
         self._meter.withdraw(job)
 
-    def must_leave(self, job: Job) -> bool:
+    def must_migrate(self, job: Job) -> bool:
         """Whether a job should move now because its engine is draining."""
         if not job.generated or job.placement is None:
             return False
         engine = job.placement.decode
-        return engine.draining and job.movable and bool(self._candidates.for_migration(engine))
+        return engine.draining and job.migratable and bool(self._candidates.for_migration(engine))
 
     def rebalance(self) -> list[Job]:
-        """Movable jobs that should move now. Each is returned once."""
+        """Jobs that should migrate now. Each is returned once."""
         if not self._settings.rebalance.enabled:
             return []
         wanted_tokens = self._policy.blocked.tokens if self._policy.blocked else 0

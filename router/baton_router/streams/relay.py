@@ -36,8 +36,18 @@ class Relay(ABC):
     """
 
     __slots__ = (
-        "_answered", "_framer", "_held", "_sink", "cached_tokens", "on_first_token", "over", "source", "started",
-        "tokens", "usage", "wants_ids",
+        "_answered",
+        "_framer",
+        "_held",
+        "_sink",
+        "cached_tokens",
+        "end_sent",
+        "on_first_token",
+        "source",
+        "started",
+        "tokens",
+        "usage",
+        "wants_ids",
     )  # fmt: skip
 
     can_replay: ClassVar[bool] = False  # a second run can be checked against what the client has
@@ -47,7 +57,7 @@ class Relay(ABC):
         self.on_first_token: Callable[[bool], None] | None = None
         self.source: Source | None = None  # the engine's side, to pause while the client is behind
         self.started = False  # the client has been sent something
-        self.over = False  # and has been sent the end
+        self.end_sent = False  # and has been sent the end
         self.tokens = 0
         self.usage: Usage | None = None
         self.cached_tokens: int | None = None  # of the original prompt, if a prefill engine has said
@@ -63,9 +73,9 @@ class Relay(ABC):
         return False
 
     @property
-    def finished(self) -> bool:
+    def last_token_seen(self) -> bool:
         """Whether the last token has come."""
-        return self.over
+        return self.end_sent
 
     async def find_splice(self, detokenize: Detokenize) -> Splice | None:
         """Where another engine could take over, or None if it cannot. The stream must be paused or dead."""
@@ -83,7 +93,7 @@ class Relay(ABC):
 
     def finish(self) -> bool:
         """The engine's stream has ended. True if the client's is complete."""
-        return self.over
+        return self.end_sent
 
     @abstractmethod
     def _take(self, event: bytes) -> None:

@@ -14,7 +14,7 @@ class NotResumedError(BatonError):
 
 @dataclass(slots=True)
 class Splice:
-    resume: Continuation
+    continuation: Continuation
     # Tokens of an unfinished character. The new engine writes them again, but the client has had their ids or logprobs.
     overlap: list[int]
     scanner: StopScanner | None
@@ -23,7 +23,7 @@ class Splice:
 
     def adjust(self, choice: Json, *, prompt_ids: bytes, tokens: int, text_offset: int) -> bool:
         """Rewrite one choice. `tokens` counts the whole reply's, these included. True if a stop string ends it here."""
-        if not self._checked and prompt_ids != self.resume.ids:
+        if not self._checked and prompt_ids != self.continuation.ids:
             raise NotResumedError
         self._checked = True
         delta = choice.get("delta")

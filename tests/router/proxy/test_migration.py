@@ -143,3 +143,14 @@ async def test_a_stream_that_no_engine_has_room_for_is_tried_less_and_less_often
     pauses = [later - earlier for earlier, later in itertools.pairwise(tries)]
     assert pauses
     assert all(pause >= 0.1 * 2**count for count, pause in enumerate(pauses))
+
+
+async def test_a_stream_that_began_before_its_servers_ranks_were_known_is_drained_too():
+    async def find_ranks_and_drain(name):
+        pool.router.endpoints.by_name[name].replace_ranks({0})
+        await pool.drain(name)
+
+    body = body_for(CHAT, max_tokens=400)
+    async with pool_of(0, 2, engine=paced()) as pool:
+        reply = await pool.stream(CHAT, body, after=5, then=find_ranks_and_drain)
+        assert (reply.text, pool.metric("migrations_total")) == (expected_reply(CHAT, body).text, 1)

@@ -37,7 +37,7 @@ async def test_a_large_body_is_read_as_a_small_one_would_be_and_is_not_kept_twic
     request, prompt = await reader.read(ChatRequest.parse, body)
     await reader.close()
     assert (vars(request), prompt) == (vars(expected), describe(expected))
-    assert request.whole == "remote-media"
+    assert request.whole_reason == "remote-media"
     assert not body
     (largest,) = [piece for piece in request.encode(request.fields) if len(piece) > 100]
     assert largest.obj is request.fields["messages"]

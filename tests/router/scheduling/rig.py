@@ -49,7 +49,7 @@ class Rig:
         """Takes a placed job to its first token."""
         self.scheduler.prefilled(job, None, None)
         self.scheduler.started(job)
-        job.generated, job.movable = 1, True
+        job.generated, job.migratable = 1, True
         return job
 
     def serve(self, tokens=4096, prefix=None, seconds=0.0, **fields):

@@ -33,7 +33,7 @@ def act(rig, jobs, action, n):
     job = jobs[n % len(jobs)] if jobs else Job(1)
 
     def submit():
-        fields = {"streamed": n % 3 > 0, "whole": "n" if n % 7 == 0 else None, "priority": n % 2}
+        fields = {"streamed": n % 3 > 0, "whole_reason": "n" if n % 7 == 0 else None, "priority": n % 2}
         with contextlib.suppress(QueueFull):
             jobs.append(rig.submit(n * 37, n % 4, avoid={engine} if n % 5 == 0 else set(), **fields))
 
@@ -43,7 +43,7 @@ def act(rig, jobs, action, n):
 
     def move():
         jobs.append(Job(n))
-        scheduler.receive(jobs[-1], engine)
+        scheduler.place_migration(jobs[-1], engine)
 
     {
         "submit": submit,

@@ -23,7 +23,7 @@ def test_disaggregate_and_a_jobs_own_reason_are_honoured(policy):
 
     assert never.serve() == Placement(None, never.decode[0], "disabled")
     assert {always.serve(prefix="same", seconds=0.1) for _ in range(3)} == {Placement(*always.scheduler.engines)}
-    assert always.serve(whole="several-choices") == Placement(None, always.decode[0], "several-choices")
+    assert always.serve(whole_reason="several-choices") == Placement(None, always.decode[0], "several-choices")
 
 
 @every_policy

@@ -29,7 +29,7 @@ def test_nothing_moves_when_disabled_under_the_threshold_unmovable_or_with_nowhe
 
     rig, jobs, _ = crowded()
     for job in jobs:
-        job.movable = False
+        job.migratable = False
     assert rig.scheduler.rebalance() == []
 
     rig, _, other = crowded()
@@ -54,7 +54,7 @@ def test_room_is_made_for_a_large_request_that_fits_nowhere():
     assert large.placement is None
 
     for job in rig.scheduler.rebalance():
-        assert rig.scheduler.receive(Job(job.tokens), job.placement.decode)
+        assert rig.scheduler.place_migration(Job(job.tokens), job.placement.decode)
         rig.scheduler.finish(job, False)
     assert large.placement
 
@@ -65,5 +65,5 @@ def test_a_moving_request_goes_to_another_decode_engine_of_its_revision_that_has
     rig.add("decode-new", "decode", revision="new")
     rig.scrape(full, running=3, kv_usage=0.9)
 
-    assert rig.scheduler.receive(Job(60_000), source) == Placement(source, free)
-    assert rig.scheduler.receive(Job(60_000), source) is None
+    assert rig.scheduler.place_migration(Job(60_000), source) == Placement(source, free)
+    assert rig.scheduler.place_migration(Job(60_000), source) is None

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from baton_core.vllm.request import CHAT, COMPLETIONS
 from baton_router.routes import chat, completions
-from baton_router.streams.chunks import ChunkRelay
+from baton_router.streams.chunk_relay import ChunkRelay
 from baton_router.streams.relay import ReportedError
 from tests.router.harness import body_for, paced, pool_of
 from tests.router.http.test_client import pieces_of, seeded
@@ -44,7 +44,7 @@ def relay_all(kind, path, pieces):
         failed = True
     chunks = [event if event == b"data: [DONE]" else json.loads(event[5:]) for event in sent]
     texts = relay._transcript.sent
-    return relay, (chunks, failed, texts, list(relay._output_ids), relay.tokens, relay.resumable, relay.finished)
+    return relay, (chunks, failed, texts, list(relay._output_ids), relay.tokens, relay.resumable, relay.last_token_seen)
 
 
 tricky = st.sampled_from(

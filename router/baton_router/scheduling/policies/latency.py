@@ -3,7 +3,7 @@
 An engine computes prompts strictly in order, so a request sent early may be stuck behind a long one. Jobs therefore
 wait here until the engine that they prefer is about to be free, and are planned again each time.
 
-Short prompts go first, but a rank is a fixed time, so a waiting job is overtaken only for so long. A job that can no
+Short prompts go first, but a job's order is a fixed time, so it is overtaken only for so long. A job that can no
 longer meet the TTFT objective is demoted behind those that can. One that cannot even meet five times the objective is
 demoted further, which in a peak gives up on the few longest prompts instead of making every request late.
 """
@@ -20,11 +20,11 @@ from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.policies.policy import Figures, Policy
 from baton_router.scheduling.queue import Queue
 
-RANK_PREFILL_WEIGHT = 3.0  # a job ranks as if it had arrived this many times its prefill time later
+ORDER_PREFILL_WEIGHT = 3.0  # a job is ordered as if it had arrived this many times its prefill time later
 
 # In TTFT objectives.
 DEADLINE_TTFTS = (1.0, 5.0, math.inf)  # for a job that has missed none, one and two
-DEMOTION_TTFTS = (0.0, 0.5, 15.0)  # how much later it then ranks
+DEMOTION_TTFTS = (0.0, 0.5, 15.0)  # how much later it is then ordered
 LOOKAHEAD_TTFTS = 0.02  # the backlog below which an engine gets its next prompt
 BATCH_TTFTS = 0.2  # the backlog up to which short prompts are added
 RECONSIDER_TTFTS = 0.05  # how long a job keeps its choice of a busy engine
@@ -46,7 +46,7 @@ class _PrefillBudget(NamedTuple):
     def rules_out(self, job: Job) -> bool:
         mostly_cached = 2 * job.uncached_tokens < job.tokens
         seconds = self.mostly_cached_seconds if mostly_cached else self.seconds
-        return job.prefill_seconds > seconds and job.streamed and not job.whole
+        return job.prefill_seconds > seconds and job.streamed and not job.whole_reason
 
 
 _FREE_ENGINE = _PrefillBudget(math.inf, math.inf, has_free_engine=True)
@@ -58,9 +58,9 @@ class Latency(Policy):
     def _forecast(self) -> Forecast:
         return Forecast(self.speeds, self.objectives)
 
-    def rank(self, job: Job, now: float) -> float:
+    def queue_order(self, job: Job, now: float) -> float:
         demotion_seconds = DEMOTION_TTFTS[job.deadlines_missed] * self.objectives.ttft
-        delay_seconds = RANK_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
+        delay_seconds = ORDER_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
     def release(self, queue: Queue, now: float, *, excess: float) -> Iterator[tuple[Job, Placement]]:
@@ -142,7 +142,7 @@ class Latency(Policy):
             if now + job.prefill_seconds <= deadline:
                 return job
             job.deadlines_missed += 1
-            queue.put(job, self.rank(job, now))
+            queue.put(job, self.queue_order(job, now))
         self._wake(now)
         return None
 
@@ -207,7 +207,7 @@ class Latency(Policy):
             return True
         # A late job gives way to other routers' jobs as well. The next scrape shows whether they have gone.
         is_contended = engine.role == "prefill" and engine.untracked_requests > 0 and self.candidates.has_other_routers
-        return is_contended and job.deadlines_missed > 0 and now < self.rank(job, now)
+        return is_contended and job.deadlines_missed > 0 and now < self.queue_order(job, now)
 
     def _wait_while_busy(self, engine: Engine, prefill_seconds: float, now: float) -> bool:
         """Whether it is too early to send the engine a prompt. If so, asks for a tick when the time has come."""

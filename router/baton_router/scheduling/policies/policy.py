@@ -28,7 +28,7 @@ class Policy(ABC):
     blocked: Job | None = None  # the job for whose KV room the queue waits
     considering: Job | None = None  # the job that `release` has in hand, and that fails if it raises
 
-    def rank(self, job: Job, now: float) -> float:
+    def queue_order(self, job: Job, now: float) -> float:
         """A job's place among those of its priority. The lowest goes first."""
         return job.waiting_since
 

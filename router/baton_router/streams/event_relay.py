@@ -28,14 +28,14 @@ class EventRelay(Relay):
 
     def _take(self, event: bytes) -> None:
         data = self._read(event, TypedEvent)
-        if not (data or self.over) and data_of(event):
+        if not (data or self.end_sent) and data_of(event):
             raise ReportedError("ended the stream before its last event")
         kind = data.get("type", "")
         if kind == "error":
             raise ReportedError(data)
         event = self._inspect(event, data)
         if kind in self.endings:
-            self.over = True
+            self.end_sent = True
         is_opening = kind in self.openings or not data
         if not is_opening:
             self.tokens += 1

@@ -32,8 +32,21 @@ class StopFound(Exception):
 
 class ChunkRelay(Relay):
     __slots__ = (
-        "_between_characters", "_ended", "_finished", "_head", "_output_ids", "_prompt_ids", "_replay", "_request",
-        "_shows_tokens", "_splice", "_template", "_text_offset", "_text_path", "_transcript", "_usage_sent",
+        "_between_characters",
+        "_ended",
+        "_head",
+        "_last_token_seen",
+        "_output_ids",
+        "_prompt_ids",
+        "_replay",
+        "_request",
+        "_shows_tokens",
+        "_splice",
+        "_template",
+        "_text_offset",
+        "_text_path",
+        "_transcript",
+        "_usage_sent",
     )  # fmt: skip
 
     can_replay = True
@@ -51,7 +64,7 @@ class ChunkRelay(Relay):
         self._transcript = Transcript()
         self._head: Json = {}  # the fields that every chunk repeats
         self._text_offset = 0
-        self._finished = False
+        self._last_token_seen = False
         self._usage_sent = False
         self._begin(splice=None, replay=None)
 
@@ -76,14 +89,14 @@ class ChunkRelay(Relay):
         return self._replay is not None and not self._replay.caught_up
 
     @property
-    def finished(self) -> bool:
-        return self._finished
+    def last_token_seen(self) -> bool:
+        return self._last_token_seen
 
     def restart(self, splice: Splice | None) -> None:
         super().restart(splice)
         if splice:
             self._begin(splice=splice, replay=None)
-            self.tokens = len(splice.resume.output_ids)
+            self.tokens = len(splice.continuation.output_ids)
             del self._output_ids[self.tokens :]
             self._between_characters = True
         elif self.started:
@@ -136,14 +149,14 @@ class ChunkRelay(Relay):
         return True
 
     def finish(self) -> bool:
-        complete = self._usage_sent or (self._finished and (self.resumable or not self._request.wants_usage))
-        if complete and not self.over:
+        complete = self._usage_sent or (self._last_token_seen and (self.resumable or not self._request.wants_usage))
+        if complete and not self.end_sent:
             self._end()
-        return self.over
+        return self.end_sent
 
     def _take(self, event: bytes) -> None:
         self._template = None
-        if self.over:
+        if self.end_sent:
             return
         chunk = self._read_chunk(event)
         if not chunk:
@@ -163,11 +176,11 @@ class ChunkRelay(Relay):
             self._take_usage(chunk)
         is_continued = self._splice or self._replay
         if not is_continued or not choices or any(map(has_content, choices)):
-            opening = not (self.started or self.tokens or self._finished)
+            opening = not (self.started or self.tokens or self._last_token_seen)
             sent = event_of(chunk)
             self._send(sent, opening=opening)
             self._template = self._make_template(event, sent, choices)
-        elif self.tokens > (len(self._splice.resume.output_ids) if self._splice else 0):
+        elif self.tokens > (len(self._splice.continuation.output_ids) if self._splice else 0):
             self._send(b"")  # nothing new for the client, but the engine has begun
         if stopped:
             self._end()
@@ -253,8 +266,8 @@ class ChunkRelay(Relay):
         logprobs = choice.get("logprobs") or {}
         if logprobs.get("text_offset"):
             self._text_offset = logprobs["text_offset"][-1] + len(logprobs["tokens"][-1])
-        if choice.get("finish_reason") and self._request.whole not in ("several-choices", "prompt-list"):
-            self._finished = True
+        if choice.get("finish_reason") and self._request.whole_reason not in ("several-choices", "prompt-list"):
+            self._last_token_seen = True
 
     def _take_usage(self, chunk: Json) -> None:
         if self._splice:
@@ -279,7 +292,7 @@ class ChunkRelay(Relay):
             if self._request.wants_usage:
                 self._send(event_of(self._head | {"choices": [], "usage": usage}))
         self._send(DONE)
-        self.over = True
+        self.end_sent = True
         self._template = None
 
 
