@@ -3,6 +3,7 @@
     python -m benchmarks.overload
 
 The router has default settings but for a `queueTimeout` of 30 s, and its engines are simulated ones behind real HTTP.
+The pools have the default objectives, unless a row names its own.
 Requests come at 0.7 of the pool's capacity, then for a minute at a multiple of it, then at 0.7 again. Exits with 1 if
 a target is missed.
 """
@@ -49,13 +50,14 @@ class Scenario(NamedTuple):
     roles: dict[str, object]
     input_tokens: str
     output_tokens: str
+    objectives: dict[str, str]
 
     @property
     def pool(self) -> InferencePool:
         spec = {
             "model": {"name": "benchmark"},
             "engine": {"simulate": True, "args": ["--profile", PROFILE]},
-            "objectives": {"ttft": "2s", "tpot": "80ms"},
+            "objectives": self.objectives,
             "router": {"queueTimeout": "30s"},
         }
         return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec | self.roles})
@@ -80,10 +82,13 @@ class Scenario(NamedTuple):
         return [record.meets(objectives) for record in records if start <= record.arrived_at < end]
 
 
+_FOR_70B = {"ttft": "2s", "tpot": "80ms"}  # as in the other benchmarks of this profile
+_AGGREGATED: dict[str, object] = {"topology": "Aggregated", "decode": {"replicas": 2}}
 SCENARIOS = (
-    Scenario("Long prompts, 3:1", {"prefill": {"replicas": 3}, "decode": {"replicas": 1}}, "2500-3500", "40-80"),
-    Scenario("Long replies, 1:1", {"prefill": {"replicas": 1}, "decode": {"replicas": 1}}, "600-1000", "200-300"),
-    Scenario("Aggregated, 2", {"topology": "Aggregated", "decode": {"replicas": 2}}, "1200-1800", "80-120"),
+    Scenario("Long prompts, 3:1", {"ratio": "3:1"}, "2500-3500", "40-80", {}),
+    Scenario("Long replies, 1:1", {"ratio": "1:1"}, "600-1000", "200-300", {}),
+    Scenario("Long replies, 1:1, at 2 s and 80 ms", {"ratio": "1:1"}, "600-1000", "200-300", _FOR_70B),
+    Scenario("Two aggregated engines, at 2 s and 80 ms", _AGGREGATED, "1200-1800", "80-120", _FOR_70B),
 )
 
 

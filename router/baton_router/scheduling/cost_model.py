@@ -70,7 +70,6 @@ class CostModel:
     objectives: Objectives
     disaggregate: str
     now: float
-    may_overfill: bool = False  # the job being planned may go to an engine on which it would be late
     # Prefill time that jobs ahead in the queue are waiting to use.
     claimed_seconds: dict[Engine, float] = field(default_factory=dict)
     _hashed_engines: Sequence[Engine] = ()  # of the job being planned
@@ -217,7 +216,7 @@ class CostModel:
             assert estimate.tpot
             # The prompts that an engine was lent are limited where they are lent, and no cause to hold up a split job.
             tpot_seconds = estimate.tpot.decode_only if can_split else estimate.tpot.current
-            if self.may_overfill or not self.forecast.would_be_late(engine, tpot_seconds, self.now):
+            if job.may_overfill or not self.forecast.would_be_late(engine, tpot_seconds, self.now):
                 estimates.append(estimate)
             if len(estimates) == 2 * _SHORTLIST_ENGINES:
                 break

@@ -58,10 +58,14 @@ class Flow:
         elapsed_seconds = self.totals.at - start.at
         return (self.totals.placed_work - start.placed_work) / elapsed_seconds if elapsed_seconds else 0
 
-    def excess(self, seconds: float) -> float:
-        """How many more requests have come than have ended, for each that was placed. It is 0 in a closed loop."""
+    def gained(self, seconds: float) -> int:
+        """How many more requests have come than have ended. It is 0 in a closed loop."""
         start = self.before(seconds)
-        gained = self.totals.active - start.active + self.totals.turned_away - start.turned_away
+        return self.totals.active - start.active + self.totals.turned_away - start.turned_away
+
+    def excess(self, seconds: float) -> float:
+        """The same, for each request that was placed."""
+        gained = self.gained(seconds)
         if abs(gained) <= _CHANCE_REQUESTS:
             return 0
-        return gained / max(self.totals.placed - start.placed, 1)
+        return gained / max(self.totals.placed - self.before(seconds).placed, 1)

@@ -12,7 +12,6 @@ MAX_KV_SHARE = 0.95  # the rest is for running replies to grow into
 UNKNOWN_PROMPT_TTFTS = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
 SHORT_REPLY_SHARE = 0.15  # stalls are spread over a reply of this share of the mean length
 MAX_EMPTY_STEP_SHARE = 0.6  # of the TPOT objective. Above it, keeping to the objective would leave batches too small.
-_LEAST_ABSORBED = 0.5  # since the limit is below the objective, and the excess is measured roughly
 _SHORTEST_REPLY_TOKENS = 4
 _MIN_DECODE_SHARE = 0.1  # of an engine's time, however many prompts it has
 
@@ -53,19 +52,16 @@ class Forecast:
 
     def would_be_late(self, engine: Engine, tpot_seconds: float, now: float) -> bool:
         """Whether one more request would wait inside the engine, or take its replies past the TPOT objective."""
+        if not engine.jobs:  # so that neither other routers nor wrong metrics can shut this router out
+            return False
         if engine.queue.is_full(self._objectives.ttft, now):
             return True
         objective_seconds = self._objectives.tpot
-        if not engine.requests or not self._speeds.knows_steps:
+        if not self._speeds.knows_steps:
             return False
         if self._speeds.empty_step_seconds > MAX_EMPTY_STEP_SHARE * objective_seconds:
             return False
         return engine.tpot_limit.is_reached(tpot_seconds, objective_seconds)
-
-    def could_absorb(self, excess: float) -> bool:
-        """Whether batches past the TPOT objective might serve this share more requests than batches within it."""
-        empty_share = min(self._speeds.empty_step_seconds / self._objectives.tpot, MAX_EMPTY_STEP_SHARE)
-        return excess <= max(empty_share / (1 - empty_share), _LEAST_ABSORBED)
 
     def tpot(self, engine: Engine, tokens: float, prefill_seconds: float, now: float) -> Tpot:
         """A step that computes a prompt stalls every reply on the engine, and short replies feel it most."""

@@ -73,6 +73,7 @@ class Job:
 
     # These matter only while it is queued.
     standing: Standing = field(default=Standing.NORMAL, init=False)
+    may_overfill: bool = field(default=False, init=False)  # go to an engine on which it would be late
     work: float = field(default=0, init=False)  # in the unit of `flow.py`
     deadlines_missed: int = field(default=0, init=False)
     preferred: PreferredEngine | None = field(default=None, init=False)
@@ -96,6 +97,7 @@ class Job:
             arrived_at=arrived_at,
             owner=self.owner,
         )
+        job.may_overfill = True
         job.demand_seconds = self.demand_seconds
         return job
 

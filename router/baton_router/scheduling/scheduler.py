@@ -48,7 +48,7 @@ class Scheduler:
         self._queue = Queue()
         self._rebalancer = Rebalancer(self._candidates)
         self._meter = DemandMeter(clock())
-        self._overload = Overload(self._queue, clock())
+        self._overload = Overload(self._queue, self.speeds, clock())
         self._dropped: dict[Job, Overdue] = {}  # out of the queue, until the caller finishes them
         self._has_failed = False  # on some job, and has not been shown to work since
         self._placements = 0
@@ -108,7 +108,8 @@ class Scheduler:
     def observe(self, engine: Engine, sample: Sample) -> None:
         now = self._clock()
         self.speeds.record_sample(engine, sample, now)
-        engine.queue.observe(sample.waiting, self._objectives.ttft, now)
+        is_frozen = sample == engine.sample
+        engine.queue.observe(None if is_frozen else sample.waiting, self._objectives.ttft, now)
         engine.tpot_limit.observe(engine.sample, sample, self._objectives.tpot)
         engine.observe(sample, now)
 
@@ -212,6 +213,7 @@ class Scheduler:
         target = min(targets, key=lambda engine: (engine in job.avoid, engine.kv_share, engine.last_placement))
         job.placement = Placement(source, target)
         job.placed_at = now
+        self._overload.arrived(job, now)
         self._add_to(target, job)
         return job.placement
 
@@ -295,7 +297,7 @@ class Scheduler:
             self._policy.wake_at = None
             self._policy.blocked = None
             return
-        for job in self._overload.review(now):
+        for job in self._overload.review(now, is_blocked=self._policy.blocked is not None):
             self._drop(job, Overdue.OVERLOADED)
         self._queue.promote_oldest(now - _STARVING_TTFTS * self._objectives.ttft)
         placed: list[tuple[Job, Placement]] = []
@@ -309,7 +311,7 @@ class Scheduler:
     def _release(self, placed: list[tuple[Job, Placement]], now: float) -> bool:
         """One pass over the queue. False if it was cut short by an exception, which fails only the job in hand."""
         try:
-            for job, placement in self._policy.release(self._queue, now, excess=self._overload.excess):
+            for job, placement in self._policy.release(self._queue, now):
                 self._queue.remove(job)
                 self._record_placement(job, placement, now)
                 placed.append((job, placement))

@@ -137,7 +137,9 @@ async def test_rebalancing_moves_streams_off_an_engine_that_is_short_of_room():
 async def test_a_stream_that_no_engine_has_room_for_is_tried_less_and_less_often(monkeypatch):
     tries = []
     async with pool_of(0, 2, engine=paced(0.01)) as pool:
-        monkeypatch.setattr(pool.router.scheduler, "receive", lambda job, source: tries.append(time.monotonic()))
+        monkeypatch.setattr(
+            pool.router.scheduler, "place_migration", lambda job, source: tries.append(time.monotonic())
+        )
         body = body_for(CHAT, max_tokens=300)
         assert (await pool.stream(CHAT, body, after=2, then=pool.drain)).text == expected_reply(CHAT, body).text
     pauses = [later - earlier for earlier, later in itertools.pairwise(tries)]

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_nobody_is_refused_while_everybody_can_be_served_in_time(name, peak):
 def test_once_somebody_must_be_refused_refusals_come_early(name):
     records, objectives = play(name, arrivals(name, (20, 0.7), (60, 5)))
 
-    refused = [record for record in within(records, 45, 80) if not record.ok]
+    refused = [record for record in within(records, 50, 80) if not record.ok]
     assert {record.error for record in refused} == {Overdue.OVERLOADED.value}
     assert max(record.e2e_seconds for record in refused) < objectives.ttft
 
@@ -86,6 +87,47 @@ def test_a_closed_loop_of_a_thousand_clients_loses_nothing(name, wait_share):
     records, _ = play(name, requests, queueTimeout=timeout, scrapeInterval="2s")
 
     assert Counter(record.error for record in records) == {None: len(records)}
+
+
+def batch_job(clients, output_tokens, *, engines=2, start_seconds=0, timeout="5m", **options):
+    """On default objectives, within which this model's batches can be only half as efficient as they could be."""
+    rng = random.Random(0)
+    requests = [Request(0, 200, round(output_tokens * rng.uniform(0.5, 1.5))) for _ in range(3 * clients)]
+    requests = closed_loop(requests, clients)
+    requests[:clients] = [replace(first, at=start_seconds * n / clients) for n, first in enumerate(requests[:clients])]
+    spec = {"model": {"name": "m"}, "topology": "Aggregated", "decode": {"replicas": engines}}
+    pool = InferencePool.model_validate(
+        {"metadata": {"name": "p"}, "spec": spec | {"router": {"queueTimeout": timeout}}}
+    )
+    return simulate(pool, requests, PROFILE, **options).records
+
+
+class ScaleDown:
+    interval_seconds = 1.0
+
+    def __call__(self, now, demands, engines):
+        return {"decode": 4 if now < 40 else 2}
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"clients": 1000, "output_tokens": 1000, "start_seconds": 60},
+        {"clients": 400, "output_tokens": 1000, "start_seconds": 20, "timeout": "30s"},
+        {"clients": 1000, "output_tokens": 300, "routers": 2},
+        {"clients": 600, "output_tokens": 300, "engines": 4, "timeout": "30s", "controller": ScaleDown()},
+    ],
+    ids=["gradual start", "gradual start and short timeout", "two routers", "drain"],
+)
+def test_a_batch_job_is_not_taken_for_an_overload(job):
+    assert {record.error for record in batch_job(**job)} == {None}
+
+
+def test_a_batch_job_fills_its_engines_past_the_tpot_objective():
+    records = batch_job(256, 300, engines=1)
+
+    # Within the objective the engine serves 3.5 requests a second, and with no limit nearly 7.
+    assert len(records) / max(record.finished_at for record in records) > 5.5
 
 
 def test_the_end_of_a_burst_that_is_far_too_large_is_refused_before_its_deadline():

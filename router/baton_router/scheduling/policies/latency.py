@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from baton_router.scheduling.cost_model import TPOT_TARGET_SHARE, CostModel, Plan, by_prefill_end
 from baton_router.scheduling.forecast import Forecast
-from baton_router.scheduling.job import Job, Placement, PreferredEngine, Standing
+from baton_router.scheduling.job import Job, Placement, PreferredEngine
 from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.policies.policy import Figures, Policy
 from baton_router.scheduling.queue import Queue
@@ -63,7 +63,7 @@ class Latency(Policy):
         delay_seconds = ORDER_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
-    def release(self, queue: Queue, now: float, *, excess: float) -> Iterator[tuple[Job, Placement]]:
+    def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
         self.wake_at = None
         self.blocked = None
         cost_model = self._cost_model(now)
@@ -87,7 +87,6 @@ class Latency(Policy):
                     self._wake(now)
                 return
 
-            cost_model.may_overfill = self._may_overfill(job, excess)
             plan = cost_model.plan(job, self.prefixes.match(job), queue.prefill_seconds - job.prefill_seconds)
             if plan is None:
                 self._wake(now + self.objectives.tpot)  # time alone empties an engine's own queue
@@ -123,10 +122,6 @@ class Latency(Policy):
                 "whole_score": estimate.whole_cost if estimate.engine.role == "decode" else None,
             }
         return figures
-
-    def _may_overfill(self, job: Job, excess: float) -> bool:
-        """Late is better than refused, unless so much arrives that even the largest batches would not keep up."""
-        return job.is_retry or (job.standing is Standing.URGENT and self._forecast.could_absorb(excess))
 
     def _cost_model(self, now: float) -> CostModel:
         return CostModel(self.candidates, self.speeds, self._forecast, self.objectives, self.settings.disaggregate, now)
@@ -178,7 +173,7 @@ class Latency(Policy):
     ) -> bool:
         """Keeps a job in the queue if the engine that it prefers is busy, and tells whether it did."""
         # Nothing would correct the prediction of an unreported prefill, so such a job waits only for its turn.
-        if not job.reports_prefill(plan.placement) and (is_first or cost_model.may_overfill):
+        if not job.reports_prefill(plan.placement) and (is_first or job.may_overfill):
             return False
         engine = plan.placement.prompt_engine
         if not self._wait_for(engine, plan.prefill_seconds, job, cost_model):

@@ -32,11 +32,8 @@ class Policy(ABC):
         """A job's place among those of its priority. The lowest goes first."""
         return job.waiting_since
 
-    def release(self, queue: Queue, now: float, *, excess: float) -> Iterator[tuple[Job, Placement]]:
-        """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for.
-
-        `excess` is the share by which arrivals have lately outrun the pool.
-        """
+    def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
+        """The jobs that leave the queue now. Each is entered in the ledger before the next is asked for."""
         for job in list(queue):
             self.considering = job
             placement = self.place(job, now)

@@ -267,3 +267,11 @@ def test_an_engine_with_a_queue_of_its_own_is_sent_only_what_it_takes():
         rig.scrape(engine, running=40 - waiting, waiting=waiting)
         rig.scheduler.tick()
     assert 2 <= sum(job.placement is not None for job in later) <= 15
+
+
+def test_metrics_that_froze_with_requests_waiting_hold_nothing_back():
+    rig = Rig(0, 1)
+    for _ in range(10):
+        rig.now += 0.5
+        rig.scrape(rig.decode[0], running=8, waiting=6)
+        assert rig.submit(100).placement
