@@ -13,7 +13,7 @@ MAX_BODY_BYTES = 128 * 2**20
 MAX_HELD_BYTES = 2 * 2**30  # the bodies of all requests together
 
 # With two values for one of these, a gateway and the router might each act on a different one.
-_SINGLE_HEADERS = frozenset({b"authorization", b"x-api-key", b"content-type"})
+_SINGLE_HEADERS = frozenset({b"authorization", b"x-api-key"})
 _LONGEST_NUMBER = 100  # llhttp takes any number of leading zeros, and `int` does not
 
 
@@ -77,9 +77,8 @@ class RequestParser:
     """The `on_` methods are the parser's callbacks."""
 
     def __init__(self, memory: BodyMemory) -> None:
-        self.requests: deque[IncomingRequest] = (
-            deque()
-        )  # the last is being read, and only a complete one may be removed
+        # The last is being read, and only a complete one may be removed.
+        self.requests: deque[IncomingRequest] = deque()
         self._memory = memory
         self._llhttp: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._unseen_bytes = 0  # fed since the last piece of a body; the parser keeps an unfinished header to itself

@@ -29,6 +29,12 @@ async def test_the_lines_of_a_list_header_all_reach_the_engine():
         assert pool["decode-0"].received[-1].headers["anthropic-beta"] == "a, b"
 
 
+async def test_two_content_types_are_served_since_the_router_reads_neither():
+    headers = [("content-type", "application/json"), ("content-type", "application/json; charset=utf-8")]
+    async with pool_of(0, 1) as pool:
+        assert (await pool.http.post(CHAT, json=body_for(CHAT), headers=headers)).status_code == 200
+
+
 @pytest.mark.parametrize("name", ["authorization", "x-api-key", "x-baton-priority"])
 async def test_two_values_for_a_header_that_takes_one_are_refused(name):
     async with pool_of(0, 1) as pool:
