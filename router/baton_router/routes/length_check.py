@@ -88,7 +88,7 @@ class LengthCheck:
     async def _count_or_refuse(
         self, request: Request, prompt: Prompt, judges: dict[Endpoint, int], headers: bytes
     ) -> int | None:
-        """The prompt's tokens, if they could be counted exactly."""
+        """The prompt's tokens, if an engine could count them."""
         longest = max(judges.values())
         if prompt.is_exact:
             raise _too_long(longest, prompt.tokens)
@@ -99,7 +99,7 @@ class LengthCheck:
         if query:
             tokens = await self._judge(query, judges, headers)
             if tokens:
-                return tokens if query.is_exact else None
+                return min(tokens, longest)
         excerpt = await self._excerpt(request, max_bytes)
         if excerpt.token_ids > longest:
             raise _too_long(longest, excerpt.token_ids)

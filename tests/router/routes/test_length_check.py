@@ -7,12 +7,20 @@ from baton_core.vllm import excerpts
 from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, TOKENIZE
 from baton_lab.engine.routes import Routes
 from baton_lab.engine.server import SimulatedServer
+from baton_router.endpoints import model_length
 from baton_router.routes import length_check
 from tests.router.harness import body_for, pool_of, until
 from tests.router.routes.full_pool import MODEL_LENGTH, SMALL_ENGINE, kept_full
 
 TWICE = "word" * MODEL_LENGTH * 2  # a simulated token is four bytes
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+@pytest.fixture(autouse=True)
+def _wait_for_slow_answers(monkeypatch):
+    """On a busy machine, the router would give up on a length or a count, and let the prompt in."""
+    monkeypatch.setattr(length_check, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(model_length, "_ANSWER_SECONDS", 60)
 
 
 def paths_asked(pool):
@@ -61,8 +69,9 @@ async def test_a_prompt_that_is_cut_to_fit_or_fits_costs_no_count(path, body):
         assert TOKENIZE not in paths_asked(pool)
 
 
-async def test_a_prompt_that_only_seems_too_long_is_scheduled_by_its_exact_count():
-    escaped = json.dumps(body_for(CHAT, "é" * 4000, max_tokens=2))  # twelve bytes to a token
+@pytest.mark.parametrize("fields", [{}, {"response_format": {"type": "text"}}])
+async def test_a_prompt_that_only_seems_too_long_is_scheduled_by_its_count(fields):
+    escaped = json.dumps(body_for(CHAT, "é" * 4000, max_tokens=2, **fields))  # twelve bytes to a token
     async with pool_of(0, 1, engine=SMALL_ENGINE) as pool:
         async with kept_full(pool):
             waiting = asyncio.create_task(pool.http.post(CHAT, content=escaped))
@@ -105,7 +114,6 @@ async def test_a_flood_of_long_prompts_is_counted_a_few_at_a_time_and_each_only_
     most_at_once = []
     tokenize = Routes._tokenize
     monkeypatch.setattr(Routes, "_tokenize", slow_tokenize)
-    monkeypatch.setattr(length_check, "PATIENCE_SECONDS", 60)
     bodies = [body_for(CHAT, f"{number} {TWICE * 3}") for number in range(8)]
     async with pool_of(engine=SMALL_ENGINE) as pool:
         for _ in range(2):
