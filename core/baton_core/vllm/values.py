@@ -18,9 +18,14 @@ _LONGEST_QUOTE = 100
 
 
 def check_value_count(body: bytes | bytearray) -> None:
-    """Raises InputError if there are too many objects, lists and strings. A key is a string."""
-    if len(body) <= 2 * MAX_VALUES:
-        return
+    if has_more_values(body, MAX_VALUES):
+        raise InputError(f"The request body has more than {MAX_VALUES:,} objects, lists and strings.")
+
+
+def has_more_values(body: bytes | bytearray, limit: int) -> bool:
+    """Counts objects, lists and strings. A key is a string."""
+    if len(body) <= 2 * limit:
+        return False
     quotes = 0
     containers = 0
     open_escape = b""
@@ -31,8 +36,9 @@ def check_value_count(body: bytes | bytearray) -> None:
         outside_strings = b"".join(between_quotes[quotes % 2 :: 2])
         quotes += len(between_quotes) - 1
         containers += outside_strings.count(b"{") + outside_strings.count(b"[")
-        if containers + quotes // 2 > MAX_VALUES:
-            raise InputError(f"The request body has more than {MAX_VALUES:,} objects, lists and strings.")
+        if containers + quotes // 2 > limit:
+            return True
+    return False
 
 
 def describe_bad_text(body: bytes | bytearray) -> str | None:

@@ -8,6 +8,7 @@ whole, which also takes too long.
 import asyncio
 import contextlib
 import copyreg
+import logging
 import mmap
 import pickle
 import struct
@@ -21,13 +22,18 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.vllm.request import Request
+from baton_core.vllm.values import has_more_values
 from baton_router.errors import HttpError
 from baton_router.proxy.prompts import Prompt, describe
+
+log = logging.getLogger(__name__)
 
 # Within these, the worst body takes a few tens of milliseconds, and is read on the event loop.
 SMALL_BYTES = 128 * 1024
 LARGE_BYTES = 2**20
-FEW_OBJECTS = 5000  # for a body between the two sizes
+_FEW_BRACES = 5000  # for a body between the two sizes
+_FEW_VALUES = 40_000  # no more than a small body can have
+ANSWER_SECONDS = 60.0  # the largest bodies take about ten
 _SLICE_BYTES = 256 * 1024
 _NUMBER = struct.Struct("Q")
 
@@ -41,6 +47,7 @@ class BodyReader:
     def __init__(self) -> None:
         self._child: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
+        self._exchange: asyncio.Task[object] | None = None
 
     async def read(self, parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
         """Takes the body over."""
@@ -52,23 +59,38 @@ class BodyReader:
         """`function` must be one that can be pickled. A large bytearray is emptied, so that it is not held twice."""
         if len(data) <= LARGE_BYTES:
             data = data if isinstance(data, bytearray) else bytearray(data)
-            if len(data) <= SMALL_BYTES or data.count(b"{") <= FEW_OBJECTS:
+            if _is_quick_to_read(data):
                 return function(data)
-        async with self._turn:
-            try:
-                result = await self._ask_child(function, data)
-            except (OSError, EOFError, RuntimeError) as error:  # uvloop raises the last for a closed pipe
-                await self.close()
-                message = f"The process that reads large requests has failed ({error!r})."
-                raise HttpError(503, "reader_failed", message, retry_seconds=1) from None
-            except BaseException:  # the rest of this exchange would be taken for the next one's
-                await self.close()
-                raise
+        await self._turn.acquire()
+        self._exchange = asyncio.create_task(self._result_or_error(function, data))
+        self._exchange.add_done_callback(self._end_turn)
+        # It goes on if the client leaves. To cut it short would take a new child, which is slow to start.
+        result = await asyncio.shield(self._exchange)
         if isinstance(result, Exception):
             raise result
         return cast(Result, result)
 
     async def close(self) -> None:
+        if self._exchange:
+            self._exchange.cancel()
+            await asyncio.wait([self._exchange])
+        await self._kill_child()
+
+    def _end_turn(self, exchange: asyncio.Task[object]) -> None:
+        self._exchange = None
+        self._turn.release()
+
+    async def _result_or_error(self, function: Callable[[bytearray], object], data: bytearray | memoryview) -> object:
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return await self._ask_child(function, data)
+        except Exception as error:
+            await self._kill_child()  # the rest of this exchange would be taken for the next one's
+            message = f"The process that reads large requests has failed ({type(error).__name__})."
+            log.error("the process that reads large requests has failed", exc_info=error)
+            return HttpError(503, "reader_failed", message, retry_seconds=1)
+
+    async def _kill_child(self) -> None:
         child = self._child
         self._child = None
         if child:
@@ -90,6 +112,13 @@ class BodyReader:
             data.clear()
         frames = [await _receive(self._child.stdout) for _ in range(await _receive_number(self._child.stdout))]
         return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def _is_quick_to_read(data: bytearray) -> bool:
+    if len(data) <= SMALL_BYTES or data.count(b"{") <= _FEW_BRACES:
+        return True
+    # Source code in a prompt is full of braces. Telling them from the body's own takes longer than counting all.
+    return not has_more_values(data, _FEW_VALUES)
 
 
 def _parse_and_describe(parse: Parse, body: bytearray) -> tuple[Request, Prompt]:

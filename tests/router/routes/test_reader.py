@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import os
 import signal
@@ -47,28 +48,69 @@ def process_id(body):
     return os.getpid()
 
 
+def large():
+    return bytearray(LARGE_BYTES + 1)
+
+
+@contextlib.asynccontextmanager
+async def started_reader():
+    """With the id of its child."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))  # for `process_id`
+        reader = BodyReader()
+        try:
+            yield reader, await reader.run(process_id, large())
+        finally:
+            await reader.close()
+
+
 @on_uvloop
-async def test_the_reader_goes_on_after_a_bad_body_a_client_that_leaves_and_a_crash(monkeypatch):
-    def large():
-        return bytearray(LARGE_BYTES + 1)
+async def test_the_same_child_goes_on_after_a_bad_body_and_a_client_that_leaves():
+    async with started_reader() as (reader, child):
+        assert child != os.getpid()
+        with pytest.raises(InputError, match="malformed"):
+            await reader.read(ChatRequest.parse, large())
 
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[3]))  # for `process_id`
-    reader = BodyReader()
-    first = await reader.run(process_id, large())
-    assert first != os.getpid()
-    with pytest.raises(InputError, match="malformed"):
-        await reader.read(ChatRequest.parse, large())
+        os.kill(child, signal.SIGSTOP)
+        abandoned = asyncio.create_task(reader.run(len, large()))
+        await asyncio.sleep(0.01)
+        abandoned.cancel()
+        await asyncio.wait([abandoned])
+        os.kill(child, signal.SIGCONT)
+        assert await reader.run(len, large() * 2) == 2 * len(large())
+        assert await reader.run(process_id, large()) == child
 
-    os.kill(first, signal.SIGSTOP)
-    abandoned = asyncio.create_task(reader.run(len, large()))
-    await asyncio.sleep(0.01)
-    abandoned.cancel()
-    assert await reader.run(len, large() * 2) == 2 * len(large())
 
-    with pytest.raises(HttpError, match="reads large requests"):
-        await reader.run(methodcaller("no_such_method"), large())
-    assert await reader.run(len, large()) == len(large())
-    await reader.close()
+@on_uvloop
+async def test_a_child_that_crashes_or_hangs_fails_one_request_and_is_replaced():
+    async with started_reader() as (reader, child):
+        os.kill(child, signal.SIGSTOP)
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(HttpError, match="TimeoutError"):
+            patch.setattr("baton_router.routes.reader.ANSWER_SECONDS", 0.01)
+            await reader.run(len, large())
+        with pytest.raises(HttpError, match="IncompleteReadError"):
+            await reader.run(methodcaller("no_such_method"), large())
+        assert await reader.run(len, large()) == len(large())
+
+
+@on_uvloop
+async def test_closing_ends_a_child_that_is_in_the_middle_of_a_body():
+    async with started_reader() as (reader, child):
+        os.kill(child, signal.SIGSTOP)
+        abandoned = asyncio.create_task(reader.run(len, large()))
+        await asyncio.sleep(0.01)
+        abandoned.cancel()
+    with pytest.raises(ProcessLookupError):
+        os.kill(child, 0)
+
+
+@on_uvloop
+async def test_a_prompt_full_of_source_code_does_not_wait_for_the_child_and_one_of_many_parts_does():
+    code = json.dumps(body_for(CHAT, 'if (a) { return {"b": [c]}; }\n' * 15_000)).encode()
+    parts = json.dumps(body_for(CHAT, [{"type": "text", "text": "a"}] * 15_000)).encode()
+    async with started_reader() as (reader, child):
+        assert await reader.run(process_id, bytearray(code)) == os.getpid()
+        assert await reader.run(process_id, bytearray(parts)) == child
 
 
 async def test_a_large_body_makes_both_steps_unchanged_on_every_route():
