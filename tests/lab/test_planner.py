@@ -23,7 +23,9 @@ def plan(args):
 
 
 def test_long_prompts_get_more_prefill_and_long_answers_more_decode():
-    prompts, answers = (plan(f"--gpus 6 --topology Disaggregated {w}")["best"] for w in (LONG_PROMPTS, LONG_ANSWERS))
+    # With a lax TPOT objective, decode engines can be lent these prompts, and the splits come out nearly equal.
+    workloads = (f"{LONG_PROMPTS} --tpot 10ms", LONG_ANSWERS)
+    prompts, answers = (plan(f"--gpus 6 --topology Disaggregated {w}")["best"] for w in workloads)
 
     assert prompts["prefill"] > prompts["decode"]
     assert answers["prefill"] < answers["decode"]

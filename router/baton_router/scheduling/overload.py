@@ -222,12 +222,18 @@ class Overload:
         least_wait_seconds = PATIENCE * self._timeout
         if standing_seconds < least_wait_seconds or self._waits_for_decode(now):
             return []
+        # Engines that were given a burst take no more for a while, so the best of the recent rates counts.
+        best_rate = max(
+            self._rate, self._flow.work_per_second(standing_seconds), self._flow.work_per_second(self._timeout)
+        )
+        if not best_rate:
+            return []
         hopeless = []
         work_ahead = 0.0
         for job in sorted(jobs, key=lambda job: job.priority):
             waited_seconds = now - job.timed_since
-            wait_seconds = waited_seconds + _seconds(work_ahead, self._rate)
-            if self._rate and wait_seconds > HOPELESS * self._timeout and waited_seconds >= least_wait_seconds:
+            wait_seconds = waited_seconds + work_ahead / best_rate
+            if wait_seconds > HOPELESS * self._timeout and waited_seconds >= least_wait_seconds:
                 hopeless.append(job)
             work_ahead += job.work
         return hopeless
