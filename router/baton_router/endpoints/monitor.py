@@ -13,6 +13,7 @@ from baton_router.scheduling.outliers import FEWEST_STEPS
 _HEALTH_INTERVAL_SECONDS = 2.0
 _METRICS_LAG_SECONDS = 5.0  # by when a reply that has ended shows in the counters
 _SPEED_PROBE_SECONDS = 15.0
+_MOST_SPEED_PROBES = 8  # with speculative decoding, one has too few steps to be measured
 _LONGEST_PROBE_TOKENS = 16_384
 
 
@@ -92,11 +93,15 @@ class Monitor:
             size = {"output_tokens": FEWEST_STEPS + 1}
         rank.meter.restart()
         await self._scrape()
-        answer = await probe(rank, authorization, _SPEED_PROBE_SECONDS, **size)
-        if answer is not Answer.GENERATED:
-            return answer is Answer.REFUSED  # then only clients' requests can tell
-        await self._scrape()
-        return not (endpoint.counts_progress and self._outliers.is_still_slow(rank))
+        old_pace = rank.meter.latest
+        for _ in range(_MOST_SPEED_PROBES):
+            answer = await probe(rank, authorization, _SPEED_PROBE_SECONDS, **size)
+            if answer is not Answer.GENERATED:
+                return answer is Answer.REFUSED  # then only clients' requests can tell
+            await self._scrape()
+            if rank.meter.latest is not old_pace:
+                return not self._outliers.is_still_slow(rank)
+        return True  # its metrics no longer show its speed
 
     async def _scrape(self) -> bool:
         """False if the server did not answer. A page that says nothing leaves its load unknown, as silence does."""

@@ -45,7 +45,9 @@ class OutlierDetector:
         latest = [meter.latest for meter in meters if meter.latest]
         fastest = [meter.fastest for meter in meters if meter.fastest]
         pace = rank.meter.latest
-        return pace is not None and max(pace.slowness(latest), pace.slowness(fastest)) > RETURN_SLOWNESS
+        # An engine on a slower kind of GPU may be between the two limits at its best, and must not stay out for ever.
+        limit = EJECT_SLOWNESS if rank.endpoint.backoff.is_longest else RETURN_SLOWNESS
+        return pace is not None and max(pace.slowness(latest), pace.slowness(fastest)) > limit
 
     def comparable_prompt_tokens(self, endpoint: Endpoint) -> int:
         """The length of a prompt that is as much work as those with which its peers were at their best."""

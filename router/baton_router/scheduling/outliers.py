@@ -68,6 +68,10 @@ class Backoff:
         self.ends_at = 0.0
         self._seconds = _FIRST_EJECTION_SECONDS
 
+    @property
+    def is_longest(self) -> bool:
+        return self._seconds == _LONGEST_EJECTION_SECONDS
+
     def start(self, now: float) -> None:
         was_well = now - self.ends_at > _LONGEST_EJECTION_SECONDS
         if was_well:

@@ -14,7 +14,7 @@ from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.info import EndpointInfo
 from baton_router.endpoints.outliers import OutlierDetector
 from baton_router.scheduling import Scheduler
-from baton_router.scheduling.outliers import Backoff
+from baton_router.scheduling.outliers import Backoff, Pace
 
 SCRAPE_SECONDS = 0.5
 
@@ -70,15 +70,20 @@ class Server:
                 self.prefills = Prefills(*map(sum, zip(self.prefills, added, strict=True)))
 
 
-def states_after(seconds, role, loads, slowdowns, seed=0):
-    rng = random.Random(seed)
+def ready_endpoints(role, count, rng):
     settings = RouterSettings(decode=["http://127.0.0.1:1"])
     scheduler = Scheduler(settings, settings, lambda: 0, rng)
-    endpoints = [Endpoint(EndpointInfo(str(n), "http://127.0.0.1:1", role), scheduler) for n in range(len(loads))]
-    detector = OutlierDetector(endpoints)
-    servers = list(map(Server, endpoints, loads, slowdowns))
+    endpoints = [Endpoint(EndpointInfo(str(n), "http://127.0.0.1:1", role), scheduler) for n in range(count)]
     for endpoint in endpoints:
         endpoint.set_health("ready", None)
+    return endpoints
+
+
+def states_after(seconds, role, loads, slowdowns, seed=0):
+    rng = random.Random(seed)
+    endpoints = ready_endpoints(role, len(loads), rng)
+    detector = OutlierDetector(endpoints)
+    servers = list(map(Server, endpoints, loads, slowdowns))
     for scrape in range(int(seconds / SCRAPE_SECONDS)):
         now = scrape * SCRAPE_SECONDS
         for server in servers:
@@ -106,6 +111,18 @@ def test_an_engine_that_is_ten_times_slower_is_ejected_although_its_work_piles_u
 def test_a_majority_is_never_ejected_for_its_speed(slowdowns, ejected):
     states = states_after(60, "decode", [DECODE_LOADS["nearly idle"]] * len(slowdowns), slowdowns)
     assert states.count("slow") == ejected
+
+
+@pytest.mark.parametrize(("slowdown", "verdicts"), [(1.5, [False, False]), (2.5, [True, False]), (10, [True, True])])
+def test_an_engine_on_a_slower_gpu_returns_in_the_end_unless_it_would_be_ejected_again(slowdown, verdicts):
+    peer, ejected = endpoints = ready_endpoints("decode", 2, random.Random(0))
+    peer.first_rank.meter.latest = Pace(0.02, 1, 100, 100)
+    ejected.first_rank.meter.latest = Pace(0.02 * slowdown, 1, 100, 100)
+    found = []
+    for _ in range(10):
+        ejected.backoff.start(ejected.backoff.ends_at)
+        found.append(OutlierDetector(endpoints).is_still_slow(ejected.first_rank))
+    assert [found[0], found[-1]] == verdicts
 
 
 def test_the_time_out_of_use_doubles_up_to_a_minute_and_starts_afresh_after_a_minute_of_health():

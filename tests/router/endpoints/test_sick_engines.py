@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import itertools
+import math
 import os
 from collections import Counter
 
@@ -57,6 +58,25 @@ async def test_a_slow_engine_gets_no_traffic_until_it_is_fast_again(sick, counts
         await until(lambda: pool.state(sick) == "ready")
 
 
+async def test_a_slow_engine_that_writes_several_tokens_a_step_is_still_measured_and_comes_back(monkeypatch):
+    async def speculating(rank, authorization, seconds, output_tokens=1):
+        """The simulated engine writes one token a step, so fewer tokens stand for fewer steps."""
+        return await probes.probe(rank, authorization, seconds, output_tokens=math.ceil(output_tokens / 4))
+
+    monkeypatch.setattr(monitor, "probe", speculating)
+    async with pool_of(0, 2, engine=paced()) as pool:
+        pool["decode-0"].slow_down(10)
+        async with asyncio.timeout(60):
+            while pool.state("decode-0") != "slow":
+                await send_some(pool)
+        backoff = pool.router.endpoints.by_name["decode-0"].backoff
+        ejected_at = backoff.began_at
+        await until(lambda: backoff.began_at > ejected_at)
+        assert pool.state("decode-0") == "slow"
+        pool["decode-0"].slow_down(1)
+        await until(lambda: pool.state("decode-0") == "ready", 20)
+
+
 async def test_a_slow_engine_comes_back_when_its_only_peer_is_lost():
     async with pool_of(0, 2, engine=paced()) as pool:
         pool["decode-0"].slow_down(10)
@@ -87,6 +107,7 @@ async def test_a_sleeping_engine_loses_its_requests_and_gets_none_until_it_wakes
 @pytest.mark.parametrize("page", [None, *NONSENSE.values()], ids=["hangs", *NONSENSE])
 async def test_without_true_metrics_load_is_unknown_and_a_long_reply_is_served(page, monkeypatch):
     monkeypatch.setattr(monitor, "PROBE_SECONDS", 0.3)
+    monkeypatch.setattr(monitor, "_HEALTH_INTERVAL_SECONDS", 0.1)
     async with pool_of(0, 2, engine=paced(0.02), stall_timeout="3s") as pool:
         await pool.drain("decode-1")
         ranks = pool.router.endpoints.ranks
@@ -102,6 +123,7 @@ async def test_without_true_metrics_load_is_unknown_and_a_long_reply_is_served(p
 
 async def test_counters_that_stand_still_while_replies_end_are_not_taken_for_a_stall(monkeypatch):
     monkeypatch.setattr(monitor, "_METRICS_LAG_SECONDS", 0.1)
+    monkeypatch.setattr(monitor, "_HEALTH_INTERVAL_SECONDS", 0.1)
     async with pool_of(0, 1, engine=paced(0.02), stall_timeout="3s") as pool:
         pool["decode-0"].faults.frozen_metrics = True
         for tokens in (20, 200):

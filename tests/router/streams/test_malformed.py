@@ -6,6 +6,7 @@ import pytest
 
 from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from baton_lab.engine.language import expected_reply
+from baton_router.scheduling import outliers
 from tests.router.harness import body_for, pool_of
 from tests.router.proxy.test_odd_engines import END, opening, scripted, token
 
@@ -92,7 +93,8 @@ async def test_an_absurd_id_is_noticed_in_a_chunk_that_is_otherwise_like_the_las
         assert (await pool.stream(CHAT, body_for(CHAT))).text == "abc"
 
 
-async def test_an_engine_that_spoils_every_stream_in_its_middle_is_ejected():
+async def test_an_engine_that_spoils_every_stream_in_its_middle_is_ejected(monkeypatch):
+    monkeypatch.setattr(outliers, "_FIRST_EJECTION_SECONDS", 600)  # it would pass the probe
     async with pool_of(0, 2, policy="round-robin") as pool:
         for _ in range(6):
             pool["decode-0"].faults.malformed_after_events = 5
