@@ -15,10 +15,11 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import msgspec
@@ -40,9 +41,12 @@ CONCURRENCY = 32
 STALL_SECONDS = 2.0
 SICK_SECONDS = 3.0
 SLOW_SECONDS = 6.0
+HANG_SECONDS = 120.0  # after which a request, a fault or the wait for a spare engine ends the run
 FAULTS = ("kill", "stall", "drain", "restart", "slow", "sleep", "refuse")
 REFUSALS = (429, 500, 401, 503)
 _TOOL = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -99,21 +103,28 @@ class Chaos:
     async def _break_engines(self) -> None:
         """The faults are spread evenly over the requests. They overlap, but always leave one engine alone."""
         broken: dict[str, asyncio.Task[None]] = {}
-        for number, fault in enumerate(self._faults):
-            while self._begun < (number + 0.5) * self._requests / len(self._faults) or not (
-                names := await self._spare(broken)
-            ):
-                await asyncio.sleep(0.02)
-            name = self._rng.choice(names)
-            self._outcome.faults[fault] += 1
-            broken[name] = asyncio.create_task(self._inflict(fault, name))
-        await asyncio.gather(*broken.values())
+        async with asyncio.TaskGroup() as faults:
+            for number, fault in enumerate(self._faults):
+                while self._begun < (number + 0.5) * self._requests / len(self._faults):
+                    await asyncio.sleep(0.02)
+                name = await self._unless_hung("the wait for a spare engine", self._spare_engine(broken))
+                self._outcome.faults[fault] += 1
+                broken[name] = faults.create_task(self._unless_hung(f"{fault} {name}", self._inflict(fault, name)))
 
-    async def _spare(self, broken: dict[str, asyncio.Task[None]]) -> list[str]:
-        """The engines in use, if one of them can be spared."""
-        ready = [name for name, state in (await self._states()).items() if state == "ready"]
-        names = [name for name in ready if name not in broken or broken[name].done()]
-        return names if len(names) > 1 else []
+    async def _unless_hung(self, what: str, work: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(work, HANG_SECONDS)
+        except TimeoutError:
+            raise TimeoutError(f"{what} hangs, and the engines are {await self._states()}") from None
+
+    async def _spare_engine(self, broken: dict[str, asyncio.Task[None]]) -> str:
+        """An engine in use, as soon as there is another."""
+        while True:
+            ready = [name for name, state in (await self._states()).items() if state == "ready"]
+            names = [name for name in ready if name not in broken or broken[name].done()]
+            if len(names) > 1:
+                return self._rng.choice(names)
+            await asyncio.sleep(0.02)
 
     async def _states(self) -> dict[str, str]:
         known = msgspec.json.decode((await self._admin.fetch("/engines", None, seconds=30)).body)["engines"]
@@ -160,7 +171,7 @@ class Chaos:
     async def _send(self) -> None:
         while self._begun < self._requests:
             self._begun += 1
-            await self._ask(*self._draw())
+            await self._unless_hung(f"request {self._begun}", self._ask(*self._draw()))
             self._outcome.requests += 1
             self._memory.append(self._router.memory_mb("VmRSS"))
 
