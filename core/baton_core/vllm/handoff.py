@@ -138,6 +138,7 @@ def decode_step(request: Request, handoff: Handoff | None, resume: Continuation 
 def trial_step(request: Request, resume: Continuation | None) -> Pieces:
     """A body that shows whether an engine accepts a request. It is not streamed, since a stream's status is 200."""
     fields = _decode_fields(request, None, resume)
+    fields.pop("background", None)  # such a response would run to its end, although the router has hung up
     if request.streams:
         fields["stream"] = False
         fields.pop("stream_options", None)

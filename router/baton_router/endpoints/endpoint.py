@@ -16,6 +16,7 @@ from baton_router.scheduling.outliers import Backoff, Outcomes, PaceMeter
 log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 4.0
+SERVING_SECONDS = 5.0  # for which a request that was served shows that its engine is well
 _DEATH_CHECK_SECONDS = 1.0
 
 Health = Literal["starting", "ready", "down", "silent", "suspended", "slow", "asleep"]
@@ -30,6 +31,11 @@ class Rank(Engine):
     index: int = field(kw_only=True)
     header: bytes = field(kw_only=True)
     meter: PaceMeter = field(default_factory=PaceMeter, init=False)
+
+    @property
+    def is_running(self) -> bool:
+        """Then it may answer 503 with nothing waiting, since vLLM's limits on its queue count running requests too."""
+        return bool(self.sample and self.sample.running)
 
     @property
     def is_full(self) -> bool:
@@ -81,6 +87,10 @@ class Endpoint:
     @property
     def usable(self) -> bool:
         return self.state == "ready"
+
+    @property
+    def has_served_lately(self) -> bool:
+        return time.monotonic() < self.served_at + SERVING_SECONDS
 
     @property
     def first_rank(self) -> Rank:

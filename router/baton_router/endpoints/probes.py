@@ -18,7 +18,7 @@ class Answer(Enum):
     GENERATED = auto()
     FAILED = auto()
     REFUSED = auto()  # perhaps for want of a key that only clients have
-    LATE = auto()  # the engine hangs, or has a long queue
+    LATE = auto()  # the engine hangs, or has more work than it can take
     NOT_SENT = auto()  # for a fault of the router's own
 
 
@@ -42,6 +42,8 @@ async def probe(
         return Answer.FAILED
     if answer.status == 200:
         return Answer.GENERATED
+    if answer.status == 503 and rank.is_running:
+        return Answer.LATE
     refuses_our_key = answer.status == 401 and bool(authorization)
     if answer.status >= 500 or answer.status in BUSY_STATUSES or refuses_our_key:
         return Answer.FAILED

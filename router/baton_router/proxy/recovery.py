@@ -16,6 +16,7 @@ from baton_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
+_ABOUT_THE_REQUEST = (400, 404, 413, 422)
 _START_SECONDS = 1.0  # after its prefill, in which a request that is not streamed is taken to be at its start
 
 
@@ -88,8 +89,12 @@ def _describe(attempt: Attempt, error: AttemptError) -> Failure:
 def _is_engines_fault(attempt: Attempt, error: AttemptError) -> bool:
     """Supposing that the request proves good. Crashes, stalls and transfers are dealt with in other ways."""
     if error.cause == "busy":
-        return not error.rank.is_full
+        return not (error.rank.is_full if error.refusal else error.rank.is_running)
     if error.cause == "refused":
+        # Engines differ in their adapters and limits, as in a rollout. One that serves other requests is not sick.
+        is_about_request = error.refusal is not None and error.refusal.status in _ABOUT_THE_REQUEST
+        if is_about_request and error.rank.endpoint.has_served_lately:
+            return False
         return attempt.context.request.whole_reason != "stateful"  # only one engine has a stored response
     return error.cause in ("error", "disconnect")
 

@@ -1,12 +1,17 @@
 """A 4xx is the client's mistake only if other engines give it too."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 
+from baton_core.vllm.handoff import trial_step
 from baton_core.vllm.request import CHAT
 from baton_lab.engine.language import expected_reply
+from baton_router.endpoints import endpoint
+from baton_router.proxy import refusals
+from baton_router.routes.responses import ResponsesRequest
 from baton_router.scheduling import retries
 from tests.router.harness import body_for, paced, pool_of, split_pool_of, until
 
@@ -56,6 +61,28 @@ async def test_two_engines_of_three_may_be_ejected_for_errors_and_return_only_on
         assert pool.state("decode-1") == "suspended"
 
 
+@pytest.mark.parametrize(
+    ("upgrade", "fields"),
+    [({"adapters": ("new",)}, {"model": "new"}), ({"max_length": 5000}, {"max_tokens": 600, "stop": " "})],
+    ids=["adapter", "length"],
+)
+async def test_requests_that_only_one_engine_can_take_eject_none_that_serves_others(upgrade, fields, monkeypatch):
+    monkeypatch.setattr(endpoint, "SERVING_SECONDS", 600)
+    async with pool_of(0, 3, policy="round-robin", engine={"max_length": 500}) as pool:
+        await sicken(pool, "decode-2", upgrade)
+        for number in range(3):
+            await send(pool, number)
+        for _ in range(12):
+            assert (await pool.http.post(CHAT, json=body_for(CHAT, **{"max_tokens": 4} | fields))).status_code == 200
+            assert {pool.state(name) for name in pool.engines} == {"ready"}
+
+
+def test_asking_another_engine_starts_no_background_response_there():
+    body = {"input": "Go on.", "previous_response_id": "resp_1", "background": True}
+    request = ResponsesRequest.parse(json.dumps(body).encode())
+    assert json.loads(b"".join(trial_step(request, None))) == {"input": "Go on.", "previous_response_id": "resp_1"}
+
+
 async def test_an_engine_that_fails_every_other_request_is_ejected():
     async with pool_of(0, 2, policy="round-robin") as pool:
         engine = pool["decode-0"]
@@ -64,6 +91,23 @@ async def test_an_engine_that_fails_every_other_request_is_ejected():
                 engine.faults.error_status = 500 if len(engine.received) % 2 else None
                 await send(pool, number)
         assert "often fails" in pool.router.endpoints.by_name["decode-0"].problem
+
+
+async def test_engines_at_their_limit_with_nothing_waiting_stay_in_use_and_leave_the_router_ready():
+    async def fill(name):
+        pool[name].faults.metrics_page = b"vllm:num_requests_running 64\nvllm:num_requests_waiting 0\n"
+        rank = pool.router.endpoints.by_name[name].first_rank
+        await until(lambda: rank.sample and rank.sample.running == 64)
+        await sicken(pool, name, 503)
+
+    async with pool_of(0, 2, policy="round-robin") as pool:
+        await fill("decode-0")
+        for number in range(12):
+            await send(pool, number)
+        assert pool.state("decode-0") == "ready"
+        await fill("decode-1")
+        assert (await pool.http.post(CHAT, json=body_for(CHAT))).status_code == 503
+        assert (await pool.http.get("/is_ready")).status_code == 200
 
 
 async def test_an_engine_that_turns_requests_away_because_it_is_full_stays_in_use():
@@ -82,7 +126,8 @@ async def test_an_engine_that_turns_requests_away_because_it_is_full_stays_in_us
     ("fields", "prefills"),
     [({"max_tokens": 499}, 1), ({"model": "other"}, 0)],
 )
-async def test_a_clients_mistake_reaches_it_unchanged_and_costs_no_retry(fields, prefills, stream):
+async def test_a_clients_mistake_reaches_it_unchanged_and_costs_no_retry(fields, prefills, stream, monkeypatch):
+    monkeypatch.setattr(refusals, "_REFUSAL_SECONDS", 30)
     body = body_for(CHAT, LONG, stream=stream, **fields)
     async with split_pool_of(1, 3, engine={"max_length": 500}) as pool:
         direct = await pool.http.post(pool["decode-0"].url + CHAT, json=body)
