@@ -35,6 +35,7 @@ TPOT_TARGET_SHARE = 0.85
 TPOT_EXCESS_TTFTS = 2.0  # the cost of passing the target by a whole TPOT objective
 LOCAL_BONUS_TTFTS = 0.25  # taken off the cost of a sidecar's own decode engine
 
+_WARM_SHARE = 0.75  # of another engine's prefill time, below which an engine counts as having a job's conversation
 _SHORTLIST_ENGINES = 8  # a role with more engines has only some of them estimated
 
 by_prefill_end = attrgetter("prefill_ends_at")
@@ -207,20 +208,32 @@ class CostModel:
 
     def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
         tokens = job.tokens + self._output_tokens(job)
-        can_split = self.disaggregate != "never" and not job.whole_reason and all(self.candidates.usable.values())
-        estimates = []
+        timely = []
+        late = []
         for engine in engines:
             if not self.forecast.has_room(engine, tokens):
                 continue
             estimate = self.estimate_decode(job, match, engine)
-            assert estimate.tpot
-            # The prompts that an engine was lent are limited where they are lent, and no cause to hold up a split job.
-            tpot_seconds = estimate.tpot.decode_only if can_split else estimate.tpot.current
-            if job.may_overfill or not self.forecast.would_be_late(engine, tpot_seconds, self.now):
-                estimates.append(estimate)
-            if len(estimates) == 2 * _SHORTLIST_ENGINES:
+            if self._would_be_late(job, estimate):
+                late.append(estimate)
+            else:
+                timely.append(estimate)
+            if len(timely) == 2 * _SHORTLIST_ENGINES:
                 break
-        return estimates
+        if not (timely and late):
+            return timely
+        # A full engine keeps its conversations. To compute their prefixes again would fill the other engines too.
+        cold_seconds = min(estimate.prefill_seconds for estimate in timely)
+        return timely + [estimate for estimate in late if estimate.prefill_seconds < _WARM_SHARE * cold_seconds]
+
+    def _would_be_late(self, job: Job, estimate: Estimate) -> bool:
+        assert estimate.tpot
+        if job.may_overfill:
+            return False
+        can_split = self.disaggregate != "never" and not job.whole_reason and all(self.candidates.usable.values())
+        # The prompts that an engine was lent are limited where they are lent, and no cause to hold up a split job.
+        tpot_seconds = estimate.tpot.decode_only if can_split else estimate.tpot.current
+        return self.forecast.would_be_late(estimate.engine, tpot_seconds, self.now)
 
     def _tolerates_prefill(self, estimate: Estimate) -> bool:
         """Whether the engine's replies would stay on time if it computed the prompt."""

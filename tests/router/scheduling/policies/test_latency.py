@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -275,3 +276,13 @@ def test_metrics_that_froze_with_requests_waiting_hold_nothing_back():
         rig.now += 0.5
         rig.scrape(rig.decode[0], running=8, waiting=6)
         assert rig.submit(100).placement
+
+
+def test_an_engine_at_its_tpot_limit_keeps_its_conversations_and_gets_no_others():
+    rig = taught(1, 2, capacity=1_000_000, disaggregate="never")
+    warm = rig.start(rig.submit(8192, "history")).placement.decode
+    teach_steps(rig, warm, running=50, step_seconds=0.01)
+    warm.tpot_limit = SimpleNamespace(is_reached=lambda *_: True)
+
+    assert rig.submit(8500, "history").placement.decode is warm
+    assert rig.submit(8500, "other").placement.decode is not warm
