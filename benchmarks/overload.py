@@ -149,7 +149,8 @@ def _mean(outcomes: Sequence[Outcome]) -> Outcome:
 @click.command(help=__doc__)
 @click.option("--seeds", default=3, type=click.IntRange(1), help="Each takes 100 s for each row.")
 @click.option("--together", default=1, type=click.IntRange(1), help="How many real pools run at a time.")
-def main(seeds: int, together: int) -> None:
+@click.option("--pool", "part_of_name", default="", help="Only the pools whose name has this in it.")
+def main(seeds: int, together: int, part_of_name: str) -> None:
     click.echo(
         "| Pool | Capacity | Best goodput | Load | Goodput over the best | Simulated | On time | Simulated |", nl=False
     )
@@ -157,6 +158,8 @@ def main(seeds: int, together: int) -> None:
     is_met = True
     with ProcessPoolExecutor(together) as executor:
         for scenario in SCENARIOS:
+            if part_of_name not in scenario.name:
+                continue
             best = find_best(scenario)
             for load in LOADS:
                 plays = [executor.submit(play, scenario, best, load, seed, real=True) for seed in range(seeds)]

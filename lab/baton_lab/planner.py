@@ -138,7 +138,7 @@ def _check_budget(gpus: int, profiles: Sequence[Profile], topologies: Iterable[T
     if gpus < needed:
         raise InputError(f"--gpus: the smallest deployment of this kind needs {needed} GPUs")
     if gpus // smallest > MOST_ENGINES:
-        raise InputError(f"--gpus: a plan has at most {MOST_ENGINES} engines. Plan a part of the fleet, and repeat it.")
+        raise InputError(f"--gpus: a plan has at most {MOST_ENGINES} engines. Plan a part of the pool, and repeat it.")
 
 
 @dataclass
