@@ -57,7 +57,8 @@ class Forecast:
         if engine.queue.is_full(self._objectives.ttft, now):
             return True
         objective_seconds = self._objectives.tpot
-        if not self._speeds.knows_steps:
+        # Steps cannot be timed while prompts crowd them out, so a router that starts in a peak goes by the prior.
+        if not (self._speeds.knows_steps or (engine.sample and engine.sample.token_gaps)):
             return False
         if self._speeds.empty_step_seconds > MAX_EMPTY_STEP_SHARE * objective_seconds:
             return False

@@ -10,7 +10,7 @@ from baton_core.vllm.metrics import Sample
 
 # In TPOT objectives.
 _TARGET = 0.88  # for the engine's mean, around which single replies scatter
-_LOWEST = 0.6
+_LOWEST = 0.2  # until steps have been timed, the prediction may be far too low
 _HIGHEST = 4.0  # with speculative decoding, a step is several tokens
 
 _GAIN = 0.15  # the share of the error that one scrape corrects

@@ -63,6 +63,13 @@ def test_goodput_holds_through_a_peak_and_the_pool_is_well_soon_after(name, load
 
 
 @each_pool
+def test_a_router_that_starts_in_a_peak_finds_its_feet(name):
+    records, objectives = play(name, arrivals(name, (70, 5)))
+
+    assert sum(record.meets(objectives) for record in within(records, 40, 70)) >= 0.8 * 30 * POOLS[name][3]
+
+
+@each_pool
 @pytest.mark.parametrize("peak", [(20, 2), (5, 5), (60, 1.25)])
 def test_nobody_is_refused_while_everybody_can_be_served_in_time(name, peak):
     records, _ = play(name, arrivals(name, (20, 0.7), peak, (30, 0.7)))
