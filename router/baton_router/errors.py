@@ -39,6 +39,11 @@ class HttpError(BatonError):
         return msgspec.json.encode({"error": self.details})
 
 
+def route_not_served(path: str, requirement: str | None) -> HttpError:
+    advice = f" It needs {requirement}." if requirement else ""
+    return HttpError(404, "route_not_served", f"The pool's engines do not serve {path}.{advice}")
+
+
 def as_http_error(error: Exception, request_id: str = "") -> HttpError:
     if isinstance(error, HttpError):
         return error

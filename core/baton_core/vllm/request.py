@@ -23,6 +23,8 @@ RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 EMBEDDINGS = "/v1/embeddings"
 TOKENIZE = "/tokenize"
+COUNT_TOKENS = "/v1/messages/count_tokens"
+MODELS = "/v1/models"
 
 MAX_FIELDS = 1000
 LONGEST_NAME = 4096  # a model's may be a path
@@ -231,10 +233,15 @@ class Request:
 
     @property
     def _has_long_stops(self) -> bool:
-        return len(self.fields.get("stop", b"")) > _LONGEST_STOPS_BYTES
+        return len(self._option_fields().get("stop", b"")) > _LONGEST_STOPS_BYTES
+
+    def _option_fields(self) -> Fields:
+        """The fields among which vLLM looks for this API's options."""
+        return self.fields
 
     def _read_options(self) -> Options:
-        known = {name: self.fields[name] for name in self._option_names & self.fields.keys()}
+        fields = self._option_fields()
+        known = {name: fields[name] for name in self._option_names & fields.keys()}
         if self._has_long_stops:
             del known["stop"]
         return type(self)._decode_options(msgspec.json.encode(known))
@@ -248,6 +255,11 @@ class Request:
                 raise InputError(f"{name} must be between 0 and the model's length, and is {limit}.")
             return limit
         return self.default_max_tokens
+
+
+def lacks_route(status: int, body: bytes) -> bool:
+    """Whether an engine's answer says that it has no such route, as opposed to no such model."""
+    return status == 404 and body == b'{"detail":"Not Found"}'
 
 
 def without_transfer_fields(reply: bytes) -> bytes:

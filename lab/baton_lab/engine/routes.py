@@ -20,6 +20,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from baton_core.vllm.launch import VLLM_VERSION
+from baton_core.vllm.request import COUNT_TOKENS
 from baton_lab.engine import metrics, tokens
 from baton_lab.engine.generation import Generation, json_response
 from baton_lab.engine.language import generate
@@ -81,6 +82,8 @@ class Routes:
                 Route("/v1/models", self._models),
                 Route("/v1/embeddings", self._embed, methods=["POST"]),
                 Route("/tokenize", self._tokenize, methods=["POST"]),
+                Route(COUNT_TOKENS, self._count_tokens, methods=["POST"]),
+                Route("/tokenizer_info", _tokenizer_info),
                 Route("/detokenize", self._detokenize, methods=["POST"]),
                 *(Route(path, self._sleep_or_wake, methods=["POST"]) for path in dev_paths),
             ],
@@ -198,6 +201,10 @@ class Routes:
         ids = read_prompts("/tokenize", self._read(request), _ANY_LENGTH)[0]
         return json_response({"count": len(ids), "max_model_len": self._settings.longest_request, "tokens": ids})
 
+    async def _count_tokens(self, request: Request) -> Response:
+        ids = read_prompts(MESSAGES, self._read(request), self._settings.longest_request)[0]
+        return json_response({"input_tokens": len(ids)})
+
     async def _detokenize(self, request: Request) -> Response:
         ids = self._read(request).tokens
         check_vocabulary(ids)
@@ -256,9 +263,13 @@ async def _version(request: Request) -> Response:
     return json_response({"version": VLLM_VERSION})
 
 
+async def _tokenizer_info(request: Request) -> Response:
+    return json_response({"tokenizer_class": "SimulatedTokenizer", "eos_token": "</s>"})
+
+
 async def _api_error(request: Request, raised: Exception) -> Response:
     error = cast(ApiError, raised)
-    if request.scope["path"] == MESSAGES:
+    if request.scope["path"].startswith(MESSAGES):
         detail = {"type": error.detail["type"], "message": str(error)}
         return json_response({"type": "error", "error": detail}, error.status)
     return json_response({"error": error.detail}, error.status)

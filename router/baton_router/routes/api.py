@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import Request
 from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.readiness import Readiness
 from baton_router.endpoints.registry import Endpoints
@@ -17,12 +18,13 @@ from baton_router.http.server import HttpServer, Responder
 from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
+from baton_router.proxy.prompts import Prompt
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.routes.keys import Keys
 from baton_router.routes.length_check import LengthCheck
-from baton_router.routes.lookups import Lookups
-from baton_router.routes.reader import BodyReader
-from baton_router.routes.table import ROUTES, find_route
+from baton_router.routes.lookups import LookupRequest, Lookups
+from baton_router.routes.reader import BodyReader, Parse
+from baton_router.routes.table import ROUTES, Route, find_route
 from baton_router.scheduling import Scheduler
 from baton_router.streams.relay import NoRelay
 from baton_router.telemetry.record import RequestRecord
@@ -108,22 +110,33 @@ class ClientApi:
         if route.protocol:
             await self._handler.handle(await self._read_context(route.protocol, body, responder, record))
         else:
-            headers = self._engine_headers(incoming.headers, record)
-            await self._lookups.serve(
-                incoming.path, body if route.method == "POST" else None, headers, responder, record
-            )
+            await self._look_up(route, body, responder, record)
+
+    async def _look_up(self, route: Route, body: bytearray, responder: Responder, record: RequestRecord) -> None:
+        engine_body = None
+        if route.method == "POST":
+            request, _ = await self._read(LookupRequest.parse, body, responder, record)
+            engine_body = request.encode(request.fields)
+        headers = self._engine_headers(responder.request.headers, record)
+        await self._lookups.serve(engine_body, headers, responder, record, route.requirement)
+
+    async def _read(
+        self, parse: Parse, body: bytearray, responder: Responder, record: RequestRecord
+    ) -> tuple[Request, Prompt]:
+        request, prompt = await self.reader.read(parse, body)
+        record.model = request.options.model and request.options.model[:_LONGEST_MODEL_NAME]
+        no_room = responder.request.hold(request.held_bytes + prompt.held_bytes)
+        if no_room:
+            raise no_room
+        return request, prompt
 
     async def _read_context(
         self, protocol: ApiProtocol, body: bytearray, responder: Responder, record: RequestRecord
     ) -> RequestContext:
         headers = responder.request.headers
         priority = _priority(headers)
-        request, prompt = await self.reader.read(protocol.request_type.parse, body)
-        record.model = request.options.model and request.options.model[:_LONGEST_MODEL_NAME]
         record.traceparent = headers.get(b"traceparent", b"").decode("latin-1")
-        no_room = responder.request.hold(request.held_bytes + prompt.held_bytes)
-        if no_room:
-            raise no_room
+        request, prompt = await self._read(protocol.request_type.parse, body, responder, record)
         engine_headers = self._engine_headers(headers, record)
         if self._length_check.doubts(prompt):
             prompt = await self._length_check.settle(request, prompt, engine_headers)

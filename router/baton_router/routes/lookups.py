@@ -1,17 +1,29 @@
-"""The routes that need no GPU: models, version, and tokenizing. They skip the queue and go to any engine."""
+"""The routes that need no GPU: models, tokenizing and rendering. They skip the queue and go to any engine."""
 
 from collections.abc import Callable
 
 from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import Fields, Request, lacks_route
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
-from baton_router.errors import HttpError
+from baton_router.errors import HttpError, route_not_served
 from baton_router.http.client import Body, Exchange, LocalError, NoAnswerError, TransportError
 from baton_router.http.sink import JSON, Sink
 from baton_router.proxy.calls import router_overloaded
 from baton_router.proxy.queue import RequestQueue
 from baton_router.scheduling import Job
 from baton_router.telemetry.record import RequestRecord
+
+
+class LookupRequest(Request):
+    """It is read only so that it loses what no client may set."""
+
+    prompt_fields = ()
+    length_options = ()
+    is_conversation = False
+
+    def _option_fields(self) -> Fields:
+        return self.pick("model")
 
 
 class Lookups:
@@ -22,7 +34,10 @@ class Lookups:
         # Clients poll for the list of models, which would keep a pool that scales to zero awake.
         self._remembered: dict[str, bytes] = {}
 
-    async def serve(self, path: str, body: Body | None, headers: bytes, sink: Sink, record: RequestRecord) -> None:
+    async def serve(
+        self, body: Body | None, headers: bytes, sink: Sink, record: RequestRecord, requirement: str | None
+    ) -> None:
+        path = record.route
         if not self._endpoints.can_serve():
             if self._settings().wake_timeout and path in self._remembered:
                 record.conclude(200)
@@ -30,6 +45,8 @@ class Lookups:
                 return
             await self._wake_pool()
         endpoint, answer = await self._ask(path, body, headers)
+        if lacks_route(answer.status, answer.body):
+            raise route_not_served(path, requirement)
         if body is None and answer.status == 200:
             self._remembered[path] = answer.body
         record.decode = endpoint.info.name

@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import MESSAGES, Fields, Options, Request, TokenCountQuery, Typed
+from baton_core.vllm.request import COUNT_TOKENS, MESSAGES, Fields, Options, Request, TokenCountQuery, Typed
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
@@ -26,7 +26,7 @@ class MessagesRequest(Request):
 
     def token_count_query(self) -> TokenCountQuery | None:
         fields = self.pick("model", *self.prompt_fields, *_TEMPLATE_FIELDS)
-        return TokenCountQuery(f"{MESSAGES}/count_tokens", fields, is_exact=True)
+        return TokenCountQuery(COUNT_TOKENS, fields, is_exact=True)
 
     def prefill_overrides(self) -> Fields:
         overrides = super().prefill_overrides()

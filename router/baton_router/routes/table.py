@@ -2,7 +2,17 @@
 
 from typing import NamedTuple
 
-from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, TOKENIZE, Request
+from baton_core.vllm.request import (
+    CHAT,
+    COMPLETIONS,
+    COUNT_TOKENS,
+    EMBEDDINGS,
+    MESSAGES,
+    MODELS,
+    RESPONSES,
+    TOKENIZE,
+    Request,
+)
 from baton_router.errors import HttpError
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.routes.chat import Chat, ChatRequest
@@ -16,11 +26,14 @@ from baton_router.routes.responses import Responses, ResponsesRequest
 class Route(NamedTuple):
     method: str
     protocol: ApiProtocol | None  # None for a lookup, which needs no GPU and so skips the queue
+    requirement: str | None = None  # without which an engine lacks the route
 
     @property
     def methods(self) -> tuple[str, ...]:
         return ("GET", "HEAD") if self.method == "GET" else (self.method,)
 
+
+_GENERATES = "a model that generates text"
 
 ROUTES = {
     CHAT: Route("POST", Chat()),
@@ -32,7 +45,15 @@ ROUTES = {
     "/generate_benchmark": Route("POST", GenerateBenchmark()),
     TOKENIZE: Route("POST", None),
     "/detokenize": Route("POST", None),
-    "/v1/models": Route("GET", None),
+    COUNT_TOKENS: Route("POST", None, _GENERATES),
+    "/tokenizer_info": Route("GET", None, "--enable-tokenizer-info-endpoint in spec.engine.args"),
+    f"{CHAT}/render": Route("POST", None, _GENERATES),
+    f"{CHAT}/derender": Route("POST", None, _GENERATES),
+    f"{COMPLETIONS}/render": Route("POST", None, _GENERATES),
+    f"{COMPLETIONS}/derender": Route("POST", None, _GENERATES),
+    f"{MESSAGES}/render": Route("POST", None, _GENERATES),
+    f"{RESPONSES}/render": Route("POST", None, _GENERATES),
+    MODELS: Route("GET", None),
     "/version": Route("GET", None),
 }
 

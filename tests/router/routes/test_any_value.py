@@ -22,7 +22,9 @@ from tests.router.routes.full_pool import SMALL_ENGINE, kept_full
 NUMBERS = [0, 1, -1, 2, 17, 2**31, 2**63 - 1, -(2**63), 10**400, -(10**400), 0.5, -0.0, 1e308, float("nan")]
 TEXTS = ["", "3", "-1", "1e400", "nan", "-inf", "true", "\ud800", "\0\r\n", "é😀", "s3://a", "x" * 5000, "y" * 30_000]
 ODD_VALUES = [None, True, False, *NUMBERS, *TEXTS, [], {}, [""], [[]], [None], [{}], ["s"] * 3000, [7] * 9000]
-POSTED = [path for path, route in ROUTES.items() if route.method == "POST"]
+# One route for each way to read a body.
+PATHS_BY_PROTOCOL = {type(route.protocol): path for path, route in reversed(ROUTES.items()) if route.method == "POST"}
+POSTED = sorted(PATHS_BY_PROTOCOL.values())
 
 
 def literals(module, kind):
