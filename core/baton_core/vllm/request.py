@@ -15,13 +15,14 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.vllm.media import Media, find_media
-from baton_core.vllm.values import check_value_count, describe_bad_text
+from baton_core.vllm.values import check_value_count, describe_bad_json
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 EMBEDDINGS = "/v1/embeddings"
+GENERATE_TOKENS = "/inference/v1/generate"
 TOKENIZE = "/tokenize"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 MODELS = "/v1/models"
@@ -35,6 +36,8 @@ _BYTES_PER_FIELD = 200  # its name, its value and its place in a dict, as Python
 
 # These name a host that the engine would dial and blocks that it would read (docs/vllm.md, rule 1).
 TRANSFER_FIELDS = ("kv_transfer_params", "ec_transfer_params")
+# An engine also finds them in `vllm_xargs`, and in `sampling_params.extra_args`.
+_HOLDERS_OF_TRANSFER_FIELDS = frozenset({"vllm_xargs", "sampling_params", "extra_args"})
 
 # With one of these the engine keeps state about its output so far, which is lost when that output becomes prompt.
 _STATEFUL_FIELDS = frozenset(
@@ -96,7 +99,7 @@ class Options(msgspec.Struct):
 
 
 class Request:
-    path: ClassVar[str]
+    path = ""  # on the engine. One that has none goes to the path that its client asked for.
     # The fields that make up the prompt, in the order in which a chat template lays them out. The last one grows.
     prompt_fields: ClassVar[tuple[str, ...]]
     # The options that limit the reply's length. The first that is set counts.
@@ -134,14 +137,13 @@ class Request:
         except msgspec.ValidationError as error:
             raise InputError(f"The request body is not valid: {error}") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            cause = describe_bad_text(body[start:]) or error
-            raise InputError(f"The request body is not valid: {cause}") from None
+            raise InputError(f"The request body is not valid: {describe_bad_json(body[start:], error)}") from None
         except RecursionError:
             raise InputError("The request body is nested too deeply") from None
 
     @property
     def prompt(self) -> list[msgspec.Raw]:
-        """The JSON of each field that makes up the prompt."""
+        """The JSON of what makes up the prompt."""
         return [self.fields[name] for name in self.prompt_fields if name in self.fields]
 
     @property
@@ -276,9 +278,11 @@ def _check_names(fields: Fields) -> None:
         raise InputError(f"The name of a field in the request body is longer than {LONGEST_NAME:,} characters.")
 
 
-def _drop_transfer_fields(fields: Fields) -> None:
+def _drop_transfer_fields(fields: Fields, depth: int = 2) -> None:
     for name in TRANSFER_FIELDS:
         fields.pop(name, None)
-    extra = fields.get("vllm_xargs")
-    if extra and memoryview(extra)[0] == ord("{"):
-        fields["vllm_xargs"] = msgspec.Raw(without_transfer_fields(extra))
+    for name in _HOLDERS_OF_TRANSFER_FIELDS & fields.keys():
+        if depth and memoryview(fields[name])[0] == ord("{"):
+            inner: Fields = decode_fields(fields[name])
+            _drop_transfer_fields(inner, depth - 1)
+            fields[name] = msgspec.Raw(msgspec.json.encode(inner))

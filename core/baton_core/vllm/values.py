@@ -15,6 +15,11 @@ _LOW_HALF = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|(?<!%b)%b" % (_HIGH_HALF, _LOW_HALF, _HIGH_HALF, _LOW_HALF))
 _MARK = b"\x7fbad text\x7f"
 _LONGEST_QUOTE = 100
+_OTHER_FORMATS = {
+    rb"\x1f\x8b": "it is gzip, but the request lacks the header Content-Encoding: gzip",
+    rb"\xff\xfe|\xfe\xff|\x00?\{\x00": "it is UTF-16, and must be UTF-8",
+    rb"--|\w{1,100}=": "it is a form, and this route takes JSON",
+}
 
 
 def check_value_count(body: bytes | bytearray) -> None:
@@ -41,7 +46,20 @@ def has_more_values(body: bytes | bytearray, limit: int) -> bool:
     return False
 
 
-def describe_bad_text(body: bytes | bytearray) -> str | None:
+def describe_bad_json(body: bytes | bytearray, error: Exception) -> str:
+    """Why a body could not be decoded, where the decoder would give only a byte's offset."""
+    if not body:
+        return "it is empty, and must be a JSON object"
+    for start, cause in _OTHER_FORMATS.items():
+        if re.match(start, body):
+            return cause
+    offset = re.search(r"\(byte (\d+)\)$", str(error))
+    if offset and body.startswith((b"NaN", b"Infinity"), int(offset[1])):
+        return f"JSON has no NaN or Infinity {offset[0]}"
+    return _describe_bad_text(body) or str(error)
+
+
+def _describe_bad_text(body: bytes | bytearray) -> str | None:
     """Names the field that has text which is not Unicode. A client that cuts a string inside an emoji sends that."""
     body = body.replace(rb"\\", b"..")
     try:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -22,6 +23,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from baton_core.vllm.launch import VLLM_VERSION
 from baton_core.vllm.request import COUNT_TOKENS
 from baton_lab.engine import metrics, tokens
+from baton_lab.engine.as_completions import AS_COMPLETIONS
 from baton_lab.engine.generation import Generation, json_response
 from baton_lab.engine.language import generate
 from baton_lab.engine.named_events import MessagesReply, ResponsesReply
@@ -75,7 +77,7 @@ class Routes:
         dev_paths = ("/sleep", "/wake_up") if settings.dev_mode else ()
         self._app = Starlette(
             routes=[
-                *(Route(path, self._generate, methods=["POST"]) for path in REPLIES),
+                *(Route(path, self._generate, methods=["POST"]) for path in REPLIES | AS_COMPLETIONS),
                 Route("/metrics", self._metrics),
                 Route("/health", _health),
                 Route("/version", _version),
@@ -120,7 +122,12 @@ class Routes:
             raise ApiError(self._faults.error_status, "The simulated engine was told to refuse every request.")
         path = request.scope["path"]
         max_length = self._settings.longest_request
-        body = read_body(path, request.state.data)
+        data = request.state.data
+        translation = AS_COMPLETIONS.get(path)
+        if translation:
+            path = COMPLETIONS
+            data = msgspec.json.encode(translation.read(request))
+        body = read_body(path, data)
         transfer_params = body.kv_transfer_params or {}
         try:
             model = self._model(body)
@@ -137,7 +144,8 @@ class Routes:
         outputs = [
             generate(path, body, prompt, adapter, choice, max_length) for prompt in prompts for choice in choices
         ]
-        reply = REPLIES[path](body, request.headers.get("x-request-id"), model, outputs)
+        reply_type = translation.reply_type if translation else REPLIES[path]
+        reply = reply_type(body, request.headers.get("x-request-id"), model, outputs)
         if self._faults.cut_after_bytes is not None and not transfer_params.get("do_remote_decode"):
             request.state.connection.cut_after(self._faults.cut_after_bytes)
             self._faults.cut_after_bytes = None

@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 import httptools
 
 from baton_router.http import descriptors
+from baton_router.http.multipart import Form
 from baton_router.http.parser import MAX_HEAD_BYTES
 from baton_router.http.writer import BatchedWriter, Buffer
 
@@ -256,7 +257,7 @@ class ConnectionPool:
     async def send(
         self, path: str, body: Body | None, headers: bytes = b"", on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
-        """POST a JSON body, or GET without one. `headers` is whole lines. The caller must close the exchange."""
+        """POST JSON or a form, or GET without a body. `headers` is whole lines. The caller must close the exchange."""
         connection = self._take() or await self._connect(may_use_reserve=False)
         return self._request(connection, path, body, headers, on_stream)
 
@@ -274,9 +275,10 @@ class ConnectionPool:
         if body is None:
             connection.writer.write(b"GET %b%b HTTP/1.1\r\nhost: %b\r\n%b\r\n" % target)
         else:
-            head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+            head = b"POST %b%b HTTP/1.1\r\nhost: %b\r\n%bcontent-type: %b\r\ncontent-length: %d\r\n\r\n"
+            content_type = body.content_type if isinstance(body, Form) else b"application/json"
             pieces = [body] if isinstance(body, Buffer) else body
-            connection.writer.write(head % (*target, sum(map(len, pieces))))
+            connection.writer.write(head % (*target, content_type, sum(map(len, pieces))))
             for piece in pieces:
                 connection.writer.write(piece)
         return exchange

@@ -20,6 +20,7 @@ from typing import cast
 from baton_router.background import BackgroundTask
 from baton_router.errors import HttpError
 from baton_router.http import descriptors
+from baton_router.http.encoding import decoded_body
 from baton_router.http.listener import Listener
 from baton_router.http.parser import BodyMemory, IncomingRequest, RequestParser, body_size_error
 from baton_router.http.sink import BACKLOG_BYTES, Headers, Source
@@ -65,7 +66,7 @@ class Responder:
             await self._connection.until(lambda: request.complete or request.error)
         if request.error:
             raise request.error
-        return request.take_body()
+        return await decoded_body(request)
 
     def reply(self, status: int, headers: Headers, body: bytes) -> None:
         head = self._head(status, headers, b"content-length: %d\r\n" % len(body))

@@ -23,6 +23,7 @@ class RequestContext:
     sink: Sink
     relay: Relay
     record: RequestRecord
+    requirement: str | None = None  # without which an engine lacks its route
     failures: list[Failure] = field(default_factory=list)
 
     @property

@@ -2,7 +2,8 @@
 
 import time
 
-from baton_router.errors import HttpError, as_http_error
+from baton_core.vllm.request import lacks_route
+from baton_router.errors import HttpError, as_http_error, route_not_served
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError, RejectedError
 from baton_router.proxy.context import RequestContext
@@ -129,6 +130,8 @@ class RequestHandler:
 
 def _send_error(context: RequestContext, error: Exception) -> None:
     record = context.record
+    if isinstance(error, RejectedError) and lacks_route(error.status, error.body):
+        error = route_not_served(context.request.path, context.requirement)
     if isinstance(error, RejectedError):
         if not context.relay.started:
             record.conclude(error.status)
@@ -140,7 +143,7 @@ def _send_error(context: RequestContext, error: Exception) -> None:
     if context.relay.started:
         context.sink.write(context.protocol.error_event(error))
     else:
-        context.sink.reply(error.status, error.headers, error.body)
+        context.sink.reply(error.status, error.headers, context.protocol.error_body(error))
 
 
 def _conclude(context: RequestContext) -> None:

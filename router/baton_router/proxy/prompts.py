@@ -1,5 +1,6 @@
 """A prompt as the scheduler sees it. The router has no tokenizer, so it goes by the bytes of the JSON."""
 
+import re
 from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -12,6 +13,7 @@ _MAX_BLOCKS = 8192  # the scheduler walks them all, while every stream waits
 BYTES_PER_TOKEN = 4  # the scheduler learns how far off this is
 _TOKENS_PER_MEDIUM = 1000
 _BYTES_PER_HASH = 56  # as an integer in a list
+_CACHE_MARKER = re.compile(rb'"cache_control": ?\{[^{}]{0,100}\}')
 
 
 class Prompt(NamedTuple):
@@ -27,6 +29,8 @@ class Prompt(NamedTuple):
 
 def describe(request: Request) -> Prompt:
     text = b"".join(request.prompt)
+    if request.is_conversation and b'"cache_control"' in text:
+        text = _without_cache_markers(text)
     is_token_ids = not request.is_conversation and text.startswith(b"[") and not request.whole_reason
     if is_token_ids:
         text = text.translate(None, b" \t\r\n")  # token ids, which hash the same however they were spaced
@@ -46,3 +50,14 @@ def describe(request: Request) -> Prompt:
     if len(blocks) > _MAX_BLOCKS:
         blocks = blocks[:: len(blocks) // _MAX_BLOCKS + 1]
     return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest), is_exact=is_token_ids)
+
+
+def _without_cache_markers(text: bytes) -> bytes:
+    """Agents move this key to the end of the conversation in each turn, and engines ignore it."""
+    pieces = _CACHE_MARKER.split(text)
+    for index in range(1, len(pieces)):
+        if pieces[index].startswith(b","):
+            pieces[index] = pieces[index].lstrip(b", ")
+        else:
+            pieces[index - 1] = pieces[index - 1].rstrip(b", ")
+    return b"".join(pieces)

@@ -1,5 +1,7 @@
 """What the proxy needs to know of an API. Each has its own module in `routes`."""
 
+from collections.abc import Callable
+
 from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.request import Request
 from baton_router.errors import HttpError
@@ -8,9 +10,15 @@ from baton_router.http.sse import DONE, event_of
 from baton_router.streams.relay import NoRelay, Relay
 from baton_router.telemetry.record import RequestRecord
 
+Parse = Callable[[bytearray], Request]
+
 
 class ApiProtocol:
     request_type: type[Request]
+
+    def parser(self, headers: dict[bytes, bytes]) -> Parse:
+        """What reads a request's body. It may be sent to another process."""
+        return self.request_type.parse
 
     def translate(
         self, request: Request, headers: dict[bytes, bytes], sink: Sink, record: RequestRecord, settings: RouterSettings
@@ -25,6 +33,9 @@ class ApiProtocol:
     def binary_headers(self, engine_headers: dict[bytes, bytes]) -> Headers | None:
         """If an engine's reply is not JSON and goes to the client unread, the headers that go with it."""
         return None
+
+    def error_body(self, error: HttpError) -> bytes:
+        return error.body
 
     def error_event(self, error: HttpError) -> bytes:
         """The end of a stream that has begun, in the form that clients of this API raise as an error."""

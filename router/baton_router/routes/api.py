@@ -19,12 +19,12 @@ from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
 from baton_router.proxy.prompts import Prompt
-from baton_router.proxy.protocol import ApiProtocol
+from baton_router.proxy.protocol import Parse
 from baton_router.routes.keys import Keys
 from baton_router.routes.length_check import LengthCheck
 from baton_router.routes.lookups import LookupRequest, Lookups
-from baton_router.routes.reader import BodyReader, Parse
-from baton_router.routes.table import ROUTES, Route, find_route
+from baton_router.routes.reader import BodyReader
+from baton_router.routes.table import ROUTES, Route, error_body, find_route
 from baton_router.scheduling import Scheduler
 from baton_router.streams.relay import NoRelay
 from baton_router.telemetry.record import RequestRecord
@@ -97,7 +97,7 @@ class ClientApi:
         except Exception as cause:
             error = as_http_error(cause, record.id)
             record.conclude(error.status, error.code)
-            responder.send_error(error)
+            responder.reply(error.status, error.headers, error_body(path, error))
         finally:
             self.requests.discard(responder)
             self._reporter.report(record)
@@ -108,7 +108,7 @@ class ClientApi:
         self._keys.check(incoming.headers)
         body = await responder.read()
         if route.protocol:
-            await self._handler.handle(await self._read_context(route.protocol, body, responder, record))
+            await self._handler.handle(await self._read_context(route, body, responder, record))
         else:
             await self._look_up(route, body, responder, record)
 
@@ -131,12 +131,15 @@ class ClientApi:
         return request, prompt
 
     async def _read_context(
-        self, protocol: ApiProtocol, body: bytearray, responder: Responder, record: RequestRecord
+        self, route: Route, body: bytearray, responder: Responder, record: RequestRecord
     ) -> RequestContext:
+        protocol = route.protocol
+        assert protocol
         headers = responder.request.headers
         priority = _priority(headers)
         record.traceparent = headers.get(b"traceparent", b"").decode("latin-1")
-        request, prompt = await self._read(protocol.request_type.parse, body, responder, record)
+        request, prompt = await self._read(protocol.parser(headers), body, responder, record)
+        request.path = request.path or responder.request.path
         engine_headers = self._engine_headers(headers, record)
         if self._length_check.doubts(prompt):
             prompt = await self._length_check.settle(request, prompt, engine_headers)
@@ -152,6 +155,7 @@ class ClientApi:
             sink=sink,
             relay=protocol.relay(request, sink, settings) if request.streams else NoRelay(sink),
             record=record,
+            requirement=route.requirement,
         )
 
     def _prefill_hint(self, headers: dict[bytes, bytes]) -> Rank | None:

@@ -36,6 +36,27 @@ class ChatRequest(Request):
         return TokenCountQuery(TOKENIZE, fields, is_exact=not any(map(self.has, _UNKNOWN_TO_TOKENIZE)))
 
 
+class ChatBatchRequest(ChatRequest):
+    """Its `messages` is a list of conversations."""
+
+    path = f"{CHAT}/batch"
+    has_prompt_list = True
+
+    @property
+    def streams(self) -> bool:
+        return False
+
+    def token_count_query(self) -> TokenCountQuery | None:
+        return None
+
+    def why_whole(self) -> str | None:
+        return "prompt-list"
+
+
+class ChatBatch(ApiProtocol):
+    request_type = ChatBatchRequest
+
+
 class Chat(ApiProtocol):
     request_type = ChatRequest
 

@@ -1,6 +1,9 @@
 """Anthropic's Messages API."""
 
+import msgspec
+
 from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.media import items_in
 from baton_core.vllm.request import COUNT_TOKENS, MESSAGES, Fields, Options, Request, TokenCountQuery, Typed
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
@@ -11,6 +14,18 @@ from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
 
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "output_config", "thinking", "tool_choice")
+_BILLING_HEADER = b'"x-anthropic-billing-header'  # Claude Code's first system text, which is new in each request
+_UNRENDERED_KEYS = frozenset({"type", "cache_control", "citations", "signature", "data"})  # `data` is redacted thinking
+_NO_TEXT = msgspec.Raw(b"[]")
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class _Options(Options):
@@ -23,6 +38,24 @@ class MessagesRequest(Request):
     prompt_fields = ("tools", "system", "messages")
     options_type = _Options
     options: _Options
+
+    @property
+    def prompt(self) -> list[msgspec.Raw]:
+        try:
+            return self._rendered_prompt()
+        except (ValueError, RecursionError):  # the engine will name the mistake
+            return super().prompt
+
+    def _rendered_prompt(self) -> list[msgspec.Raw]:
+        pieces = list(self.pick("tools").values())
+        if "system" in self.fields:
+            pieces += _rendered(self.fields["system"], is_system=True)
+        for message in items_in(self.fields.get("messages", b"[]")):
+            role = message.get("role", msgspec.Raw())
+            content = _rendered(message.get("content", _NO_TEXT), is_system=bytes(role) == b'"system"')
+            if content:
+                pieces += [role, *content]
+        return pieces
 
     def token_count_query(self) -> TokenCountQuery | None:
         fields = self.pick("model", *self.prompt_fields, *_TEMPLATE_FIELDS)
@@ -62,5 +95,22 @@ class Messages(ApiProtocol):
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
         return _MessagesRelay(sink)
 
+    def error_body(self, error: HttpError) -> bytes:
+        return msgspec.json.encode(_describe(error))
+
     def error_event(self, error: HttpError) -> bytes:
-        return event_of({"type": "error", "error": error.details}, "error")
+        return event_of(_describe(error), "error")
+
+
+def _rendered(content: msgspec.Raw, *, is_system: bool) -> list[msgspec.Raw]:
+    """What the engine gives the chat template. A text is the same to it whether or not it is in a block."""
+    blocks = [{"text": content}] if memoryview(content)[0] == ord('"') else items_in(content)
+    values = [value for block in blocks for name, value in block.items() if name not in _UNRENDERED_KEYS]
+    if is_system:
+        return [value for value in values if memoryview(value)[: len(_BILLING_HEADER)] != _BILLING_HEADER]
+    return values
+
+
+def _describe(error: HttpError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error), "code": error.code}}

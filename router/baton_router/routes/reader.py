@@ -25,6 +25,7 @@ from baton_core.vllm.request import Request
 from baton_core.vllm.values import has_more_values
 from baton_router.errors import HttpError
 from baton_router.proxy.prompts import Prompt, describe
+from baton_router.proxy.protocol import Parse
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,6 @@ _SLICE_BYTES = 256 * 1024
 _NUMBER = struct.Struct("Q")
 
 Result = TypeVar("Result")
-Parse = Callable[[bytearray], Request]
 
 
 class BodyReader:

@@ -14,7 +14,15 @@ from baton_router.streams.event_relay import EventRelay
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
 
-_decode_tools = msgspec.json.Decoder(list[Typed] | None).decode
+# Given `--tool-server`, an engine runs these, named by a tool's type or by an MCP tool's label. Clients run all others.
+_ENGINE_TOOLS = ("web_search_preview", "code_interpreter", "container")
+
+
+class _Tool(Typed):
+    server_label: Name | None = None
+
+
+_decode_tools = msgspec.json.Decoder(list[_Tool] | None).decode
 
 
 class _Options(Options):
@@ -45,16 +53,16 @@ class ResponsesRequest(Request):
         if self.options.truncation == "auto":
             return "truncation"
         # The engine keeps this conversation itself, or runs a tool and generates again with the same handoff.
-        if self.options.background or self.options.previous_response_id or self._has_builtin_tool():
+        if self.options.background or self.options.previous_response_id or self._has_engine_tool():
             return "stateful"
         return None
 
-    def _has_builtin_tool(self) -> bool:
+    def _has_engine_tool(self) -> bool:
         try:
             tools = _decode_tools(self.fields.get("tools", b"null")) or []
         except ValueError as error:
             raise InputError(f"tools is not valid: {error}") from None
-        return any(tool.type != "function" for tool in tools)
+        return any((tool.server_label if tool.type == "mcp" else tool.type) in _ENGINE_TOOLS for tool in tools)
 
 
 class _ResponsesRelay(EventRelay):

@@ -7,6 +7,7 @@ from baton_core.vllm.request import (
     COMPLETIONS,
     COUNT_TOKENS,
     EMBEDDINGS,
+    GENERATE_TOKENS,
     MESSAGES,
     MODELS,
     RESPONSES,
@@ -15,12 +16,15 @@ from baton_core.vllm.request import (
 )
 from baton_router.errors import HttpError
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.routes.chat import Chat, ChatRequest
+from baton_router.routes.audio import Audio
+from baton_router.routes.chat import Chat, ChatBatch, ChatRequest
+from baton_router.routes.cohere import Cohere
 from baton_router.routes.completions import CompletionRequest, Completions
-from baton_router.routes.embeddings import Embeddings
 from baton_router.routes.llumnix import Generate, GenerateBenchmark
 from baton_router.routes.messages import Messages
+from baton_router.routes.pooling import Pooling
 from baton_router.routes.responses import Responses, ResponsesRequest
+from baton_router.routes.tokens import Tokens
 
 
 class Route(NamedTuple):
@@ -34,13 +38,32 @@ class Route(NamedTuple):
 
 
 _GENERATES = "a model that generates text"
+_EMBEDS = "an embedding model"
+_SCORES = "a cross-encoder or an embedding model"
+_HEARS = "a speech-to-text model"
+_COHERE = "VLLM_ENABLE_COHERE_API=1 in spec.engine.env, and the package cohere in the engines' image"
 
 ROUTES = {
-    CHAT: Route("POST", Chat()),
-    COMPLETIONS: Route("POST", Completions()),
-    RESPONSES: Route("POST", Responses()),
-    MESSAGES: Route("POST", Messages()),
-    EMBEDDINGS: Route("POST", Embeddings()),
+    CHAT: Route("POST", Chat(), _GENERATES),
+    COMPLETIONS: Route("POST", Completions(), _GENERATES),
+    RESPONSES: Route("POST", Responses(), _GENERATES),
+    MESSAGES: Route("POST", Messages(), _GENERATES),
+    GENERATE_TOKENS: Route("POST", Tokens(), _GENERATES),
+    f"{CHAT}/batch": Route("POST", ChatBatch(), _GENERATES),
+    "/cohere/v2/chat": Route("POST", Cohere(), _COHERE),
+    "/v1/audio/transcriptions": Route("POST", Audio(), _HEARS),
+    "/v1/audio/translations": Route("POST", Audio(), _HEARS),
+    EMBEDDINGS: Route("POST", Pooling(), _EMBEDS),
+    "/v2/embed": Route("POST", Pooling(), _EMBEDS),
+    "/pooling": Route("POST", Pooling(), "a pooling model"),
+    "/classify": Route("POST", Pooling(), "a classification model"),
+    "/score": Route("POST", Pooling(), _SCORES),
+    "/v1/score": Route("POST", Pooling(), _SCORES),
+    "/rerank": Route("POST", Pooling(), _SCORES),
+    "/v1/rerank": Route("POST", Pooling(), _SCORES),
+    "/v2/rerank": Route("POST", Pooling(), _SCORES),
+    "/generative_scoring": Route("POST", Pooling(), _GENERATES),
+    "/v1/systemone": Route("POST", Pooling()),
     "/generate": Route("POST", Generate()),
     "/generate_benchmark": Route("POST", GenerateBenchmark()),
     TOKENIZE: Route("POST", None),
@@ -53,6 +76,7 @@ ROUTES = {
     f"{COMPLETIONS}/derender": Route("POST", None, _GENERATES),
     f"{MESSAGES}/render": Route("POST", None, _GENERATES),
     f"{RESPONSES}/render": Route("POST", None, _GENERATES),
+    "/cohere/v2/chat/render": Route("POST", None, f"--enable-scale-out in spec.engine.args, {_COHERE}"),
     MODELS: Route("GET", None),
     "/version": Route("GET", None),
 }
@@ -65,6 +89,14 @@ def find_route(method: str, path: str) -> Route:
     if method not in route.methods:
         raise _WrongMethodError(path, route)
     return route
+
+
+def error_body(path: str, error: HttpError) -> bytes:
+    """In the shape of the API that the path belongs to, even if there is no such route."""
+    for start, route in ROUTES.items():
+        if route.protocol and f"{path}/".startswith(f"{start}/"):
+            return route.protocol.error_body(error)
+    return error.body
 
 
 def parse_any_api(body: bytearray) -> Request:

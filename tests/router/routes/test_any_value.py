@@ -11,7 +11,7 @@ import pytest
 
 from baton_core.errors import InputError
 from baton_core.vllm import excerpts, handoff, media
-from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, Request
+from baton_core.vllm.request import CHAT, COMPLETIONS, EMBEDDINGS, GENERATE_TOKENS, MESSAGES, RESPONSES, Request
 from baton_lab.engine.language import expected_reply
 from baton_router.proxy.prompts import describe
 from baton_router.routes import api, llumnix
@@ -24,7 +24,7 @@ TEXTS = ["", "3", "-1", "1e400", "nan", "-inf", "true", "\ud800", "\0\r\n", "Ã©ð
 ODD_VALUES = [None, True, False, *NUMBERS, *TEXTS, [], {}, [""], [[]], [None], [{}], ["s"] * 3000, [7] * 9000]
 # One route for each way to read a body.
 PATHS_BY_PROTOCOL = {type(route.protocol): path for path, route in reversed(ROUTES.items()) if route.method == "POST"}
-POSTED = sorted(PATHS_BY_PROTOCOL.values())
+POSTED = sorted(path for path in PATHS_BY_PROTOCOL.values() if "audio" not in path)  # test_audio.py has odd forms
 
 
 def literals(module, kind):
@@ -58,6 +58,8 @@ def any_value(rng, depth=3):
 def plain_body(path):
     if path == RESPONSES:
         return body_for(path, max_output_tokens=2)
+    if path == GENERATE_TOKENS:
+        return {"token_ids": [7, 8, 9], "sampling_params": {"max_tokens": 2}}
     if path == EMBEDDINGS:
         return {"input": "Tell me a story."}
     return body_for(path if path in (CHAT, MESSAGES) else COMPLETIONS, max_tokens=2)

@@ -32,7 +32,7 @@ async def raw_request(pool, body, length=None):
 
 async def test_a_bad_body_gets_a_400_that_names_the_cause_and_reaches_no_engine():
     cases = {
-        b"": "truncated",
+        b"{": "truncated",
         b"{'prompt': 1}": "malformed",
         b"[1]": "Expected `object`",
         b'{"prompt":"a","max_tokens":"many"}': "max_tokens",

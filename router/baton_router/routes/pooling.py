@@ -1,15 +1,16 @@
-"""OpenAI's Embeddings API."""
+"""The APIs that read inputs and generate nothing: embeddings, pooling, classification, scores and reranking."""
 
-from baton_core.vllm.request import EMBEDDINGS, Request
+from baton_core.vllm.request import Request
 from baton_router.http.sink import Headers
 from baton_router.proxy.protocol import ApiProtocol
 
+_QUERIES = ("query", "queries", "text_1", "data_1", "state")
+_DOCUMENTS = ("documents", "items", "text_2", "data_2", "questions")
 
-class EmbeddingRequest(Request):
-    path = EMBEDDINGS
-    prompt_fields = ("input",)
+
+class PoolingRequest(Request):
+    prompt_fields = (*_QUERIES, *_DOCUMENTS, "texts", "input", "messages")
     length_options = ()
-    is_conversation = False
     has_prompt_list = True
 
     @property
@@ -25,8 +26,8 @@ class EmbeddingRequest(Request):
         return "no-generation"
 
 
-class Embeddings(ApiProtocol):
-    request_type = EmbeddingRequest
+class Pooling(ApiProtocol):
+    request_type = PoolingRequest
 
     def binary_headers(self, engine_headers: dict[bytes, bytes]) -> Headers | None:
         """With `encoding_format: bytes`, the header `metadata` says how the body is laid out."""
