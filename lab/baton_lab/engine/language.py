@@ -13,7 +13,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton_lab.engine.requests import CHAT, Body, Json, read_body, read_prompts, refusing_bad_types
+from baton_lab.engine.agent_language import Agent
+from baton_lab.engine.parsers import Parsing, Part, parse_whole
+from baton_lab.engine.requests import CHAT, MESSAGES, RESPONSES, Body, Json, read_body, read_prompts, refusing_bad_types
+from baton_lab.engine.settings import NO_PARSERS, Parsers
 from baton_lab.engine.tokens import EOS, Detokenizer, encode, pack
 
 _WORDS = """
@@ -44,15 +47,28 @@ class Output:
     texts: list[str] = field(default_factory=list)  # what a stream sends with each token
     finish_reason: str = "length"
     stop_reason: str | int | None = None
+    parsing: Parsing | None = None  # None: no parser reads it
 
     @property
     def text(self) -> str:
         return "".join(self.texts)
 
+    @property
+    def parts(self) -> list[Part]:
+        return parse_whole(self.parsing or Parsing(), self.text)
 
-def expected_reply(path: str, body: Json, *, adapter: str = "", choice: int = 0, max_length: int = 131_072) -> Output:
+
+def expected_reply(
+    path: str,
+    body: Json,
+    *,
+    adapter: str = "",
+    choice: int = 0,
+    max_length: int = 131_072,
+    parsers: Parsers = NO_PARSERS,
+) -> Output:
     """What any simulated engine answers to this body, unless it is sampled without a seed."""
-    parsed = read_body(path, json.dumps(body).encode())
+    parsed = read_body(path, json.dumps(body).encode(), parsers)
     return generate(path, parsed, read_prompts(path, parsed, max_length)[0], adapter, choice, max_length)
 
 
@@ -64,10 +80,16 @@ def generate(path: str, body: Body, prompt: list[int], adapter: str, choice: int
     limit = max_length - len(prompt) if body.limit is None else max(body.limit, 1)
 
     output = Output(prompt)
+    if body.parsers and path in (CHAT, MESSAGES, RESPONSES):
+        agent = Agent(path, body, prompt, adapter, _noise(body, choice))
+        output.parsing = agent.parsing
+        tokens = agent.tokens()
+    else:
+        tokens = _tokens(path, body, prompt, adapter, choice)
     detokenizer = Detokenizer(prompt)
     held = ""  # back from the stream, as it may be the start of a stop string
     recent = ""
-    for token in itertools.islice(_tokens(path, body, prompt, adapter, choice), limit):
+    for token in itertools.islice(tokens, limit):
         output.tokens.append(token)
         may_stop = len(output.tokens) > body.min_tokens
         if token == EOS or (may_stop and token in (body.stop_token_ids or ())):

@@ -45,6 +45,8 @@ def read_args(args: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--enable-prompt-tokens-details", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--shutdown-timeout", type=float, default=0)
+    parser.add_argument("--tool-call-parser")
+    parser.add_argument("--reasoning-parser")
     parser.add_argument("--api-key")
     parser.add_argument("--headless", action="store_true")
     for name in _REVISION_FLAGS:
@@ -86,6 +88,8 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
         keep_alive_seconds=_whole_number(env, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5),
         api_key=args.api_key or env.get("VLLM_API_KEY"),
         dev_mode=env.get("VLLM_SERVER_DEV_MODE") == "1",
+        tool_call_parser=args.tool_call_parser,
+        reasoning_parser=args.reasoning_parser,
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from baton_lab.engine.language import Output, logprob
+from baton_lab.engine.parsers import THINK_END, Delta, OutputParser, Parsing, Part
 from baton_lab.engine.requests import ApiError, Body, Json
 from baton_lab.engine.tokens import Detokenizer, decode
 from baton_router.http.sse import DONE, event_of
@@ -25,10 +26,19 @@ class Reply:
         self.created = int(time.time())
         self.cached_tokens: int | None = None
         self.prompt_tokens = sum(len(output.prompt) for output in outputs[:: body.n or 1])
+        self.output_parsers = [OutputParser(output.parsing or Parsing()) for output in outputs]
 
     @property
     def output_tokens(self) -> int:
         return sum(len(output.tokens) for output in self.outputs)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(map(_reasoning_tokens, self.outputs))
+
+    def with_parsers(self, **fields: object) -> Json:
+        """Fields of vLLM's that agents' clients read, and that an engine with no parser leaves out."""
+        return fields if self.body.parsers else {}
 
     def whole(self) -> Json:
         raise NotImplementedError
@@ -53,6 +63,13 @@ class Reply:
         yield DONE
 
 
+def _reasoning_tokens(output: Output) -> int:
+    if not (output.parsing and output.parsing.in_reasoning):
+        return 0
+    characters = len(output.text.partition(THINK_END)[0])
+    return sum(end <= characters for end in itertools.accumulate(map(len, output.texts)))
+
+
 class _ChoicesReply(Reply):
     """What completions and chat share."""
 
@@ -74,7 +91,10 @@ class _ChoicesReply(Reply):
 
     def _usage(self) -> Json:
         details = None if self.cached_tokens is None else {"cached_tokens": self.cached_tokens}
-        return _counts(self.prompt_tokens, self.output_tokens) | {"prompt_tokens_details": details}
+        usage = _counts(self.prompt_tokens, self.output_tokens) | {"prompt_tokens_details": details}
+        if self.body.parsers.reasoning and self.outputs[0].parsing:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return usage
 
     def _ids(self, tokens: list[int]) -> list[int] | None:
         return tokens if self.body.return_token_ids else None
@@ -151,16 +171,20 @@ class ChatReply(_ChoicesReply):
         choices = []
         for index, output in enumerate(self.outputs):
             message: Json = {"role": "assistant", "content": self._echo + output.text}
-            if self._tool:
+            if output.parsing:
+                message |= self._parsed_message(output.parts)
+            elif self._tool:
                 message |= {"content": None, "tool_calls": [self._call(output.text)]}
-            choices.append(self._choice(index, 0, len(output.tokens), message=message))
+            called = bool(message.get("tool_calls"))
+            choices.append(self._choice(index, 0, len(output.tokens), called, message=message))
         prompt = self._ids(self.outputs[0].prompt)
         return self._envelope("chat.completion", choices) | {"usage": self._usage(), "prompt_token_ids": prompt}
 
     def begin(self) -> Iterator[bytes]:
         for index, output in enumerate(self.outputs):
             choice = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None}
-            yield self._chunk(choice | {"finish_reason": None}, 0, prompt_token_ids=self._ids(output.prompt))
+            prompt = {"prompt_token_ids": self._ids(output.prompt)} | self.with_parsers(prompt_text=None)
+            yield self._chunk(choice | {"finish_reason": None}, 0, **prompt)
         if not self._echo:
             return
         for index in range(len(self.outputs)):
@@ -169,19 +193,45 @@ class ChatReply(_ChoicesReply):
 
     def tokens(self, index: int, start: int, end: int) -> Iterator[bytes]:
         text = "".join(self.outputs[index].texts[start:end])
+        if self.body.parsers:
+            yield from self._parsed_chunks(index, start, end, text)
+            return
         delta: Json = {"content": text}
         if self._tool:
             call = self._call(text) if start == 0 else {"function": {"arguments": text}}
             delta = {"tool_calls": [call | {"index": 0}]}
-        yield self._chunk(self._choice(index, start, end, delta=delta), end)
+        yield self._chunk(self._choice(index, start, end, bool(self._tool), delta=delta), end)
 
-    def _choice(self, index: int, start: int, end: int, **content: Json) -> Json:
+    def _parsed_chunks(self, index: int, start: int, end: int, text: str) -> Iterator[bytes]:
+        parser = self.output_parsers[index]
+        delta = _chat_delta(parser.feed(text))
+        called = bool(parser.parts) and parser.parts[-1].kind == "call"
+        choice = self._choice(index, start, end, called, delta=delta)
+        if not self.body.include_reasoning:
+            delta.pop("reasoning", None)
+            choice |= {"logprobs": None, "token_ids": None}
+        if delta or choice["finish_reason"] or choice["logprobs"] or choice["token_ids"]:
+            yield self._chunk(choice, end)
+
+    def _parsed_message(self, parts: list[Part]) -> Json:
+        texts = {part.kind: part.text for part in parts}
+        calls = [
+            {"id": part.call_id, "type": "function", "function": {"name": part.name, "arguments": part.text}}
+            for part in parts
+            if part.kind == "call"
+        ]
+        message: Json = {"content": self._echo + texts.get("text", "") or None}
+        if calls:
+            message["tool_calls"] = calls
+        return message | {"reasoning": texts.get("reasoning") if self.body.include_reasoning else None}
+
+    def _choice(self, index: int, start: int, end: int, called: bool, **content: Json) -> Json:
         output = self.outputs[index]
         logprobs = {"content": self._logprobs[index][start:end]} if self.body.logprobs else None
         choice: Json = {"index": index, **content, "logprobs": logprobs, "finish_reason": None}
         if end == len(output.tokens):
-            called = self._tool and output.finish_reason == "stop" and not isinstance(self.body.tool_choice, dict)
-            choice["finish_reason"] = "tool_calls" if called else output.finish_reason
+            chose_to_call = called and output.finish_reason == "stop" and not isinstance(self.body.tool_choice, dict)
+            choice["finish_reason"] = "tool_calls" if chose_to_call else output.finish_reason
             choice["stop_reason"] = output.stop_reason
         choice["token_ids"] = self._ids(output.tokens[start:end])
         return choice
@@ -208,3 +258,24 @@ class ChatReply(_ChoicesReply):
             return own | {"top_logprobs": [own] if self.body.top_logprobs else []}
 
         return [list(map(entry, output.tokens, self._token_texts(output.tokens))) for output in self.outputs]
+
+
+def _chat_delta(deltas: list[Delta]) -> Json:
+    """Empty while the parser holds text back."""
+    texts = {part.kind: text for part, text in deltas if text}
+    calls = [_call_delta(delta) for delta in deltas if delta.part.kind == "call"]
+    chat_delta: Json = {}
+    if "text" in texts or calls:
+        chat_delta["content"] = texts.get("text")
+    if "reasoning" in texts:
+        chat_delta["reasoning"] = texts["reasoning"]
+    if calls:
+        chat_delta["tool_calls"] = calls
+    return chat_delta
+
+
+def _call_delta(delta: Delta) -> Json:
+    part = delta.part
+    if delta.text is None:
+        return {"id": part.call_id, "type": "function", "index": part.call_index, "function": {"name": part.name}}
+    return {"index": part.call_index, "function": {"arguments": delta.text}}

@@ -7,6 +7,8 @@ from typing import Any
 
 import msgspec
 
+from baton_lab.engine.conversation import read_conversation, render
+from baton_lab.engine.settings import CURRENT_PARSERS, NO_PARSERS, Parsers
 from baton_lab.engine.tokens import VOCABULARY_SIZE, encode
 
 COMPLETIONS = "/v1/completions"
@@ -43,6 +45,7 @@ class Body(msgspec.Struct):
     instructions: str | None = None
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
     add_generation_prompt: bool = True
     truncate_prompt_tokens: int | None = None
@@ -65,7 +68,10 @@ class Body(msgspec.Struct):
     response_format: Json | None = None
     structured_outputs: Json | None = None
     text: Json | None = None
+    output_config: Json | None = None
     thinking: Json | None = None
+    reasoning: Json | None = None
+    reasoning_effort: str | None = None
 
     stream: bool | None = False
     stream_options: StreamOptions | None = None
@@ -74,12 +80,16 @@ class Body(msgspec.Struct):
     top_logprobs: int | None = None
     return_token_ids: bool | None = False
     return_tokens_as_token_ids: bool | None = False
+    include_reasoning: bool = True
+    enable_response_messages: bool = False
     kv_transfer_params: Json | None = None
     vllm_xargs: Json | None = None
 
     tokens: list[int] = []
     dimensions: int | None = None
     encoding_format: str = "float"
+
+    parsers: Parsers = msgspec.field(default=NO_PARSERS, name="_parsers")  # the engine's, which `read_body` fills in
 
     @property
     def limit(self) -> int | None:
@@ -119,12 +129,13 @@ def refusing_bad_types() -> Iterator[None]:
 
 
 @refusing_bad_types()
-def read_body(path: str, data: bytes) -> Body:
+def read_body(path: str, data: bytes, parsers: Parsers | None = None) -> Body:
     """The checks that vLLM makes before its handler runs, which therefore release no lease."""
     try:
         body = _DECODER.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ApiError(400, f"1 validation error: {error}") from None
+    body.parsers = CURRENT_PARSERS.get() if parsers is None else parsers
     for name in _REQUIRED.get(path, []):
         if getattr(body, name) is None:
             raise ApiError(400, f"1 validation error: {name}: Field required", name)
@@ -201,6 +212,8 @@ def _prompts(path: str, body: Body) -> list[list[int]]:
         if not isinstance(resumed, list):
             raise ApiError(400, "`kv_transfer_params['prompt_token_ids']` must be a list of integers.")
         return [resumed]
+    if body.parsers and path != COMPLETIONS and (path == RESPONSES or body.messages is not None):
+        return [render(read_conversation(path, body), body.add_generation_prompt)]
     if path == RESPONSES:
         items = body.input if isinstance(body.input, list) else [body.input]
         messages = [item if isinstance(item, dict) else {"content": item} for item in items]

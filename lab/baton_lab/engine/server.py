@@ -17,7 +17,7 @@ from baton_core.pool.names import Role
 from baton_lab.engine.connection import Connection, uvicorn_config
 from baton_lab.engine.ports import Port, stop_listening
 from baton_lab.engine.routes import Routes
-from baton_lab.engine.settings import Faults, Settings
+from baton_lab.engine.settings import CURRENT_PARSERS, Faults, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -183,6 +183,7 @@ class SimulatedServer:
             await self.kill()
             return
         request.state.data = data
+        CURRENT_PARSERS.set(self.settings.parsers)
         await self._routes.answer(scope, receive, send)
 
     def _remember(self, request: ReceivedRequest) -> None:

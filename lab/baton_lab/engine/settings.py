@@ -1,10 +1,27 @@
 """How one simulated server is set up, and the faults that it can be told to show."""
 
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from baton_core.pool.names import Role
 from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_lab.timing import Profile, steady_profile
+
+
+@dataclass(frozen=True)
+class Parsers:
+    """The names of an engine's parsers. With either, its model speaks the language of `agent_language.py`."""
+
+    tool_call: str | None = None
+    reasoning: str | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.tool_call or self.reasoning)
+
+
+NO_PARSERS = Parsers()
+# Those of the server that is answering, for every route that reads a request.
+CURRENT_PARSERS = ContextVar("parsers", default=NO_PARSERS)
 
 
 @dataclass(frozen=True)
@@ -29,6 +46,12 @@ class Settings:
     keep_alive_seconds: float | None = None
     api_key: str | None = field(default=None, repr=False)
     dev_mode: bool = False  # it serves /sleep and /wake_up
+    tool_call_parser: str | None = None  # whatever its name, the markup is that of hermes
+    reasoning_parser: str | None = None  # and that of qwen3
+
+    @property
+    def parsers(self) -> Parsers:
+        return Parsers(self.tool_call_parser, self.reasoning_parser)
 
     @property
     def longest_request(self) -> int:

@@ -11,14 +11,18 @@ VOCABULARY_SIZE = 1 << 32
 
 
 def encode(text: str) -> list[int]:
+    return encode_bytes(text.encode(errors="replace"))
+
+
+def encode_bytes(text: bytes) -> list[int]:
     # Zero bytes pad a short token, so a NUL in the text becomes a byte that UTF-8 never uses.
-    data = text.encode(errors="replace").replace(b"\0", b"\xff")
+    data = text.replace(b"\0", b"\xff")
     data += bytes(-len(data) % 4)
     return list(struct.unpack(f"<{len(data) // 4}I", data))
 
 
 def decode(tokens: Sequence[int]) -> str:
-    return _text_bytes(tokens).decode(errors="replace")
+    return text_bytes(tokens).decode(errors="replace")
 
 
 def pack(tokens: Sequence[int]) -> bytes:
@@ -43,13 +47,13 @@ class Detokenizer:
     def __init__(self, prompt: Sequence[int] = ()) -> None:
         self._held = b""
         tail = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        tail.decode(_text_bytes(prompt[-4:]))
+        tail.decode(text_bytes(prompt[-4:]))
         if tail.getstate()[0]:
             # Like vLLM, which repeats the whole of a prompt that ends inside a character.
-            self._held = _text_bytes(prompt)
+            self._held = text_bytes(prompt)
 
     def add(self, token: int) -> str:
-        self._held += _text_bytes([token])
+        self._held += text_bytes([token])
         text = self._held.decode(errors="replace")
         if text.endswith("\ufffd"):
             return ""
@@ -57,5 +61,5 @@ class Detokenizer:
         return text
 
 
-def _text_bytes(tokens: Sequence[int]) -> bytes:
+def text_bytes(tokens: Sequence[int]) -> bytes:
     return pack(tokens).translate(None, b"\0").replace(b"\xff", b"\0")
