@@ -773,6 +773,10 @@ spec:
                     - rule: self.matches('[1-9]')
                       message: must be above zero
                     default: 1m
+                  keepAliveWhileQueued:
+                    description: Send keep-alives to a stream that waits in the queue too. A refusal after the first is an event, not a status.
+                    type: boolean
+                    default: false
                   logLevel:
                     description: The least severe message that the router logs.
                     enum:
@@ -960,6 +964,7 @@ spec:
                   maxQueue: 4096
                   queueTimeout: 5m
                   stallTimeout: 1m
+                  keepAliveWhileQueued: false
                   logLevel: info
                   requestLog: true
                   generateDelimiter: newline

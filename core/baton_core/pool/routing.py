@@ -15,6 +15,8 @@ class Routing(Scheduling):
 
     stall_timeout: Duration = 60.0
     """How long an engine that has work may make no progress before its requests move elsewhere."""
+    keep_alive_while_queued: StrictBool = False
+    """Send keep-alives to a stream that waits in the queue too. A refusal after the first is an event, not a status."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe message that the router logs."""
     request_log: StrictBool = True

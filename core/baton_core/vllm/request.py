@@ -32,6 +32,7 @@ LONGEST_NAME = 4096  # a model's may be a path
 _MAX_OUTPUT_TOKENS = 2**31 - 1  # vLLM refuses more than the model's length
 _LONGEST_STOPS_BYTES = 1024  # in a resumed reply, the router searches for each stop string after each token
 _LARGEST_COPIED_BYTES = 256 * 1024  # up to here, one copy costs less than several writes
+_LONGEST_ERROR = 300
 _BYTES_PER_FIELD = 200  # its name, its value and its place in a dict, as Python's objects
 
 # These name a host that the engine would dial and blocks that it would read (docs/vllm.md, rule 1).
@@ -257,6 +258,14 @@ class Request:
                 raise InputError(f"{name} must be between 0 and the model's length, and is {limit}.")
             return limit
         return self.default_max_tokens
+
+
+def error_message(body: bytes) -> str:
+    """The start of what an engine's error says."""
+    try:
+        return str(msgspec.json.decode(body)["error"]["message"])[:_LONGEST_ERROR]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return body[:_LONGEST_ERROR].decode(errors="replace")
 
 
 def lacks_route(status: int, body: bytes) -> bool:

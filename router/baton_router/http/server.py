@@ -42,11 +42,12 @@ _UNBUFFERED = b"cache-control: no-cache\r\nx-accel-buffering: no\r\n"
 class Responder:
     """One request, and the `Sink` for its reply."""
 
-    __slots__ = ("_chunked", "_connection", "_writer", "reply_headers", "request")
+    __slots__ = ("_chunked", "_connection", "_writer", "reply_headers", "request", "writes")
 
     def __init__(self, request: IncomingRequest, connection: "_Connection") -> None:
         self.request = request
         self.reply_headers: Headers = []  # added to whatever reply it gets
+        self.writes = 0  # of its stream
         self._connection = connection
         self._writer = connection.writer
         self._chunked = request.http_1_1  # otherwise a stream ends with its connection
@@ -81,6 +82,7 @@ class Responder:
 
     def write(self, events: bytes, source: Source | None = None) -> None:
         if events:
+            self.writes += 1
             self._writer.write(b"%x\r\n%b\r\n" % (len(events), events) if self._chunked else events)
         if self._writer.behind_since and source:
             self._writer.hold_back(source)

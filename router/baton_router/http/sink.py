@@ -4,6 +4,7 @@ from typing import Protocol
 
 Headers = list[tuple[bytes, bytes]]
 JSON = (b"content-type", b"application/json")
+EVENT_STREAM = (b"content-type", b"text/event-stream; charset=utf-8")
 BACKLOG_BYTES = 64 * 1024  # unsent to one client, before the router stops reading from its engine
 
 

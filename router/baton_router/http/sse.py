@@ -7,6 +7,7 @@ import msgspec
 from baton_router.http.client import TransportError
 
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 MAX_EVENT_BYTES = 64 * 2**20  # the last event of a Responses stream repeats the whole reply
 _EVENT_END = re.compile(rb"\n\r?\n")
 

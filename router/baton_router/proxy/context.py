@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from baton_core.vllm.request import Request
 from baton_router.endpoints.endpoint import Rank
 from baton_router.http.sink import Headers, Sink
+from baton_router.proxy.keep_alive import KeepAlive
 from baton_router.proxy.prompts import Prompt
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.scheduling.retries import Failure
@@ -24,7 +25,13 @@ class RequestContext:
     relay: Relay
     record: RequestRecord
     requirement: str | None = None  # without which an engine lacks its route
+    keep_alive: KeepAlive | None = None  # the same as `sink`, if the client reads a stream
     failures: list[Failure] = field(default_factory=list)
+
+    @property
+    def is_committed(self) -> bool:
+        """Whether the client has been sent the status 200, so that an error can only be an event."""
+        return self.relay.started or (self.keep_alive is not None and self.keep_alive.started)
 
     @property
     def engine_name_headers(self) -> Headers:

@@ -2,7 +2,7 @@
 
 import time
 
-from baton_core.vllm.request import lacks_route
+from baton_core.vllm.request import error_message, lacks_route
 from baton_router.errors import HttpError, as_http_error, route_not_served
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError, RejectedError
@@ -46,7 +46,7 @@ class RequestHandler:
         finally:
             self.attempts.pop(context, None)
             _conclude(context)
-        if context.relay.started:
+        if context.is_committed:
             context.sink.end()
 
     async def _serve(self, context: RequestContext) -> None:
@@ -133,17 +133,23 @@ def _send_error(context: RequestContext, error: Exception) -> None:
     if isinstance(error, RejectedError) and lacks_route(error.status, error.body):
         error = route_not_served(context.request.path, context.requirement)
     if isinstance(error, RejectedError):
-        if not context.relay.started:
+        if not context.is_committed:
             record.conclude(error.status)
             context.sink.reply(error.status, error.headers + context.engine_name_headers, error.body)
             return
-        error = HttpError(502, "reply_interrupted", f"An engine refused to go on with this reply ({error}).")
+        error = _as_event(error, reply_has_begun=context.relay.started)
     error = as_http_error(error, record.id)
     record.conclude(error.status, error.code)
-    if context.relay.started:
+    if context.is_committed:
         context.sink.write(context.protocol.error_event(error))
     else:
         context.sink.reply(error.status, error.headers, context.protocol.error_body(error))
+
+
+def _as_event(refusal: RejectedError, *, reply_has_begun: bool) -> HttpError:
+    if reply_has_begun:
+        return HttpError(502, "reply_interrupted", f"An engine refused to go on with this reply ({refusal}).")
+    return HttpError(refusal.status, "engine_refused", error_message(refusal.body))
 
 
 def _conclude(context: RequestContext) -> None:

@@ -6,7 +6,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.request import Request
 from baton_router.errors import HttpError
 from baton_router.http.sink import Headers, Sink
-from baton_router.http.sse import DONE, event_of
+from baton_router.http.sse import DONE, KEEP_ALIVE, event_of
 from baton_router.streams.relay import NoRelay, Relay
 from baton_router.telemetry.record import RequestRecord
 
@@ -29,6 +29,10 @@ class ApiProtocol:
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
         """The relay for a request that streams."""
         return NoRelay(sink)
+
+    def keep_alive_event(self, request: Request) -> bytes | None:
+        """What its clients pass over in a stream. None if this client reads no stream."""
+        return KEEP_ALIVE if request.streams else None
 
     def binary_headers(self, engine_headers: dict[bytes, bytes]) -> Headers | None:
         """If an engine's reply is not JSON and goes to the client unread, the headers that go with it."""

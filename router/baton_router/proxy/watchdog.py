@@ -1,4 +1,4 @@
-"""Keeps the deadlines of all requests, and starts migrations.
+"""Keeps the deadlines of all requests, sends keep-alives, and starts migrations.
 
 One round for all of them costs far less than a timer for each request and token.
 """
@@ -60,6 +60,7 @@ class Watchdog:
         now = time.monotonic()
         for attempt in self._attempts.values():
             try:
+                _keep_alive(attempt.context, now, while_queued=settings.keep_alive_while_queued)
                 _check_progress(attempt, now, settings.stall_timeout)
                 if self._scheduler.must_migrate(attempt.job):
                     ask_to_migrate(attempt, "drain")
@@ -75,6 +76,14 @@ class Watchdog:
         for attempt in self._attempts.values():
             if attempt.job in chosen:
                 ask_to_migrate(attempt, "rebalance")
+
+
+def _keep_alive(context: RequestContext, now: float, *, while_queued: bool) -> None:
+    keep_alive = context.keep_alive
+    if not (keep_alive and keep_alive.is_due(now)) or context.relay.end_sent:
+        return
+    if while_queued or keep_alive.started or context.record.placed_at is not None:
+        keep_alive.send(context.engine_name_headers)
 
 
 def _check_progress(attempt: Attempt, now: float, stall_seconds: float) -> None:

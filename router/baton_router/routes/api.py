@@ -18,6 +18,7 @@ from baton_router.http.server import HttpServer, Responder
 from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
+from baton_router.proxy.keep_alive import KeepAlive
 from baton_router.proxy.prompts import Prompt
 from baton_router.proxy.protocol import Parse
 from baton_router.routes.keys import Keys
@@ -145,6 +146,9 @@ class ClientApi:
             prompt = await self._length_check.settle(request, prompt, engine_headers)
         settings = self._settings()
         sink = protocol.translate(request, headers, responder, record, settings)
+        event = protocol.keep_alive_event(request)
+        keep_alive = KeepAlive(sink, responder, protocol, event, record.arrived_at) if event else None
+        sink = keep_alive or sink
         return RequestContext(
             protocol=protocol,
             request=request,
@@ -156,6 +160,7 @@ class ClientApi:
             relay=protocol.relay(request, sink, settings) if request.streams else NoRelay(sink),
             record=record,
             requirement=route.requirement,
+            keep_alive=keep_alive,
         )
 
     def _prefill_hint(self, headers: dict[bytes, bytes]) -> Rank | None:

@@ -17,7 +17,7 @@ from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.request import Fields, Request
 from baton_router.http.sink import BACKLOG_BYTES, JSON, Headers, Sink, Source
-from baton_router.http.sse import Framer, data_of
+from baton_router.http.sse import KEEP_ALIVE, Framer, data_of
 from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.telemetry.record import RequestRecord
 
@@ -89,6 +89,10 @@ class Generate(Completions):
             return _StreamedReply(sink, transcript, *_FRAMINGS[settings.generate_delimiter])
         return _WholeReply(sink, transcript, transcript.generated)
 
+    def keep_alive_event(self, request: Request) -> bytes | None:
+        assert isinstance(request, LlumnixRequest)
+        return KEEP_ALIVE if request.client_streams else None
+
 
 class GenerateBenchmark(Completions):
     request_type = LlumnixRequest
@@ -100,6 +104,9 @@ class GenerateBenchmark(Completions):
         request.stream_tokens()
         transcript = _Transcript(request, record, headers)
         return _WholeReply(sink, transcript, transcript.benchmarked)
+
+    def keep_alive_event(self, request: Request) -> bytes | None:
+        return None
 
 
 def _check_reply_size(prompt_bytes: int, samples: int) -> None:
@@ -195,6 +202,9 @@ class _StreamedReply:
         self._client.start([*_untyped(headers), (b"content-type", self._content_type)])
 
     def write(self, events: bytes, source: Source | None = None) -> None:
+        if events == KEEP_ALIVE:
+            self._client.write(b" ")  # it becomes white space before the next object
+            return
         chunks = _chunks(events)
         objects = bytearray()
         for chunk in chunks:

@@ -17,6 +17,7 @@ _TEMPLATE_FIELDS = ("chat_template_kwargs", "output_config", "thinking", "tool_c
 _BILLING_HEADER = b'"x-anthropic-billing-header'  # Claude Code's first system text, which is new in each request
 _UNRENDERED_KEYS = frozenset({"type", "cache_control", "citations", "signature", "data"})  # `data` is redacted thinking
 _NO_TEXT = msgspec.Raw(b"[]")
+_PING = event_of({"type": "ping"}, "ping")
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -94,6 +95,9 @@ class Messages(ApiProtocol):
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
         return _MessagesRelay(sink)
+
+    def keep_alive_event(self, request: Request) -> bytes | None:
+        return _PING if request.streams else None
 
     def error_body(self, error: HttpError) -> bytes:
         return msgspec.json.encode(_describe(error))
