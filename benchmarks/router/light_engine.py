@@ -9,6 +9,8 @@ Each step writes one chunk to every running stream, as a real engine's does. The
 prompt in the handoff, and the decode role answers 400 unless it gets that back with the same prompt. With `any`, either
 role also serves a request whole. The metrics page is a real engine's.
 
+A request with `light_stream: {part, count}` gets one of the streams in `light_streams.py`, on any of their routes.
+
 A body that begins with `UNREAD` is dropped as it comes and gets a fixed reply, so that a huge one holds up no stream.
 """
 
@@ -24,6 +26,8 @@ from typing import Any, cast
 import httptools
 import msgspec
 import uvloop
+
+from benchmarks.router.light_streams import STREAMS
 
 encode = msgspec.json.encode
 
@@ -83,14 +87,22 @@ class _Connection(asyncio.Protocol):
         self._body = []
         if body.startswith(UNREAD):
             self._reply(200, _UNREAD_REPLY)
-        elif url == b"/v1/chat/completions":
-            self._generate(msgspec.json.decode(body))
+        elif url.decode() in STREAMS:
+            self._answer(url.decode(), msgspec.json.decode(body))
         else:
             self._reply(200 if url in _FIXED else 404, _FIXED.get(url, b"{}"))
 
     def _reply(self, status: int, body: bytes) -> None:
         head = b"HTTP/1.1 %d -\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
         self._transport.write(head % (status, len(body)) + body)
+
+    def _answer(self, path: str, request: dict[str, Any]) -> None:
+        asked = request.get("light_stream")
+        if asked:
+            self._transport.write(_STREAM_HEAD)
+            _streams[self._transport] = _framed(STREAMS[path](asked["part"], asked["count"], request))
+        else:
+            self._generate(request)
 
     def _generate(self, request: dict[str, Any]) -> None:
         prompt = "".join(message["content"] for message in request["messages"]).encode()
@@ -140,6 +152,16 @@ def _stream(head: dict[str, Any], count: int, prompt_ids: int) -> Iterator[bytes
         finish_reason = b'"length"' if last else b"null"
         data = _frame(event % (index, finish_reason, ids, time.monotonic_ns(), opening))
         yield data + _frame(b"[DONE]") + _STREAM_END if last else data
+
+
+def _framed(steps: Iterator[bytes]) -> Iterator[bytes]:
+    """vLLM sends each event as an HTTP chunk of its own. The last write ends the body."""
+    write = b""
+    for step in steps:
+        if write:
+            yield write
+        write = b"".join(b"%x\r\n%b\n\n\r\n" % (len(event) + 2, event) for event in step.split(b"\n\n")[:-1])
+    yield write + _STREAM_END
 
 
 def _frame(data: bytes) -> bytes:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from baton_core.pool.names import Role
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 
 ALWAYS_SPLIT = "--disaggregate=always"  # as the peer does
+PARSERS = "parsers: true\n"  # settings
 
 ports = Ports()
 atexit.register(ports.release)
@@ -73,6 +75,15 @@ def baton(engines: Engines, *flags: str) -> Iterator[Running]:
     command = [sys.executable, "-m", "baton", "router", *_flags(engines), *flags]
     with process(*command, f"--port={port}", f"--admin-port={admin}", ready_url=f"{_url(port)}/is_ready") as pid:
         yield Running(_url(port), _url(admin), pid)
+
+
+@contextlib.contextmanager
+def settings_flag(settings: str) -> Iterator[str]:
+    """The flag that gives a router these settings, which are YAML."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "router.yaml")
+        path.write_text(settings)
+        yield f"--config={path}"
 
 
 @contextlib.contextmanager
