@@ -44,6 +44,18 @@ def route_not_served(path: str, requirement: str | None) -> HttpError:
     return HttpError(404, "route_not_served", f"The pool's engines do not serve {path}.{advice}")
 
 
+def response_not_found() -> HttpError:
+    message = (
+        "No engine has this response. Engines store responses only with VLLM_ENABLE_RESPONSES_API_STORE=1, "
+        "and lose them when they stop. Send the whole conversation instead."
+    )
+    return HttpError(404, "response_not_found", message)
+
+
+def response_unavailable(cause: str) -> HttpError:
+    return HttpError(503, "response_unavailable", f"This response cannot be reached now: {cause}.", retry_seconds=5)
+
+
 def as_http_error(error: Exception, request_id: str = "") -> HttpError:
     if isinstance(error, HttpError):
         return error

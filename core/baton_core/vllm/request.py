@@ -152,6 +152,11 @@ class Request:
         return bool(self.options.stream)
 
     @property
+    def continues(self) -> str | None:
+        """The id of the stored reply that it carries on from."""
+        return None
+
+    @property
     def held_bytes(self) -> int:
         """The memory that it takes, with the body of the step that is under way."""
         copies = 2 if self.size_bytes <= _LARGEST_COPIED_BYTES else 1
@@ -214,6 +219,9 @@ class Request:
     def token_count_query(self) -> TokenCountQuery | None:
         """None if vLLM has no route that counts such a prompt."""
         return None
+
+    def name_reply(self, engine_tag: str) -> None:
+        """If its reply may be stored, gives that an id which says where."""
 
     def prefill_overrides(self) -> Fields:
         """What makes an engine stop after one token."""

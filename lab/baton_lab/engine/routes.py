@@ -42,6 +42,7 @@ from baton_lab.engine.requests import (
     read_body,
     read_prompts,
 )
+from baton_lab.engine.response_store import ResponseStore
 from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
@@ -68,6 +69,7 @@ class Routes:
         self.generations: set[Generation] = set()
         self.releases: set[asyncio.Task[None]] = set()
         self.shutting_down = False
+        self._store = ResponseStore(self.releases)
         self._settings = settings
         self._faults = faults
         self._on_misuse = on_misuse
@@ -78,6 +80,8 @@ class Routes:
         self._app = Starlette(
             routes=[
                 *(Route(path, self._generate, methods=["POST"]) for path in REPLIES | AS_COMPLETIONS),
+                Route(f"{RESPONSES}/{{id}}", self._store.retrieve),
+                Route(f"{RESPONSES}/{{id}}/cancel", self._store.cancel, methods=["POST"]),
                 Route("/metrics", self._metrics),
                 Route("/health", _health),
                 Route("/version", _version),
@@ -131,6 +135,7 @@ class Routes:
         transfer_params = body.kv_transfer_params or {}
         try:
             model = self._model(body)
+            store_options = self._store.prepare(data, body) if path == RESPONSES else None
             prompts = read_prompts(path, body, max_length)
             index = self._rank_index(request)
         except ApiError:
@@ -152,7 +157,8 @@ class Routes:
         generation = Generation(
             reply, self.ranks[index], self.channels[index], self._settings, self._faults, self._misused
         )
-        return functools.partial(self._respond, generation)
+        respond = functools.partial(self._respond, generation)
+        return self._store.storing(store_options, reply, respond) if store_options else respond
 
     async def _respond(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         self.generations.add(generation)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import zlib
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
@@ -55,6 +56,7 @@ def as_rank(engine: Engine) -> Rank:
 class Endpoint:
     def __init__(self, info: EndpointInfo, scheduler: Scheduler) -> None:
         self.info = info
+        self.tag = f"{zlib.crc32(info.url.encode()):08x}"  # the same in every router, which a name may not be
         self.connections = ConnectionPool(info.url)
         self.health: Health = "starting"
         self.problem: str | None = None
@@ -213,6 +215,8 @@ class Endpoint:
         """All ranks change before the scheduler hears of one, since it then places whatever is waiting."""
         for rank in (*self._former_ranks, *self.ranks.values()):
             rank.draining = self.draining
+        for rank in self.ranks.values():
+            rank.takes_pinned = self.health in ("ready", "slow")
         changed = [rank for rank in self.ranks.values() if rank.usable != self.usable]
         for rank in changed:
             rank.usable = self.usable

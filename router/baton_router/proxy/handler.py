@@ -3,6 +3,7 @@
 import time
 
 from baton_core.vllm.request import error_message, lacks_route
+from baton_router.endpoints.endpoint import as_rank
 from baton_router.errors import HttpError, as_http_error, route_not_served
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError, RejectedError
@@ -81,6 +82,7 @@ class RequestHandler:
             priority=context.priority,
             streamed=context.request.streams,
             whole_reason=context.request.whole_reason,
+            pinned=context.pinned,
             prefill_hint=context.prefill_hint,
         )
         return Attempt(context, job)
@@ -91,6 +93,7 @@ class RequestHandler:
         record = attempt.context.record
         record.decode = placement.decode.name
         if record.first_token_at is None:
+            attempt.context.request.name_reply(as_rank(placement.decode).endpoint.tag)
             record.placed_at = time.monotonic()
             record.prefilled_at = None
             record.fallback = placement.reason

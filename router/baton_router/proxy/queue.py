@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 
 from baton_core.pool.routing import RouterSettings
+from baton_router.endpoints.endpoint import Rank, as_rank
 from baton_router.endpoints.registry import Endpoints
-from baton_router.errors import HttpError
+from baton_router.errors import HttpError, response_not_found, response_unavailable
 from baton_router.scheduling import Job, Overdue, Placement, QueueFull, Scheduler
 
 _SHORTEST_TIMER_SECONDS = 0.001
@@ -89,6 +90,8 @@ class RequestQueue:
             return RevisionGoneError()
         if reason is Overdue.NO_ENGINE:
             return self._endpoints.no_engine_error()
+        if reason is Overdue.PINNED_ENGINE_GONE:
+            return _why_unavailable(as_rank(job.pinned[0]))
         if reason is Overdue.FAILED:
             return HttpError(500, "internal_error", "The router could not place this request. Its log has the cause.")
         retry_seconds = self._scheduler.retry_after(job)
@@ -110,3 +113,11 @@ class RequestQueue:
         if at is not None:
             seconds = max(at - time.monotonic(), _SHORTEST_TIMER_SECONDS)
             self._timer = asyncio.get_running_loop().call_later(seconds, self.tick)
+
+
+def _why_unavailable(rank: Rank) -> HttpError:
+    """Only a stored response pins a job."""
+    endpoint = rank.endpoint
+    if endpoint.health == "down" or rank not in endpoint.ranks.values():
+        return response_not_found()
+    return response_unavailable(f"engine {endpoint.info.name} is {endpoint.health}")

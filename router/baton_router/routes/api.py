@@ -13,7 +13,7 @@ from baton_core.vllm.request import Request
 from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.readiness import Readiness
 from baton_router.endpoints.registry import Endpoints
-from baton_router.errors import HttpError, as_http_error
+from baton_router.errors import HttpError, as_http_error, response_not_found
 from baton_router.http.server import HttpServer, Responder
 from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
@@ -25,7 +25,10 @@ from baton_router.routes.keys import Keys
 from baton_router.routes.length_check import LengthCheck
 from baton_router.routes.lookups import LookupRequest, Lookups
 from baton_router.routes.reader import BodyReader
-from baton_router.routes.table import ROUTES, Route, error_body, find_route
+from baton_router.routes.response_search import find_response
+from baton_router.routes.responses import ResponsesRequest
+from baton_router.routes.stored_responses import handle_background_stream, serve_stored
+from baton_router.routes.table import STORED_RESPONSE, Route, error_body, find_route, route_name
 from baton_router.scheduling import Scheduler
 from baton_router.streams.relay import NoRelay
 from baton_router.telemetry.record import RequestRecord
@@ -91,7 +94,7 @@ class ClientApi:
             return
         request_id = _request_id(responder.request.headers)
         responder.reply_headers.append((b"x-request-id", request_id))
-        record = RequestRecord(request_id.decode(), path if path in ROUTES else "other", time.monotonic())
+        record = RequestRecord(request_id.decode(), route_name(path), time.monotonic())
         self.requests.add(responder)
         try:
             await self._route(responder, record)
@@ -105,13 +108,22 @@ class ClientApi:
 
     async def _route(self, responder: Responder, record: RequestRecord) -> None:
         incoming = responder.request
-        route = find_route(incoming.method, incoming.path)
+        route = find_route(incoming.method, record.route)
         self._keys.check(incoming.headers)
         body = await responder.read()
         if route.protocol:
-            await self._handler.handle(await self._read_context(route, body, responder, record))
+            await self._handle(await self._read_context(route, body, responder, record))
+        elif record.route.startswith(STORED_RESPONSE):
+            await serve_stored(self._endpoints, self._engine_headers(incoming.headers, record), responder, record)
         else:
             await self._look_up(route, body, responder, record)
+
+    async def _handle(self, context: RequestContext) -> None:
+        request = context.request
+        if isinstance(request, ResponsesRequest) and request.options.background and request.streams:
+            await handle_background_stream(self._handler, context)
+        else:
+            await self._handler.handle(context)
 
     async def _look_up(self, route: Route, body: bytearray, responder: Responder, record: RequestRecord) -> None:
         engine_body = None
@@ -144,6 +156,14 @@ class ClientApi:
         engine_headers = self._engine_headers(headers, record)
         if self._length_check.doubts(prompt):
             prompt = await self._length_check.settle(request, prompt, engine_headers)
+        pinned: tuple[Rank, ...] = ()
+        if request.continues:
+            stored = await find_response(self._endpoints, request.continues, engine_headers)
+            pinned = tuple(stored.endpoint.ranks.values())
+            if not pinned:  # it has just been removed
+                raise response_not_found()
+            # The engine puts the conversation in front, so this prompt teaches nothing of prefixes or of token sizes.
+            prompt = prompt._replace(blocks=[], is_exact=True)
         settings = self._settings()
         sink = protocol.translate(request, headers, responder, record, settings)
         event = protocol.keep_alive_event(request)
@@ -160,6 +180,7 @@ class ClientApi:
             relay=protocol.relay(request, sink, settings) if request.streams else NoRelay(sink),
             record=record,
             requirement=route.requirement,
+            pinned=pinned,
             keep_alive=keep_alive,
         )
 

@@ -1,5 +1,7 @@
 """OpenAI's Responses API."""
 
+import secrets
+
 import msgspec
 
 from baton_core.errors import InputError
@@ -14,6 +16,7 @@ from baton_router.streams.event_relay import EventRelay
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
 
+ID_PREFIX = "resp_"
 # Given `--tool-server`, an engine runs these, named by a tool's type or by an MCP tool's label. Clients run all others.
 _ENGINE_TOOLS = ("web_search_preview", "code_interpreter", "container")
 
@@ -30,6 +33,7 @@ class _Options(Options):
     truncation: Name | None = None
     background: bool | None = None
     previous_response_id: Name | None = None
+    request_id: Name | None = None  # vLLM makes it the response's id
 
 
 class ResponsesRequest(Request):
@@ -38,13 +42,22 @@ class ResponsesRequest(Request):
     length_options = ("max_output_tokens",)
     options_type = _Options
     options: _Options
+    response_id = ""  # until it has an engine
 
     @property
     def may_exceed_model_length(self) -> bool:
         return self.options.truncation == "auto"
 
+    @property
+    def continues(self) -> str | None:
+        return self.options.previous_response_id
+
+    def name_reply(self, engine_tag: str) -> None:
+        self.response_id = self.options.request_id or f"{ID_PREFIX}{engine_tag}{secrets.token_hex(16)}"
+        self.fields["request_id"] = self.response_id
+
     def prefill_overrides(self) -> Fields:
-        return {"max_output_tokens": 1}
+        return {"max_output_tokens": 1, "store": False}  # or one token would be stored under the reply's id
 
     def why_whole(self) -> str | None:
         reason = super().why_whole()

@@ -23,6 +23,7 @@ from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.routes.llumnix import Generate, GenerateBenchmark
 from baton_router.routes.messages import Messages
 from baton_router.routes.pooling import Pooling
+from baton_router.routes.response_search import is_response_id
 from baton_router.routes.responses import Responses, ResponsesRequest
 from baton_router.routes.tokens import Tokens
 
@@ -37,6 +38,7 @@ class Route(NamedTuple):
         return ("GET", "HEAD") if self.method == "GET" else (self.method,)
 
 
+STORED_RESPONSE = f"{RESPONSES}/{{id}}"
 _GENERATES = "a model that generates text"
 _EMBEDS = "an embedding model"
 _SCORES = "a cross-encoder or an embedding model"
@@ -77,17 +79,28 @@ ROUTES = {
     f"{MESSAGES}/render": Route("POST", None, _GENERATES),
     f"{RESPONSES}/render": Route("POST", None, _GENERATES),
     "/cohere/v2/chat/render": Route("POST", None, f"--enable-scale-out in spec.engine.args, {_COHERE}"),
+    STORED_RESPONSE: Route("GET", None),
+    f"{STORED_RESPONSE}/cancel": Route("POST", None),
     MODELS: Route("GET", None),
     "/version": Route("GET", None),
 }
 
 
-def find_route(method: str, path: str) -> Route:
-    route = ROUTES.get(path)
+def route_name(path: str) -> str:
+    """The path's key in the table, or "other"."""
+    if path in ROUTES:
+        return path
+    response_id, slash, rest = path.removeprefix(f"{RESPONSES}/").partition("/")
+    name = f"{STORED_RESPONSE}{slash}{rest}"
+    return name if name in ROUTES and is_response_id(response_id) and path.startswith(RESPONSES) else "other"
+
+
+def find_route(method: str, name: str) -> Route:
+    route = ROUTES.get(name)
     if not route:
         raise HttpError(404, "unknown_route", f"There is no such route. The routes are {', '.join(ROUTES)}.")
     if method not in route.methods:
-        raise _WrongMethodError(path, route)
+        raise _WrongMethodError(name, route)
     return route
 
 

@@ -65,6 +65,8 @@ class Candidates:
 
     def for_decode(self, job: Job) -> list[Engine]:
         """The engines that may generate the reply. They are of one role: prefill only if no decode engine will do."""
+        if job.pinned:
+            return [engine for engine in job.pinned if engine.takes_pinned]
         decode = self.usable["decode"]
         prefill = self.usable["prefill"]
         if job.revision is not None:

@@ -87,7 +87,7 @@ class CostModel:
             estimates = self._estimate_those_with_room(job, match, engines)
         decode = _cheapest(estimates, _by_split_cost) if estimates else None
 
-        may_serve_whole = self.disaggregate == "auto" and not job.prefill_hint
+        may_serve_whole = self.disaggregate == "auto" and not (job.prefill_hint or job.pinned)
         has_decode_engines = bool(engines) and engines[0].role == "decode"
         if may_serve_whole and has_decode_engines and self._is_overloaded(decode):
             idle = self._idle_prefill_engine(job, match)

@@ -18,6 +18,7 @@ class Overdue(Enum):
     FAILED = "the scheduler failed on it"
     NO_ENGINE = "no engine became ready in time"
     REVISION_GONE = "it needs one revision, and only others have engines"
+    PINNED_ENGINE_GONE = "it needs one engine, which no longer works"
 
 
 @dataclass(slots=True)
@@ -43,6 +44,8 @@ class Deadlines:
         return found
 
     def _why_overdue(self, job: Job, waited_seconds: float) -> Overdue | None:
+        if job.pinned and not self.candidates.for_decode(job):
+            return Overdue.PINNED_ENGINE_GONE
         if job.has_engine:
             return Overdue.QUEUE_TIMEOUT if waited_seconds > self.queue_seconds else None
         if job.revision is not None and not self.candidates.can_resume_on(job.revision):

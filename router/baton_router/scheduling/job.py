@@ -51,6 +51,7 @@ class Job:
     whole_reason: str | None = None  # why it must run on one engine
     avoid: Set["Engine"] = frozenset()  # engines to use only if there is no other
     revision: str | None = None
+    pinned: Sequence["Engine"] = ()  # the only engines that can serve it, since they hold what it continues
     prefill_hint: "Engine | None" = None
     arrived_at: float | None = None  # a retry keeps its request's age
     on_placed: Callable[[Placement], object] | None = field(default=None, repr=False)
@@ -94,6 +95,7 @@ class Job:
             max_tokens=max_tokens,
             priority=self.priority,
             streamed=self.streamed,
+            pinned=self.pinned,
             arrived_at=arrived_at,
             owner=self.owner,
         )

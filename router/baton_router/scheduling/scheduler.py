@@ -96,6 +96,7 @@ class Scheduler:
         if engine in self._candidates.engines:
             self._candidates.engines.remove(engine)
             self._prefixes.remove(engine)
+            engine.takes_pinned = False
             self.set_usable(engine, False)
 
     def set_usable(self, engine: Engine, usable: bool) -> None:
@@ -236,7 +237,7 @@ class Scheduler:
 
     def must_migrate(self, job: Job) -> bool:
         """Whether a job should move now because its engine is draining."""
-        if not job.generated or job.placement is None:
+        if not job.generated or job.placement is None or job.pinned:
             return False
         engine = job.placement.decode
         return engine.draining and job.migratable and bool(self._candidates.for_migration(engine))

@@ -8,7 +8,9 @@ from baton_router.routes.table import ROUTES
 from tests.router.harness import body_for, pool_of
 from tests.router.routes.full_pool import SMALL_ENGINE, kept_full
 
-POSTED_LOOKUPS = [path for path, route in ROUTES.items() if route.method == "POST" and not route.protocol]
+POSTED_LOOKUPS = [
+    path for path, route in ROUTES.items() if route.method == "POST" and not (route.protocol or "{" in path)
+]
 
 
 async def test_tokens_are_counted_as_claude_code_asks_although_the_pool_is_full():

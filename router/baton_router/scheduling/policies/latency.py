@@ -90,7 +90,7 @@ class Latency(Policy):
             plan = cost_model.plan(job, self.prefixes.match(job), queue.prefill_seconds - job.prefill_seconds)
             if plan is None:
                 self._wake(now + self.objectives.tpot)  # time alone empties an engine's own queue
-                if job.revision is None and not job.avoid:
+                if job.revision is None and not (job.avoid or job.pinned):
                     self.blocked = job  # smaller jobs would take the room that it waits for
                     return
                 unplaceable += 1
