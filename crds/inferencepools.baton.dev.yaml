@@ -80,6 +80,14 @@ spec:
                     pattern: ^[^-\s]\S*$
                     type: string
                     description: What clients put in `model`. By default, `name`.
+                  aliases:
+                    description: More names that clients may put in `model`. The router resolves them, so a change restarts no engine.
+                    items:
+                      maxLength: 256
+                      pattern: ^[^-\s]\S*$
+                      type: string
+                    maxItems: 16
+                    type: array
                   tokenSecret:
                     properties:
                       name:
@@ -202,6 +210,9 @@ spec:
                 - rule: '!has(self.adapters) || self.adapters.all(a, self.adapters.exists_one(b, b.name == a.name) && a.name != (has(self.servedName) ? self.servedName : self.name))'
                   message: each needs a name of its own, other than the model's
                   fieldPath: .adapters
+                - rule: '!has(self.aliases) || self.aliases.all(a, a != (has(self.servedName) ? self.servedName : self.name) && !(has(self.adapters) && self.adapters.exists(b, b.name == a)))'
+                  message: none may be the name of the model or of an adapter
+                  fieldPath: .aliases
               topology:
                 description: An aggregated pool has decode engines only, and each serves requests whole. Embedding models need it.
                 enum:
@@ -777,6 +788,14 @@ spec:
                     description: Send keep-alives to a stream that waits in the queue too. A refusal after the first is an event, not a status.
                     type: boolean
                     default: false
+                  corsOrigins:
+                    description: The origins of web pages that may call the pool, such as `https://chat.example.com`, or `*` for all.
+                    items:
+                      maxLength: 256
+                      pattern: ^(\*|[a-z][-+.a-z0-9]*://[^/\s*A-Z]+)$
+                      type: string
+                    maxItems: 64
+                    type: array
                   logLevel:
                     description: The least severe message that the router logs.
                     enum:

@@ -31,7 +31,8 @@ def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
         variable = os.environ.get(f"BATON_{name.upper()}")
         # For a Service named baton, Kubernetes sets BATON_PORT to tcp://ADDRESS.
         if variable and not variable.startswith("tcp://") and not isinstance(setting.default, BaseModel):
-            values[setting.alias or name] = variable.replace(",", " ").split() if name in ROLES else variable
+            is_list = isinstance(setting.default, tuple)
+            values[setting.alias or name] = variable.replace(",", " ").split() if is_list else variable
         if name in flags:
             values[setting.alias or name] = flags[name]
     source = f"settings (from {file}, flags and BATON_* variables)" if file else "settings"

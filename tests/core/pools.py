@@ -49,6 +49,11 @@ BAD = {
     "no memory fraction": ("spec.decode.gpuMemoryFraction", manifest(decode={"gpuMemoryFraction": 0})),
     "volume from nowhere": ("spec.model.weights", manifest(model={"weights": {"subPath": "llama"}})),
     "volume from two places": ("spec.model.cache", manifest(model={"cache": {"claimName": "a", "hostPath": "/a"}})),
+    "an alias that is the model's name": ("spec.model.aliases", manifest(model={"servedName": "a", "aliases": ["a"]})),
+    "an alias that is an adapter's name": (
+        "spec.model.aliases",
+        manifest(model={"aliases": ["a"], "adapters": [{"name": "a", "path": "b"}]}),
+    ),
     "adapters of one name": ("spec.model.adapters", manifest(model={"adapters": [{"name": "a", "path": "b"}] * 2})),
     "adapter named as the model": (
         "spec.model.adapters",

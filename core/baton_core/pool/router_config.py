@@ -15,6 +15,7 @@ def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
     settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"})
     settings |= spec.objectives.model_dump()
     settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
+    settings["aliases"] = dict.fromkeys(spec.model.aliases, spec.model.served_as)
     if spec.autoscaling and spec.autoscaling.sleeps:
         settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
     if not spec.disaggregated:

@@ -1,13 +1,15 @@
 """The router's settings: what a pool's `spec.router` says, and the file that a router process reads."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, StrictBool
 
 from baton_core.pool.names import ROUTER_PORT
 from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_core.schema import Duration
+
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][-+.a-z0-9]*://[^/\s*A-Z]+)$", max_length=256)]
 
 
 class Routing(Scheduling):
@@ -17,6 +19,8 @@ class Routing(Scheduling):
     """How long an engine that has work may make no progress before its requests move elsewhere."""
     keep_alive_while_queued: StrictBool = False
     """Send keep-alives to a stream that waits in the queue too. A refusal after the first is an event, not a status."""
+    cors_origins: tuple[Origin, ...] = Field((), max_length=64)
+    """The origins of web pages that may call the pool, such as `https://chat.example.com`, or `*` for all."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe message that the router logs."""
     request_log: StrictBool = True
@@ -42,6 +46,8 @@ class RouterSettings(Routing, Objectives):
     """Find the engines by watching this pool's pods, in the namespace of the router's own pod."""
     pod: str | None = None
     """The decode pod in which this router is a sidecar."""
+    aliases: dict[str, str] = Field(default_factory=dict)
+    """More names that clients may put in `model`, each with the name that the engines know."""
     parsers: bool = False
     """The engines run a reasoning or tool-call parser, so a chat stream cannot be resumed in the middle."""
     wake_timeout: Duration | None = None

@@ -72,6 +72,8 @@ class Model(Schema):
     """The commit to load. Pin it, so that every engine has the same weights."""
     served_name: Word | None = None
     """What clients put in `model`. By default, `name`."""
+    aliases: tuple[Word, ...] = Field((), max_length=16)
+    """More names that clients may put in `model`. The router resolves them, so a change restarts no engine."""
     token_secret: SecretKey | None = None
     """The Hugging Face token for a gated or private model. `baton up` uses your own login or `HF_TOKEN`."""
     weights: Volume | None = None

@@ -220,6 +220,10 @@ class Request:
         """None if vLLM has no route that counts such a prompt."""
         return None
 
+    def set_model(self, name: str) -> None:
+        self.options.model = name
+        self.fields["model"] = msgspec.Raw(msgspec.json.encode(name))
+
     def name_reply(self, engine_tag: str) -> None:
         """If its reply may be stored, gives that an id which says where."""
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from baton_core.vllm.handoff import count_ids
-from baton_core.vllm.request import Request
+from baton_core.vllm.request import LONGEST_NAME, Request
 
 _BLOCK_BYTES = 1024
 _MAX_BLOCKS = 8192  # the scheduler walks them all, while every stream waits
@@ -50,6 +50,14 @@ def describe(request: Request) -> Prompt:
     if len(blocks) > _MAX_BLOCKS:
         blocks = blocks[:: len(blocks) // _MAX_BLOCKS + 1]
     return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest), is_exact=is_token_ids)
+
+
+def session_of(request: Request, headers: dict[bytes, bytes]) -> int | None:
+    """The hash of the name that a client gives to requests which share a prefix."""
+    name = headers.get(b"x-session-id")
+    if not name and request.has("prompt_cache_key"):
+        name = bytes(memoryview(request.fields["prompt_cache_key"])[:LONGEST_NAME]).strip(b'"')
+    return xxh3_64_intdigest(name) if name else None
 
 
 def _without_cache_markers(text: bytes) -> bytes:

@@ -16,6 +16,7 @@ from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.parser import body_size_error
+from baton_router.proxy.prompts import session_of
 from baton_router.routes.api import ClientApi
 from baton_router.routes.keys import Keys
 from baton_router.routes.table import parse_any_api
@@ -89,14 +90,17 @@ class Admin:
 
     async def _explain(self, request: Request) -> Response:
         # What is cached says something of other clients' prompts.
-        self._keys.check(dict(request.headers.raw))
-        asked, prompt = await self._client_api.reader.read(parse_any_api, await _read_body(request))
+        headers = dict(request.headers.raw)
+        self._keys.check(headers)
+        body = await _read_body(request)
+        asked, prompt = await self._client_api.reader.read(parse_any_api, body, self._settings().aliases)
         job = Job(
             prompt.tokens,
             prompt.blocks,
             is_exact=prompt.is_exact,
             max_tokens=asked.max_tokens,
             whole_reason=asked.whole_reason,
+            session=session_of(asked, headers),
         )
         return JSONResponse(self._scheduler.explain(job))
 

@@ -19,8 +19,9 @@ from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
 from baton_router.proxy.keep_alive import KeepAlive
-from baton_router.proxy.prompts import Prompt
+from baton_router.proxy.prompts import Prompt, session_of
 from baton_router.proxy.protocol import Parse
+from baton_router.routes import cors
 from baton_router.routes.keys import Keys
 from baton_router.routes.length_check import LengthCheck
 from baton_router.routes.lookups import LookupRequest, Lookups
@@ -89,12 +90,16 @@ class ClientApi:
     async def _serve(self, responder: Responder) -> None:
         """Give one request its reply. This is cancelled if the client leaves, or stops reading."""
         path = responder.request.path
-        if path in ("/health", "/is_ready"):
+        origins = self._settings().cors_origins
+        if origins:
+            responder.reply_headers += cors.reply_headers(responder.request, origins)
+        if path in ("/health", "/is_ready") and not cors.is_preflight(responder.request):
             await self._answer_probe(path, responder)
             return
         request_id = _request_id(responder.request.headers)
         responder.reply_headers.append((b"x-request-id", request_id))
-        record = RequestRecord(request_id.decode(), route_name(path), time.monotonic())
+        route = "other" if cors.is_preflight(responder.request) else route_name(path)
+        record = RequestRecord(request_id.decode(), route, time.monotonic())
         self.requests.add(responder)
         try:
             await self._route(responder, record)
@@ -108,6 +113,10 @@ class ClientApi:
 
     async def _route(self, responder: Responder, record: RequestRecord) -> None:
         incoming = responder.request
+        if cors.is_preflight(incoming):  # a browser sends it with no key
+            responder.reply(200, cors.preflight_headers(incoming, self._settings().cors_origins), b"")
+            record.conclude(200)
+            return
         route = find_route(incoming.method, record.route)
         self._keys.check(incoming.headers)
         body = await responder.read()
@@ -136,7 +145,7 @@ class ClientApi:
     async def _read(
         self, parse: Parse, body: bytearray, responder: Responder, record: RequestRecord
     ) -> tuple[Request, Prompt]:
-        request, prompt = await self.reader.read(parse, body)
+        request, prompt = await self.reader.read(parse, body, self._settings().aliases)
         record.model = request.options.model and request.options.model[:_LONGEST_MODEL_NAME]
         no_room = responder.request.hold(request.held_bytes + prompt.held_bytes)
         if no_room:
@@ -181,6 +190,7 @@ class ClientApi:
             record=record,
             requirement=route.requirement,
             pinned=pinned,
+            session=session_of(request, headers),
             keep_alive=keep_alive,
         )
 

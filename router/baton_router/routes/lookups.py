@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 
+import msgspec
+
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import Fields, Request, lacks_route
+from baton_core.vllm.request import MODELS, Fields, Request, lacks_route
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.errors import HttpError, route_not_served
@@ -41,7 +43,7 @@ class Lookups:
         if not self._endpoints.can_serve():
             if self._settings().wake_timeout and path in self._remembered:
                 record.conclude(200)
-                sink.reply(200, [JSON], self._remembered[path])
+                sink.reply(200, [JSON], self._for_client(path, self._remembered[path]))
                 return
             await self._wake_pool()
         endpoint, answer = await self._ask(path, body, headers)
@@ -52,7 +54,18 @@ class Lookups:
         record.decode = endpoint.info.name
         record.conclude(answer.status)
         content_type = (b"content-type", answer.headers.get(b"content-type", JSON[1]))
-        sink.reply(answer.status, [content_type, (b"x-baton-decode", record.decode.encode())], answer.body)
+        reply = self._for_client(path, answer.body) if answer.status == 200 else answer.body
+        sink.reply(answer.status, [content_type, (b"x-baton-decode", record.decode.encode())], reply)
+
+    def _for_client(self, path: str, reply: bytes) -> bytes:
+        """Engines know nothing of aliases, so that changing those restarts none."""
+        aliases = self._settings().aliases
+        if path != MODELS or not aliases:
+            return reply
+        listing = msgspec.json.decode(reply)
+        cards = {card["id"]: card for card in listing["data"]}
+        listing["data"] += [cards[name] | {"id": alias} for alias, name in aliases.items() if name in cards]
+        return msgspec.json.encode(listing)
 
     async def _wake_pool(self) -> None:
         """A queued job is the demand that makes the autoscaler start an engine."""

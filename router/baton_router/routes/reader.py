@@ -49,11 +49,11 @@ class BodyReader:
         self._turn = asyncio.Lock()
         self._exchange: asyncio.Task[object] | None = None
 
-    async def read(self, parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
+    async def read(self, parse: Parse, body: bytearray, aliases: dict[str, str]) -> tuple[Request, Prompt]:
         """Takes the body over."""
         if len(body) <= SMALL_BYTES:
-            return _parse_and_describe(parse, body)
-        return await self.run(partial(_parse_and_describe, parse), body)
+            return _parse_and_describe(parse, aliases, body)
+        return await self.run(partial(_parse_and_describe, parse, aliases), body)
 
     async def run(self, function: Callable[[bytearray], Result], data: bytearray | memoryview) -> Result:
         """`function` must be one that can be pickled. A large bytearray is emptied, so that it is not held twice."""
@@ -121,8 +121,10 @@ def _is_quick_to_read(data: bytearray) -> bool:
     return not has_more_values(data, _FEW_VALUES)
 
 
-def _parse_and_describe(parse: Parse, body: bytearray) -> tuple[Request, Prompt]:
+def _parse_and_describe(parse: Parse, aliases: dict[str, str], body: bytearray) -> tuple[Request, Prompt]:
     request = parse(body)
+    if request.options.model in aliases:
+        request.set_model(aliases[request.options.model])
     return request, describe(request)
 
 

@@ -4,7 +4,7 @@ A cost is the wait that the job would have, plus a multiple of the engine time t
 more because everyone behind the job pays for it too, and that is what keeps a prompt with its cached prefix.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import attrgetter
@@ -26,7 +26,7 @@ REPLY_WEIGHT = 0.15  # the time that the reply takes
 # These scale the cost of a prefill.
 INTERFERENCE_SURCHARGE = 0.7  # among replies that run at the TPOT objective
 QUEUE_SURCHARGE = 4.0  # on prefill engines, when one TTFT objective's worth of work is queued for each
-HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that the conversation hashes to, if all traffic were other routers'
+HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that a conversation hashes to, at its full weight
 
 # The share of the TPOT objective to aim for, since an engine's batch grows after it slows down.
 TPOT_TARGET_SHARE = 0.85
@@ -73,12 +73,12 @@ class CostModel:
     now: float
     # Prefill time that jobs ahead in the queue are waiting to use.
     claimed_seconds: dict[Engine, float] = field(default_factory=dict)
-    _hashed_engines: Sequence[Engine] = ()  # of the job being planned
+    _hashed_engines: dict[Engine, float] | None = None  # of the job being planned, and the weight of each
 
     def plan(self, job: Job, match: PrefixMatch, queued_seconds: float) -> Plan | None:
         """The cheapest way, given the prefill time of the other waiting jobs. None if no engine has room."""
-        self._hashed_engines = ()
-        if self.candidates.has_other_routers and job.blocks:
+        self._hashed_engines = None
+        if job.session is not None or (self.candidates.has_other_routers and job.blocks):
             self._hashed_engines = self._hash_conversation(job, match)
 
         engines = self.candidates.for_decode(job)
@@ -152,7 +152,7 @@ class CostModel:
         if match is not None:
             for holders in match.best_holders(2):
                 chosen += islice((engine for engine in ranked if engine.index_bit & holders), 2)
-        for engine in (*self.candidates.local, *self._hashed_engines):
+        for engine in (*self.candidates.local, *(self._hashed_engines or ())):
             if engine in engines:
                 chosen.append(engine)
         return dict.fromkeys(chosen)
@@ -242,14 +242,21 @@ class CostModel:
         share = 1 if estimate.mostly_cached else TPOT_TARGET_SHARE
         return not estimate.engine.requests or estimate.tpot.with_prompt <= share * self.objectives.tpot
 
-    def _hash_conversation(self, job: Job, match: PrefixMatch) -> list[Engine]:
-        chosen = [hashed_engine(job, match, engines) for engines in self.candidates.usable.values()]
-        return [engine for engine in chosen if engine is not None]
+    def _hash_conversation(self, job: Job, match: PrefixMatch) -> dict[Engine, float]:
+        """A session counts in full unless its prefix is known to be elsewhere. Else only other routers' share does."""
+        weights = {}
+        for engines in self.candidates.usable.values():
+            engine = hashed_engine(job, match, engines)
+            if engine is None:
+                continue
+            follows_session = job.session is not None and match.tokens_on(engine) == max(map(match.tokens_on, engines))
+            weights[engine] = 1.0 if follows_session else self.candidates.untracked_share
+        return weights
 
     def _discounted(self, engine: Engine, prefill_seconds: float) -> float:
         """Another router may have left this conversation's prefix on its hashed engine, or may look for it there."""
-        if engine in self._hashed_engines:
-            return prefill_seconds * (1 - HASHED_ENGINE_DISCOUNT * self.candidates.untracked_share)
+        if self._hashed_engines and engine in self._hashed_engines:
+            return prefill_seconds * (1 - HASHED_ENGINE_DISCOUNT * self._hashed_engines[engine])
         return prefill_seconds
 
     def _output_tokens(self, job: Job) -> float:

@@ -52,6 +52,7 @@ class Job:
     avoid: Set["Engine"] = frozenset()  # engines to use only if there is no other
     revision: str | None = None
     pinned: Sequence["Engine"] = ()  # the only engines that can serve it, since they hold what it continues
+    session: int | None = None  # the hash of a name that its client gives to related requests
     prefill_hint: "Engine | None" = None
     arrived_at: float | None = None  # a retry keeps its request's age
     on_placed: Callable[[Placement], object] | None = field(default=None, repr=False)
@@ -96,6 +97,7 @@ class Job:
             priority=self.priority,
             streamed=self.streamed,
             pinned=self.pinned,
+            session=self.session,
             arrived_at=arrived_at,
             owner=self.owner,
         )

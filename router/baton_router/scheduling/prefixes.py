@@ -169,13 +169,15 @@ class PrefixIndex:
 def hashed_engine(job: Job, match: PrefixMatch, engines: list[Engine]) -> Engine | None:
     """The engine that every router would pick for this conversation, by rendezvous hashing, with no word between them.
 
-    A conversation is known by its first block after any prefix that is common enough to be on many engines.
+    A conversation is known by its session, or else by its first block after any prefix that is on many engines.
     """
-    depth = match.shared_tokens // _block_tokens(job)
-    if depth >= len(job.blocks) or not engines:
-        return None
-    block = job.blocks[depth]
-    return max(engines, key=lambda engine: ((block ^ engine.name_hash) * _HASH_MULTIPLIER) & _HASH_MASK)
+    key = job.session
+    if key is None:
+        depth = match.shared_tokens // _block_tokens(job)
+        if depth >= len(job.blocks):
+            return None
+        key = job.blocks[depth]
+    return max(engines, key=lambda engine: ((key ^ engine.name_hash) * _HASH_MULTIPLIER) & _HASH_MASK, default=None)
 
 
 def _block_tokens(job: Job) -> int:

@@ -45,6 +45,14 @@ def _model() -> Iterator[Rule]:
         " && a.name != (has(self.servedName) ? self.servedName : self.name))",
         lambda model: len({model.served_as, *(adapter.name for adapter in model.adapters)}) > len(model.adapters),
     )
+    yield Rule(
+        "spec.model",
+        "aliases",
+        "none may be the name of the model or of an adapter",
+        "!has(self.aliases) || self.aliases.all(a, a != (has(self.servedName) ? self.servedName : self.name)"
+        " && !(has(self.adapters) && self.adapters.exists(b, b.name == a)))",
+        lambda model: {model.served_as, *(adapter.name for adapter in model.adapters)}.isdisjoint(model.aliases),
+    )
 
 
 def _size() -> Iterator[Rule]:
