@@ -35,7 +35,7 @@ async def test_a_large_body_is_read_as_a_small_one_would_be_and_is_not_kept_twic
     expected = ChatRequest.parse(large_chat())
     body = bytearray(large_chat())
     reader = BodyReader()
-    request, prompt = await reader.read(ChatRequest.parse, body)
+    request, prompt = await reader.read(ChatRequest.parse, body, {})
     await reader.close()
     assert (vars(request), prompt) == (vars(expected), describe(expected))
     assert request.whole_reason == "remote-media"
@@ -69,7 +69,7 @@ async def test_the_same_child_goes_on_after_a_bad_body_and_a_client_that_leaves(
     async with started_reader() as (reader, child):
         assert child != os.getpid()
         with pytest.raises(InputError, match="malformed"):
-            await reader.read(ChatRequest.parse, large())
+            await reader.read(ChatRequest.parse, large(), {})
 
         os.kill(child, signal.SIGSTOP)
         abandoned = asyncio.create_task(reader.run(len, large()))
