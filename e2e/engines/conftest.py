@@ -39,13 +39,15 @@ def vllm():
 
 @pytest.fixture(scope="session")
 def pool(request, tmp_path_factory):
-    """examples/cpu.yaml with a second decode engine and a LoRA adapter, as a RunningPool."""
+    """examples/cpu.yaml with a second decode engine, a LoRA adapter and vLLM's optional routes, as a RunningPool."""
     manifest = read_document(ROOT / "examples/cpu.yaml")
     spec = manifest["spec"]
     spec["decode"]["replicas"] = 2
     spec["model"]["adapters"] = [{"name": "noisy", "path": str(write_adapter(tmp_path_factory.mktemp("adapter")))}]
     spec["engine"]["args"] += ["--trust-request-chat-template", "--lora-target-modules", "v_proj"]
+    spec["engine"]["args"] += ["--enable-scale-out", "--enable-tokenizer-info-endpoint"]
     spec["engine"]["env"].append({"name": "VLLM_SERVER_DEV_MODE", "value": "1"})  # for /sleep
+    spec["engine"]["env"].append({"name": "VLLM_ENABLE_RESPONSES_API_STORE", "value": "1"})
     simulate = request.config.getoption("--simulate", default=False)
     options = ["--simulate"] if simulate else ["--vllm", request.getfixturevalue("vllm")]
     with baton_up(manifest, tmp_path_factory.mktemp("pool"), *options) as running:

@@ -13,7 +13,7 @@ from baton_core.vllm.request import Request
 from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.readiness import Readiness
 from baton_router.endpoints.registry import Endpoints
-from baton_router.errors import HttpError, as_http_error, response_not_found
+from baton_router.errors import HttpError, as_http_error
 from baton_router.http.server import HttpServer, Responder
 from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
@@ -26,7 +26,7 @@ from baton_router.routes.keys import Keys
 from baton_router.routes.length_check import LengthCheck
 from baton_router.routes.lookups import LookupRequest, Lookups
 from baton_router.routes.reader import BodyReader
-from baton_router.routes.response_search import find_response
+from baton_router.routes.response_search import ranks_that_have
 from baton_router.routes.responses import ResponsesRequest
 from baton_router.routes.stored_responses import handle_background_stream, serve_stored
 from baton_router.routes.table import STORED_RESPONSE, Route, error_body, find_route, route_name
@@ -93,13 +93,15 @@ class ClientApi:
         origins = self._settings().cors_origins
         if origins:
             responder.reply_headers += cors.reply_headers(responder.request, origins)
-        if path in ("/health", "/is_ready") and not cors.is_preflight(responder.request):
+        if cors.is_preflight(responder.request):  # a browser sends it with no key
+            cors.answer_preflight(responder, origins)
+            return
+        if path in ("/health", "/is_ready"):
             await self._answer_probe(path, responder)
             return
         request_id = _request_id(responder.request.headers)
         responder.reply_headers.append((b"x-request-id", request_id))
-        route = "other" if cors.is_preflight(responder.request) else route_name(path)
-        record = RequestRecord(request_id.decode(), route, time.monotonic())
+        record = RequestRecord(request_id.decode(), route_name(path), time.monotonic())
         self.requests.add(responder)
         try:
             await self._route(responder, record)
@@ -113,10 +115,6 @@ class ClientApi:
 
     async def _route(self, responder: Responder, record: RequestRecord) -> None:
         incoming = responder.request
-        if cors.is_preflight(incoming):  # a browser sends it with no key
-            responder.reply(200, cors.preflight_headers(incoming, self._settings().cors_origins), b"")
-            record.conclude(200)
-            return
         route = find_route(incoming.method, record.route)
         self._keys.check(incoming.headers)
         body = await responder.read()
@@ -167,10 +165,7 @@ class ClientApi:
             prompt = await self._length_check.settle(request, prompt, engine_headers)
         pinned: tuple[Rank, ...] = ()
         if request.continues:
-            stored = await find_response(self._endpoints, request.continues, engine_headers)
-            pinned = tuple(stored.endpoint.ranks.values())
-            if not pinned:  # it has just been removed
-                raise response_not_found()
+            pinned = await ranks_that_have(self._endpoints, request.continues, engine_headers)
             # The engine puts the conversation in front, so this prompt teaches nothing of prefixes or of token sizes.
             prompt = prompt._replace(blocks=[], is_exact=True)
         settings = self._settings()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from baton_router.errors import HttpError
 from baton_router.http.parser import IncomingRequest
+from baton_router.http.server import Responder
 from baton_router.http.sink import Headers
 
 _EXPOSED = b"x-request-id, x-baton-prefill, x-baton-decode, retry-after, metadata"
@@ -22,15 +23,18 @@ def is_preflight(request: IncomingRequest) -> bool:
     return request.method == "OPTIONS" and b"access-control-request-method" in request.headers
 
 
-def preflight_headers(request: IncomingRequest, origins: Sequence[str]) -> Headers:
+def answer_preflight(responder: Responder, origins: Sequence[str]) -> None:
     """Any header is allowed, since each SDK adds its own."""
+    request = responder.request
     if not _is_allowed(request, origins):
-        raise HttpError(403, "origin_not_allowed", "This origin is not among the router's corsOrigins.")
-    return [
+        responder.send_error(HttpError(403, "origin_not_allowed", "This origin is not among the router's corsOrigins."))
+        return
+    headers = [
         (b"access-control-allow-methods", b"GET, HEAD, POST"),
         (b"access-control-allow-headers", request.headers.get(b"access-control-request-headers", b"")),
         (b"access-control-max-age", b"600"),
     ]
+    responder.reply(200, headers, b"")
 
 
 def _is_allowed(request: IncomingRequest, origins: Sequence[str]) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from baton_core.vllm.request import RESPONSES, error_message
-from baton_router.endpoints.endpoint import PROBE_SECONDS, Endpoint
+from baton_router.endpoints.endpoint import PROBE_SECONDS, Endpoint, Rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, response_not_found, response_unavailable
 from baton_router.http.client import Exchange, LocalError, NoAnswerError, TransportError
@@ -52,6 +52,13 @@ async def find_response(endpoints: Endpoints, response_id: str, headers: bytes) 
     if stored:
         return stored
     raise doubts[0] if doubts else response_not_found()
+
+
+async def ranks_that_have(endpoints: Endpoints, response_id: str, headers: bytes) -> tuple[Rank, ...]:
+    stored = await find_response(endpoints, response_id, headers)
+    if not stored.endpoint.ranks:  # it has just been removed
+        raise response_not_found()
+    return tuple(stored.endpoint.ranks.values())
 
 
 async def _ask_all(endpoints: list[Endpoint], path: str, headers: bytes) -> tuple[Stored | None, list[HttpError]]:

@@ -68,6 +68,14 @@ async def test_every_policy_continues_a_response_on_its_engine_even_while_that_d
             assert (response.status_code, response.headers["x-baton-decode"]) == (200, engine)
 
 
+async def test_a_response_that_a_prefill_engine_served_whole_is_continued_there():
+    async with pool_of(1, 1) as pool:
+        await pool.drain("decode-0")
+        response_id, engine = await create(pool)
+        await pool.http.delete(f"{pool.admin_url}/engines/decode-0/drain")
+        assert (await go_on(pool, response_id)).headers["x-baton-decode"] == engine == "prefill-0"
+
+
 async def test_only_the_engine_that_an_id_names_is_asked(monkeypatch):
     asked = []
     ask = response_search.ask_for_response
