@@ -14,8 +14,10 @@ def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
     """The settings of a pool's router. `location` has those that depend on where it runs: ports, engines and files."""
     settings = spec.router.model_dump(include={*Routing.model_fields, "otlp_endpoint"})
     settings |= spec.objectives.model_dump()
-    settings["parsers"] = flags.given(spec.engine.args, flags.PARSERS)
     settings["aliases"] = dict.fromkeys(spec.model.aliases, spec.model.served_as)
+    settings["toolCallParser"] = flags.value(spec.engine.args, "--tool-call-parser")
+    settings["reasoningParser"] = flags.value(spec.engine.args, "--reasoning-parser")
+    settings["parsers"] = bool(settings["toolCallParser"] or settings["reasoningParser"])
     if spec.autoscaling and spec.autoscaling.sleeps:
         settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
     if not spec.disaggregated:

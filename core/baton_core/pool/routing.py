@@ -8,6 +8,7 @@ from pydantic import Field, StrictBool
 from baton_core.pool.names import ROUTER_PORT
 from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_core.schema import Duration
+from baton_core.vllm.markup import Parsers
 
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][-+.a-z0-9]*://[^/\s*A-Z]+)$", max_length=256)]
 
@@ -49,7 +50,11 @@ class RouterSettings(Routing, Objectives):
     aliases: dict[str, str] = Field(default_factory=dict)
     """More names that clients may put in `model`, each with the name that the engines know."""
     parsers: bool = False
-    """The engines run a reasoning or tool-call parser, so a chat stream cannot be resumed in the middle."""
+    """The engines run a reasoning or tool-call parser. Unless the next two name it, their streams are only replayed."""
+    tool_call_parser: str | None = None
+    """The engines' `--tool-call-parser`."""
+    reasoning_parser: str | None = None
+    """The engines' `--reasoning-parser`."""
     wake_timeout: Duration | None = None
     """The pool scales from zero: with no engine, a request waits this long for one instead of getting 503."""
     api_keys_file: Path | None = None
@@ -62,3 +67,9 @@ class RouterSettings(Routing, Objectives):
     """The PEM key of the certificate."""
     otlp_endpoint: str | None = None
     """The OTLP/HTTP collector that receives spans, such as http://collector:4318."""
+
+    @property
+    def named_parsers(self) -> Parsers | None:
+        """None if the engines have parsers whose names are not known."""
+        named = Parsers(self.tool_call_parser, self.reasoning_parser)
+        return None if self.parsers and not any(named) else named

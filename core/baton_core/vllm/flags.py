@@ -21,7 +21,6 @@ SHARED = """
     --spec-method --spec-model --spec-tokens --quantization-config
     --disable-hybrid-kv-cache-manager --no-disable-hybrid-kv-cache-manager
 """
-PARSERS = "--tool-call-parser --reasoning-parser"
 
 
 def names(arg: str, flags: str) -> bool:
@@ -49,3 +48,11 @@ def select(args: Iterable[str], flags: str) -> list[list[str]]:
         else:
             uses.append([arg])
     return [use for use in uses if names(use[0], flags)]
+
+
+def value(args: Iterable[str], flag: str) -> str | None:
+    """What the last use of a flag sets it to."""
+    uses = select(args, flag)
+    if not uses:
+        return None
+    return uses[-1][1] if len(uses[-1]) > 1 else uses[-1][0].partition("=")[2]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from baton_core.vllm.request import COMPLETIONS, Fields, Pieces, Request
+from baton_core.vllm.request import CHAT, COMPLETIONS, Fields, Pieces, Request
 
 LEASE_SECONDS = 30.0
 # Once a decode engine has the request, each of its heartbeats keeps the lease alive for this long.
@@ -99,6 +99,7 @@ class Continuation:
 
     prompt_ids: bytes  # a JSON list without spaces, since decoding a long prompt's would hold up every other stream
     output_ids: Sequence[int]
+    chat_fields: Fields | None = None  # of a chat request that takes the place of the client's
 
     @property
     def ids(self) -> bytes:
@@ -125,6 +126,10 @@ def prefill_step(request: Request, resume: Continuation | None) -> tuple[str, Pi
         fields = {name: value for name, value in request.fields.items() if name not in _NOT_FOR_PREFILL}
         fields |= request.prefill_overrides()
     return path, request.encode(fields | {"stream": False, "kv_transfer_params": _PREFILL_ONLY})
+
+
+def decode_path(request: Request, resume: Continuation | None) -> str:
+    return CHAT if resume and resume.chat_fields else request.path
 
 
 def decode_step(request: Request, handoff: Handoff | None, resume: Continuation | None, *, token_ids: bool) -> Pieces:
@@ -155,7 +160,10 @@ def _decode_fields(request: Request, handoff: Handoff | None, resume: Continuati
     fields = dict(request.fields)
     params: Fields = dict(handoff or {})
     if resume:
-        _shorten(fields, request, len(resume.output_ids))
+        if resume.chat_fields:
+            fields = dict(resume.chat_fields)
+        else:
+            _shorten(fields, request, len(resume.output_ids))
         if request.is_conversation:
             params["prompt_token_ids"] = msgspec.Raw(resume.ids)
         else:

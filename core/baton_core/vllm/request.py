@@ -42,9 +42,10 @@ _HOLDERS_OF_TRANSFER_FIELDS = frozenset({"vllm_xargs", "sampling_params", "extra
 
 # With one of these the engine keeps state about its output so far, which is lost when that output becomes prompt.
 _STATEFUL_FIELDS = frozenset(
-    {"tools", "functions", "structured_outputs", "bad_words", "thinking_token_budget", "repetition_detection"}
-    | {"guided_json", "guided_regex", "guided_choice", "guided_grammar", "logits_processors", "vllm_xargs"}
+    {"functions", "bad_words", "repetition_detection", "logits_processors", "vllm_xargs"}
+    | {"guided_json", "guided_regex", "guided_choice", "guided_grammar"}
 )
+_STRUCTURING_FIELDS = ("tools", "structured_outputs", "thinking_token_budget")
 
 Fields = dict[str, Any]  # raw JSON as the client sent it, or a value that Baton has put in its place
 Pieces = list[bytes | memoryview]  # of a body
@@ -182,20 +183,35 @@ class Request:
         return self.options.logprobs is not None and self.options.logprobs is not False
 
     @property
+    def shows_tokens(self) -> bool:
+        """Whether the client sees each token of the reply, and not just its text."""
+        return bool(self.options.return_token_ids or self.wants_logprobs)
+
+    @property
     def is_resumable(self) -> bool:
-        """Whether another engine, given the tokens so far as its prompt, would go on as this one would have."""
+        """Whether another engine, given the tokens so far as its prompt, would sample as this one would have."""
         options = self.options
         return not (
-            self.whole_reason not in (None, "truncation")
+            self.whole_reason not in (None, "truncation", "named-tool")
             or self.media.count
             or self._has_long_stops
+            or len(self.fields.get("stop_sequences", b"")) > _LONGEST_STOPS_BYTES
             or options.echo
             or options.presence_penalty
             or options.frequency_penalty
             or (options.seed is not None and options.temperature != 0)
-            or (options.response_format and options.response_format.type != "text")
             or any(self.has(name) for name in _STATEFUL_FIELDS & self.fields.keys())
         )
+
+    @property
+    def is_structured(self) -> bool:
+        """Whether it may give the reply a structure, in which a new engine would not know its place."""
+        response_format = self.options.response_format
+        return bool(response_format and response_format.type != "text") or any(map(self.has, _STRUCTURING_FIELDS))
+
+    def is_set_to(self, name: str, value: bool) -> bool:
+        """vLLM takes 0 or "no" for false too, so anything but null and the other literal counts."""
+        return self.has(name) and bytes(self.fields[name]) != (b"false" if value else b"true")
 
     def has(self, name: str) -> bool:
         """Whether a field is there, and is neither null nor empty."""

@@ -34,13 +34,14 @@ class DecodeStep:
         relay = context.relay
         lease = attempt.lease
         relay.cached_tokens = context.record.cached_tokens
-        attempt.job.migratable = relay.wants_ids
+        attempt.job.migratable = relay.may_move
+        path = handoff.decode_path(request, attempt.continuation)
         body = handoff.decode_step(
             request, lease.params if lease else None, attempt.continuation, token_ids=relay.wants_ids
         )
         attempt.call = Call(as_rank(placement.decode), lease.source if lease else None)
         on_stream = relay.feed if request.streams else None
-        relay.source = await attempt.call.send(request.path, body, context.headers, on_stream)
+        relay.source = await attempt.call.send(path, body, context.headers, on_stream)
         relay.on_first_token = partial(self._on_first_token, attempt)
 
     async def relay(self, attempt: Attempt) -> bool:
@@ -125,8 +126,8 @@ async def _wait(attempt: Attempt, call: Call, refusals: Refusals) -> bool:
             raise
     except StopFound:
         pass
-    except DivergedError:
-        message = "An engine failed in the middle of this reply, and another did not write the same beginning."
+    except DivergedError as error:
+        message = f"This reply lost its engine, and another {error}."
         raise HttpError(502, "reply_interrupted", message) from None
     except (NotResumedError, RejectedError):
         if not attempt.continuation:

@@ -9,8 +9,8 @@ from baton_core.vllm import handoff
 from baton_router.endpoints.registry import Endpoints
 from baton_router.http.client import TransportError
 from baton_router.proxy.attempt import Attempt
-from baton_router.proxy.detokenize import find_splice
 from baton_router.proxy.leases import Lease
+from baton_router.proxy.splicing import find_splice
 from baton_router.scheduling import Scheduler
 from baton_router.telemetry.metrics import Metrics
 
@@ -27,7 +27,7 @@ def ask_to_migrate(attempt: Attempt, cause: str) -> None:
 
 
 def _back_off(attempt: Attempt) -> None:
-    """Each try pauses the stream, and may have an engine detokenize all of it."""
+    """Each try pauses the stream, and may have an engine tokenize all of it."""
     seconds = min(2 * attempt.migration_pause_seconds or _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
     attempt.migration_pause_seconds = seconds
     attempt.next_migration_at = time.monotonic() + seconds
@@ -46,6 +46,8 @@ class Migration:
         cause = attempt.migration_cause
         attempt.migration_cause = None
         if not (cause and call and call.exchange) or context.relay.last_token_seen:
+            return None
+        if not context.relay.is_at_good_point(draining=cause == "drain"):
             return None
         call.exchange.pause()
         splice = await find_splice(context, call.rank, self._endpoints)

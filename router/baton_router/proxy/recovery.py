@@ -8,7 +8,7 @@ from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError
 from baton_router.proxy.context import RequestContext
-from baton_router.proxy.detokenize import find_splice
+from baton_router.proxy.splicing import find_splice
 from baton_router.scheduling import Scheduler
 from baton_router.scheduling.retries import Failure, RetryPolicy, Verdict
 from baton_router.streams.splice import Splice

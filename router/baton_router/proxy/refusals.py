@@ -84,8 +84,9 @@ async def _ask(endpoint: Endpoint, attempt: Attempt, refusal: RejectedError) -> 
         return _Opinion()
     body = handoff.trial_step(context.request, attempt.continuation)
     seconds = _REFUSAL_SECONDS + context.request.size_bytes / _TOKENIZED_BYTES_PER_SECOND
+    path = handoff.decode_path(context.request, attempt.continuation)
     try:
-        answer = await endpoint.connections.fetch(context.request.path, body, context.headers, seconds=seconds)
+        answer = await endpoint.connections.fetch(path, body, context.headers, seconds=seconds)
     except TransportError as error:
         return _Opinion(accepts=isinstance(error, NoAnswerError) and error.sent)
     if 400 <= answer.status < 500:

@@ -99,4 +99,6 @@ def _check_progress(attempt: Attempt, now: float, stall_seconds: float) -> None:
     replaceable = not relay.started or relay.resumable
     if not replaceable:
         job.migratable = False
-    call.end_if_stalled(now, stall_seconds, streamed=job.streamed, flowing=tokens > 0, replaceable=replaceable)
+    # Only token ids show that tokens flow while a parser holds their text back.
+    flowing = tokens > 0 and (relay.wants_ids or not call.rank.endpoint.counts_progress)
+    call.end_if_stalled(now, stall_seconds, streamed=job.streamed, flowing=flowing, replaceable=replaceable)

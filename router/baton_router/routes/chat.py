@@ -1,10 +1,13 @@
 """OpenAI's Chat Completions API."""
 
 from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.as_chat import chat_options
+from baton_core.vllm.markup import Parsers
 from baton_core.vllm.request import CHAT, TOKENIZE, Integer, Options, Request, TokenCountQuery
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.streams.chunk_relay import ChunkRelay
+from baton_router.streams.rebuild import rebuilder_for
 from baton_router.streams.relay import Relay
 
 TEXT_PATH = (0, "delta", "content")
@@ -61,5 +64,8 @@ class Chat(ApiProtocol):
     request_type = ChatRequest
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
-        # A tool or reasoning parser on the new engine would not know what the earlier output had begun.
-        return ChunkRelay(sink, request, TEXT_PATH, resumable=request.is_resumable and not settings.parsers)
+        parsers = settings.named_parsers
+        if parsers == Parsers() and not request.is_structured:
+            return ChunkRelay(sink, request, TEXT_PATH, resumable=request.is_resumable)
+        rebuilder = rebuilder_for(request, parsers, chat_options)
+        return ChunkRelay(sink, request, TEXT_PATH, resumable=rebuilder is not None, rebuilder=rebuilder)

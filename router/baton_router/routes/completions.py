@@ -36,7 +36,7 @@ class Completions(ApiProtocol):
     request_type = CompletionRequest
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
-        return ChunkRelay(sink, request, TEXT_PATH, resumable=request.is_resumable)
+        return ChunkRelay(sink, request, TEXT_PATH, resumable=request.is_resumable and not request.is_structured)
 
 
 def _lists_prompts(fields: Fields) -> bool:

@@ -9,8 +9,8 @@ from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.streams.event_relay import EventRelay
-from baton_router.streams.relay import Relay, ReportedError
+from baton_router.streams.messages import MessagesRelay
+from baton_router.streams.relay import Relay
 from baton_router.streams.transcript import Json
 
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "output_config", "thinking", "tool_choice")
@@ -77,24 +77,11 @@ class MessagesRequest(Request):
         return reason
 
 
-class _MessagesRelay(EventRelay):
-    __slots__ = ()
-
-    openings = frozenset({"message_start", "ping"})
-    endings = frozenset({"message_stop"})
-
-    def _inspect(self, event: bytes, data: Json) -> bytes:
-        if data.get("type") == "message_delta" and not data.get("delta", {}).get("stop_reason"):
-            raise ReportedError("could not finish the reply")
-        self._note_usage(data)
-        return event
-
-
 class Messages(ApiProtocol):
     request_type = MessagesRequest
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
-        return _MessagesRelay(sink)
+        return MessagesRelay(sink, request, settings.named_parsers)
 
     def keep_alive_event(self, request: Request) -> bytes | None:
         return _PING if request.streams else None

@@ -6,7 +6,7 @@ from baton_core.vllm.handoff import FAILED_ENDINGS, Usage
 from baton_core.vllm.request import TRANSFER_FIELDS
 from baton_router.http.sink import Sink
 from baton_router.http.sse import data_of, event_of
-from baton_router.streams.relay import Relay, ReportedError
+from baton_router.streams.relay import Relay, ReportedError, read_event
 from baton_router.streams.transcript import Json
 
 
@@ -28,7 +28,7 @@ class PlainRelay(Relay):
         self._unfinished_choices = choices
 
     def _take(self, event: bytes) -> None:
-        chunk = self._read(event, _Chunk)
+        chunk = read_event(event, _Chunk)
         if chunk:
             self._note(chunk)
             removed = [chunk.pop(name, None) for name in TRANSFER_FIELDS]

@@ -6,15 +6,13 @@ import msgspec
 
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.handoff import FAILED_STATUSES
-from baton_core.vllm.request import RESPONSES, TRANSFER_FIELDS, Fields, Integer, Name, Options, Request, Typed
+from baton_core.vllm.request import RESPONSES, Fields, Integer, Name, Options, Request, Typed
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.streams.event_relay import EventRelay
-from baton_router.streams.relay import Relay, ReportedError
-from baton_router.streams.transcript import Json
+from baton_router.streams.relay import Relay
+from baton_router.streams.responses import ResponsesRelay
 
 ID_PREFIX = "resp_"
 # Given `--tool-server`, an engine runs these, named by a tool's type or by an MCP tool's label. Clients run all others.
@@ -78,28 +76,11 @@ class ResponsesRequest(Request):
         return any((tool.server_label if tool.type == "mcp" else tool.type) in _ENGINE_TOOLS for tool in tools)
 
 
-class _ResponsesRelay(EventRelay):
-    __slots__ = ()
-
-    openings = frozenset({"response.created", "response.in_progress"})
-    endings = frozenset({"response.completed", "response.incomplete"})
-
-    def _inspect(self, event: bytes, data: Json) -> bytes:
-        response = data.get("response") or {}
-        if data.get("type") == "response.failed":
-            raise ReportedError(response.get("error") or data)
-        if response.get("status") in FAILED_STATUSES:
-            raise ReportedError("could not finish the reply")
-        self._note_usage(response)
-        removed = [response.pop(name, None) for name in TRANSFER_FIELDS]
-        return event_of(data, data.get("type")) if any(removed) else event
-
-
 class Responses(ApiProtocol):
     request_type = ResponsesRequest
 
     def relay(self, request: Request, sink: Sink, settings: RouterSettings) -> Relay:
-        return _ResponsesRelay(sink)
+        return ResponsesRelay(sink, request, settings.named_parsers)
 
     def error_event(self, error: HttpError) -> bytes:
         return event_of(error.details | {"type": "error", "error": error.details}, "error")

@@ -7,23 +7,25 @@ By a stream's next token, its objects have left the processor's cache, and fetch
 code. So that path touches few objects, and their classes have slots.
 """
 
-import re
 from array import array
 
 import msgspec
 
 from baton_core.vllm.handoff import FAILED_ENDINGS, Continuation, Usage, count_ids
+from baton_core.vllm.markup import Kind
 from baton_core.vllm.request import TRANSFER_FIELDS, Request
 from baton_router.http.sink import Sink
 from baton_router.http.sse import DONE, data_of, event_of
-from baton_router.streams.cuts import Cut, Detokenize, find_cut
+from baton_router.streams.chunks import prompt_ids_in, read_chunk
+from baton_router.streams.cuts import Cut, find_cut
+from baton_router.streams.rebuild import Rebuilder
 from baton_router.streams.relay import Relay, ReportedError
-from baton_router.streams.shapes import Chunk
 from baton_router.streams.splice import Splice
 from baton_router.streams.template import ChunkTemplate
+from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
 from baton_router.streams.transcript import DivergedError, FieldPath, Json, Replay, Transcript, has_content
 
-_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?(?=\[\d)')  # inside a string, the quotes would be escaped
+_PARSED_FIELDS: dict[str, Kind] = {"reasoning": "reasoning", "tool_calls": "call"}
 
 
 class StopFound(Exception):
@@ -38,26 +40,30 @@ class ChunkRelay(Relay):
         "_last_token_seen",
         "_output_ids",
         "_prompt_ids",
+        "_rebuilder",
         "_replay",
         "_request",
         "_shows_tokens",
         "_splice",
-        "_template",
         "_text_offset",
         "_text_path",
         "_transcript",
         "_usage_sent",
     )  # fmt: skip
 
-    can_replay = True
+    _template: ChunkTemplate | None
 
-    def __init__(self, sink: Sink, request: Request, text_path: FieldPath, *, resumable: bool) -> None:
-        """`text_path` leads to the reply's text in a chunk's choices."""
+    def __init__(
+        self, sink: Sink, request: Request, text_path: FieldPath, *, resumable: bool, rebuilder: Rebuilder | None = None
+    ) -> None:
+        """`text_path` leads to the reply's text in a chunk's choices. A `rebuilder` resumes it from its parts."""
         super().__init__(sink)
+        self.can_replay = True
+        self._rebuilder = rebuilder
         self.wants_ids = resumable
         self._request = request
         self._text_path = text_path
-        self._shows_tokens = bool(request.options.return_token_ids or request.wants_logprobs)
+        self._shows_tokens = request.shows_tokens
         self._clear()
 
     def _clear(self) -> None:
@@ -71,7 +77,6 @@ class ChunkRelay(Relay):
     def _begin(self, *, splice: Splice | None, replay: Replay | None) -> None:
         self._splice = splice
         self._replay = replay
-        self._template: ChunkTemplate | None = None
         self._ended: dict[int, bool] = {}  # for each choice that the present engine has begun
         if not splice:
             self.tokens = 0
@@ -97,38 +102,32 @@ class ChunkRelay(Relay):
         if splice:
             self._begin(splice=splice, replay=None)
             self.tokens = len(splice.continuation.output_ids)
-            del self._output_ids[self.tokens :]
+            self._output_ids = array("I", splice.continuation.output_ids)
             self._between_characters = True
         elif self.started:
             self._begin(splice=None, replay=Replay(self._transcript))
         else:
             self._clear()
 
-    async def find_splice(self, detokenize: Detokenize) -> Splice | None:
-        if not (self.started and self.resumable):
-            return None
+    def is_at_good_point(self, *, draining: bool) -> bool:
+        return not (self._rebuilder and self.started) or self._rebuilder.is_good_point(self._transcript.parts())
+
+    async def find_splice(self, tokenizer: Tokenizer) -> Splice:
+        if not self.resumable:
+            raise CannotResumeError("this request cannot be resumed")
+        if self._rebuilder:
+            return await self._rebuilder.splice(self._transcript.parts(), self._prompt_ids, tokenizer, self._output_ids)
         ids = self._output_ids
-        cut: Cut | None = Cut(len(ids), scanner=None)
+        cut = Cut(len(ids), scanner=None)
         if self._request.stops or not self._between_characters:
             sent_text = self._transcript.sent[self._text_path]
-            cut = await find_cut(self._request, Continuation(self._prompt_ids, ids), sent_text, detokenize)
-        if not cut:
-            return None
+            cut = await find_cut(self._request, Continuation(self._prompt_ids, ids), sent_text, tokenizer)
         overlap: list[int] = []
         if self._shows_tokens:
             overlap += ids[cut.tokens :]
             overlap += self._splice.overlap if self._splice else ()
         resume = Continuation(self._prompt_ids, ids[: cut.tokens])
         return Splice(resume, overlap, cut.scanner, self._request.options.min_tokens or 0)
-
-    def feed(self, piece: bytes) -> None:
-        if self._pass(piece):  # nearly always, a piece is one whole event
-            return
-        for event in self._framer.feed(piece):
-            if not self._pass(event):
-                self._take(event)
-        if self._framer.rest:  # so the next piece is no event, whatever it looks like
-            self._template = None
 
     def _pass(self, event: bytes) -> bool:
         template = self._template
@@ -155,10 +154,11 @@ class ChunkRelay(Relay):
         return self.end_sent
 
     def _take(self, event: bytes) -> None:
+        template = self._template
         self._template = None
         if self.end_sent:
             return
-        chunk = self._read_chunk(event)
+        chunk = read_chunk(event)
         if not chunk:
             self._take_marker(event)
             return
@@ -174,37 +174,27 @@ class ChunkRelay(Relay):
             stopped |= self._take_choice(chunk, choice)
         if chunk.get("usage"):
             self._take_usage(chunk)
-        is_continued = self._splice or self._replay
-        if not is_continued or not choices or any(map(has_content, choices)):
+        # While a parser holds text back, an engine sends chunks only because the router has asked for their ids.
+        is_held_back = self._rebuilder and choices and choices[0].get("delta") == {}
+        if not (is_held_back or self._splice or self._replay) or not choices or any(map(has_content, choices)):
             opening = not (self.started or self.tokens or self._last_token_seen)
             sent = event_of(chunk)
             self._send(sent, opening=opening)
             self._template = self._make_template(event, sent, choices)
         elif self.tokens > (len(self._splice.continuation.output_ids) if self._splice else 0):
             self._send(b"")  # nothing new for the client, but the engine has begun
+            self._template = template
         if stopped:
             self._end()
             raise StopFound
 
     def _make_template(self, event: bytes, sent: bytes, choices: list[Json]) -> ChunkTemplate | None:
         """None while what becomes of a chunk depends on its text or its ids."""
-        searching = self._splice and self._splice.scanner
-        if searching or self._behind or self._shows_tokens or not self._answered or len(choices) != 1:
+        is_read = self._splice and self._splice.reads_text
+        if is_read or self._behind or self._shows_tokens or not self._answered or len(choices) != 1:
             return None
         added = self._transcript.only_text(choices[0])
         return ChunkTemplate.of(event, sent, *added) if added else None
-
-    def _read_chunk(self, event: bytes) -> Json:
-        """A first chunk lists up to a million prompt ids. They stay JSON, and `[0]` stands in for them meanwhile."""
-        found = _PROMPT_IDS.search(event)
-        end = event.find(b"]", found.end()) + 1 if found else 0
-        if not (found and _is_list_of_ids(event[found.end() : end])):
-            return self._read(event, Chunk)
-        chunk = self._read(event[: found.end()] + b"[0]" + event[end:], Chunk)
-        for holder in (chunk, *chunk.get("choices", ())):
-            if holder.get("prompt_token_ids") == [0]:
-                holder["prompt_token_ids"] = msgspec.Raw(memoryview(event)[found.end() : end])
-        return chunk
 
     def _take_marker(self, event: bytes) -> None:
         if data_of(event) != b"[DONE]":
@@ -225,12 +215,11 @@ class ChunkRelay(Relay):
         delta = choice.get("delta") or {}
         ids = choice.get("token_ids")
         text = delta.get("content") or choice.get("text")
-        listed = chunk.get("prompt_token_ids") or choice.get("prompt_token_ids")
-        prompt_ids = msgspec.json.encode(listed).replace(b" ", b"") if listed else b""
+        prompt_ids = prompt_ids_in(chunk, choice)
         if prompt_ids and self.wants_ids and not self._splice:
             self._prompt_ids = prompt_ids
-        parsed = any(value for name, value in delta.items() if name not in ("role", "content"))
-        if parsed:  # some models have a parser without being given one
+        parsed = [name for name, value in delta.items() if value and name not in ("role", "content")]
+        if not all(map(self._can_rebuild, parsed)):
             self.wants_ids = False
         if ids:
             self.tokens += len(ids)
@@ -248,6 +237,10 @@ class ChunkRelay(Relay):
         self._trim_choice(chunk, choice)
         self._record_choice(choice)
         return stopped
+
+    def _can_rebuild(self, field: str) -> bool:
+        kind = _PARSED_FIELDS.get(field)
+        return bool(kind and self._rebuilder and self._rebuilder.parsers.may_find(kind))
 
     def _trim_choice(self, chunk: Json, choice: Json) -> None:
         """Remove what the client did not ask for, or already has."""
@@ -280,7 +273,10 @@ class ChunkRelay(Relay):
     def _count_usage(self, *, details: bool) -> Json:
         """The last engine took the earlier output for prompt, so its own count is of no use."""
         prompt = count_ids(self._prompt_ids)
-        usage: Json = {"prompt_tokens": prompt, "completion_tokens": self.tokens, "total_tokens": prompt + self.tokens}
+        output = min(self.tokens, self._request.max_tokens or self.tokens)
+        usage: Json = {"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+        if self._splice and self._splice.reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self._splice.reasoning_tokens}
         if details:
             usage["prompt_tokens_details"] = {"cached_tokens": self.cached_tokens or 0}
         return usage
@@ -294,8 +290,3 @@ class ChunkRelay(Relay):
         self._send(DONE)
         self.end_sent = True
         self._template = None
-
-
-def _is_list_of_ids(listed: bytes) -> bool:
-    """Whether it is a list of whole numbers with no spaces, as vLLM writes one. Parsing it would take far longer."""
-    return listed.translate(None, b"0123456789,") == b"[]" and b",," not in listed and not listed.endswith(b",]")

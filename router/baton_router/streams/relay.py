@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 
@@ -10,8 +10,8 @@ from baton_core.errors import BatonError
 from baton_core.vllm.handoff import Usage
 from baton_router.http.sink import Sink, Source
 from baton_router.http.sse import MAX_EVENT_BYTES, Framer, data_of
-from baton_router.streams.cuts import Detokenize
 from baton_router.streams.splice import Splice
+from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
 from baton_router.streams.transcript import Json
 
 _decode_object = msgspec.json.Decoder(Json).decode
@@ -28,6 +28,21 @@ class ReportedError(BatonError):
         self.body = msgspec.json.encode({"error": error})
 
 
+def read_event(event: bytes, shape: type[msgspec.Struct]) -> Json:
+    """An event's JSON object, or an empty one for a comment or `[DONE]`."""
+    data = data_of(event)
+    if data in (b"", b"[DONE]"):
+        return {}
+    try:
+        found = _decode_object(data)
+        if found.get("error"):
+            raise ReportedError(found["error"])
+        msgspec.convert(found, shape)
+    except (ValueError, RecursionError) as error:
+        raise ReportedError(f"sent a malformed event: {error}") from None
+    return found
+
+
 class Relay(ABC):
     """One client's stream, which several engines may write in turn.
 
@@ -40,7 +55,9 @@ class Relay(ABC):
         "_framer",
         "_held",
         "_sink",
+        "_template",
         "cached_tokens",
+        "can_replay",
         "end_sent",
         "on_first_token",
         "source",
@@ -49,8 +66,6 @@ class Relay(ABC):
         "usage",
         "wants_ids",
     )  # fmt: skip
-
-    can_replay: ClassVar[bool] = False  # a second run can be checked against what the client has
 
     def __init__(self, sink: Sink) -> None:
         # Called at each engine's first token, with whether it is also the client's.
@@ -62,10 +77,17 @@ class Relay(ABC):
         self.usage: Usage | None = None
         self.cached_tokens: int | None = None  # of the original prompt, if a prefill engine has said
         self.wants_ids = False  # whether engines are asked for token ids, which a resume needs
+        self.can_replay = False  # a second run can be checked against what the client has
         self._sink = sink
+        self._template: object = None  # by which `_pass` knows the next event
         self._framer = Framer()
         self._held = bytearray()
         self._answered = False  # by the present engine
+
+    @property
+    def may_move(self) -> bool:
+        """Whether the reply is of a kind that can move to another engine."""
+        return self.wants_ids
 
     @property
     def resumable(self) -> bool:
@@ -77,41 +99,41 @@ class Relay(ABC):
         """Whether the last token has come."""
         return self.end_sent
 
-    async def find_splice(self, detokenize: Detokenize) -> Splice | None:
-        """Where another engine could take over, or None if it cannot. The stream must be paused or dead."""
-        return None
+    def is_at_good_point(self, *, draining: bool) -> bool:
+        """Whether a move now would cost the client nothing but a short pause."""
+        return True
+
+    async def find_splice(self, tokenizer: Tokenizer) -> Splice:
+        """Where another engine could take over. The stream must be paused or dead."""
+        raise CannotResumeError("no stream of this API can be resumed")
 
     def restart(self, splice: Splice | None) -> None:
         """Expect another engine's reply: the rest of it after a splice, and otherwise all of it."""
         self._framer = Framer()
         self._held = bytearray()
         self._answered = False
+        self._template = None
 
     def feed(self, piece: bytes) -> None:
+        if self._pass(piece):  # nearly always, a piece is one whole event
+            return
         for event in self._framer.feed(piece):
-            self._take(event)
+            if not self._pass(event):
+                self._take(event)
+        if self._framer.rest:  # so the next piece is no event, whatever it looks like
+            self._template = None
 
     def finish(self) -> bool:
         """The engine's stream has ended. True if the client's is complete."""
         return self.end_sent
 
+    def _pass(self, event: bytes) -> bool:
+        """Note and send an event without parsing it, if it fits the template."""
+        return False
+
     @abstractmethod
     def _take(self, event: bytes) -> None:
         """Note one whole event, and `_send` what the client should get."""
-
-    def _read(self, event: bytes, shape: type[msgspec.Struct]) -> Json:
-        """An event's JSON object, or an empty one for a comment or `[DONE]`."""
-        data = data_of(event)
-        if data in (b"", b"[DONE]"):
-            return {}
-        try:
-            found = _decode_object(data)
-            if found.get("error"):
-                raise ReportedError(found["error"])
-            msgspec.convert(found, shape)
-        except (ValueError, RecursionError) as error:
-            raise ReportedError(f"sent a malformed event: {error}") from None
-        return found
 
     def _send(self, event: bytes, *, opening: bool = False) -> None:
         """An `opening` comes before any token. It is held back, so that the request can still start again."""

@@ -1,6 +1,6 @@
 """What an engine's events must look like, in the fields that a relay reads. Any other is a failure of the engine."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
@@ -65,20 +65,44 @@ class Chunk(msgspec.Struct):
             raise ValueError("Neither choices nor usage")
 
 
+class _Item(msgspec.Struct):
+    """An output item of Responses, or a content block of Messages."""
+
+    type: str = ""
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+
+
 class _Response(msgspec.Struct):
+    """A response, or a message."""
+
+    status: str | None = None
+    output: list[_Item] = []
     usage: Usage | None = None
+
+
+class _TypedDelta(msgspec.Struct):
+    type: str | None = None
 
 
 class TypedEvent(msgspec.Struct):
     """Of Responses or Messages."""
 
     type: str
-    delta: str | dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    index: Count | None = None
+    output_index: Count | None = None
+    item_id: str | None = None
+    item: _Item | None = None
+    content_block: _Item | None = None
+    delta: str | _TypedDelta | msgspec.UnsetType = msgspec.UNSET
     response: _Response | None = None
+    message: _Response | str | None = None
     usage: Usage | None = None
 
     def __post_init__(self) -> None:
-        if self.type.endswith("_delta") and not isinstance(self.delta, dict):
+        if self.type.endswith("_delta") and not isinstance(self.delta, _TypedDelta):
             raise ValueError("Expected an object - at `$.delta`")
         if self.type.endswith(".delta") and not isinstance(self.delta, str):
             raise ValueError("Expected a string - at `$.delta`")

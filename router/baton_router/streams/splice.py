@@ -19,7 +19,13 @@ class Splice:
     overlap: list[int]
     scanner: StopScanner | None
     min_tokens: int
+    reasoning_tokens: int | None = None  # in the whole reply, if the engines count them
     _checked: bool = False
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether `adjust` must see every chunk."""
+        return self.scanner is not None
 
     def adjust(self, choice: Json, *, prompt_ids: bytes, tokens: int, text_offset: int) -> bool:
         """Rewrite one choice. `tokens` counts the whole reply's, these included. True if a stop string ends it here."""

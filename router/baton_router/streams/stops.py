@@ -29,3 +29,17 @@ class StopScanner:
         self._window = window[forget:]
         self._sent = end - forget
         return window[start:end], None
+
+
+class StraddleWatch:
+    """Finds a stop string that begins in the text before a cut, where the new engine does not look."""
+
+    def __init__(self, stops: list[str], before: str) -> None:
+        self._endings = [stop[at:] for stop in stops for at in range(1, len(stop)) if before.endswith(stop[:at])]
+
+    def completes_stop(self, text: str) -> bool:
+        """Takes the text after the cut, a piece at a time."""
+        if any(map(text.startswith, self._endings)):
+            return True
+        self._endings = [ending[len(text) :] for ending in self._endings if ending.startswith(text)]
+        return False

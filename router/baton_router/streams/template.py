@@ -17,6 +17,7 @@ from baton_router.streams.shapes import TokenId
 
 _LONGEST_BYTES = 4096
 _IDS = b'"token_ids":'
+_SEQUENCE_NUMBER = b'"sequence_number":'
 _DIGITS = b"0123456789"
 
 _decode_text = msgspec.json.Decoder(str).decode
@@ -72,3 +73,33 @@ class ChunkTemplate:
         except ValueError:
             return None
         return b"".join((self.sent_opening, quoted, self.sent_middle, tail)), text, ids
+
+
+@dataclass(slots=True)
+class DeltaTemplate:
+    """The same for a delta of Messages or Responses, which goes on unchanged. A sequence number may follow `middle`."""
+
+    sent_text: bytearray  # of the part that the string adds to
+    opening: bytes
+    middle: bytes
+    tail: bytes
+
+    @classmethod
+    def of(cls, event: bytes, name: str, text: str, sent_text: bytearray) -> "DeltaTemplate | None":
+        key = b'"%b":' % name.encode()
+        field = key + msgspec.json.encode(text)
+        if len(event) > _LONGEST_BYTES or event.count(field) != 1:
+            return None
+        before, after = event.split(field)
+        between, numbered, rest = after.partition(_SEQUENCE_NUMBER)
+        return cls(sent_text, _shared(before + key), between + numbered, _shared(rest.lstrip(_DIGITS)))
+
+    def fit(self, event: bytes) -> str | None:
+        """The event's text. None unless this is exactly one event of this shape."""
+        quoted, middle, rest = event.removeprefix(self.opening).partition(self.middle)
+        if not middle or rest.lstrip(_DIGITS) != self.tail:
+            return None
+        try:
+            return _decode_text(quoted)
+        except ValueError:
+            return None

@@ -10,25 +10,49 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton_core.errors import BatonError
+from baton_core.vllm.markup import Part
 
 Json = dict[str, Any]
 FieldPath = tuple[int | str, ...]  # a choice's index, then the path to a field
 
+_CONTENT = (0, "delta", "content")
 _TEXTS = frozenset({"text", "content", "reasoning", "arguments"})
 _SENT_ONCE = frozenset({"role", "id", "type"})  # a tool call's id is random, so these are not compared
 
 
 class DivergedError(BatonError):
-    """The second engine wrote something other than what the client already has."""
+    """What a second engine wrote cannot follow what the client already has."""
+
+    def __init__(self, what_it_did: str = "did not write the same beginning") -> None:
+        super().__init__(what_it_did)
 
 
 class Transcript:
     def __init__(self) -> None:
         self.sent: defaultdict[FieldPath, bytearray] = defaultdict(bytearray)  # in UTF-8
+        self._text_before_call: dict[int, int] = {}  # in bytes, by the index of each call
 
     def record(self, choice: Json) -> None:
         for path, holder, name in _fields(choice):
             self.sent[path] += _as_text(name, holder[name]).encode(errors="surrogatepass")
+        for call in (choice.get("delta") or {}).get("tool_calls") or ():
+            self._text_before_call.setdefault(call.get("index", 0), len(self.sent.get(_CONTENT, b"")))
+
+    def parts(self) -> list[Part]:
+        """The first choice of a chat, in the order in which it was written."""
+        text = self.sent.get(_CONTENT, b"")
+        parts = [Part("reasoning", self._read(0, "delta", "reasoning"))]
+        start = 0
+        for index, end in self._text_before_call.items():
+            function = (0, "tool_calls", index, "function")
+            parts.append(Part("text", text[start:end].decode()))
+            parts.append(Part("call", self._read(*function, "arguments"), self._read(*function, "name")))
+            start = end
+        parts.append(Part("text", text[start:].decode()))
+        return [part for part in parts if part.text or part.kind == "call"]
+
+    def _read(self, *path: int | str) -> str:
+        return self.sent.get(path, b"").decode()
 
     def only_text(self, choice: Json) -> tuple[str, str, bytearray] | None:
         """If a choice only adds to one text: the field's name, its value and all that was sent of it."""
