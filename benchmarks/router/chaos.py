@@ -2,8 +2,9 @@
 
     python -m benchmarks.router.chaos
 
-Every greedy reply is compared with what the simulated model must say. Sampled tool calls are counted apart, since a
-stream of those can be neither resumed nor replayed. Exits with 1 if any other request fails.
+Half are sampled streams of reasoning, text and tool calls on chat, Messages and Responses. Each must keep to its
+protocol and be one that the simulated model could have written. The rest are greedy, and are compared with what it must
+say. Exits with 1 if any request fails or any reply is wrong.
 """
 
 import asyncio
@@ -12,14 +13,12 @@ import json
 import logging
 import random
 import statistics
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from itertools import cycle, islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 import msgspec
@@ -28,13 +27,15 @@ import uvloop
 from baton_core.pool.names import ROLES
 from baton_core.prometheus import total
 from baton_core.vllm.handoff import LEASE_SECONDS
-from baton_core.vllm.request import CHAT, COMPLETIONS
+from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from baton_lab.engine.agent_language import BOTH_PARSERS, is_valid
 from baton_lab.engine.language import expected_reply
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.timing import steady_profile
 from baton_router.http.client import ConnectionPool, TransportError
-from baton_router.http.sse import Framer, data_of
 from benchmarks.router import rig
+from benchmarks.router.agent_requests import PATHS, Json, agent_request
+from benchmarks.router.streams import Assembled, ProtocolError, ReportedError, read_stream, read_whole
 
 ENGINES_PER_ROLE = 3
 CONCURRENCY = 32
@@ -44,7 +45,9 @@ SLOW_SECONDS = 6.0
 HANG_SECONDS = 120.0  # after which a request, a fault or the wait for a spare engine ends the run
 FAULTS = ("kill", "stall", "drain", "restart", "slow", "sleep", "refuse")
 REFUSALS = (429, 500, 401, 503)
-_TOOL = {"type": "function", "function": {"name": "look", "parameters": {"properties": {"at": {"type": "string"}}}}}
+_PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -54,8 +57,7 @@ class Outcome:
     requests: int = 0
     failed: int = 0
     wrong: int = 0
-    sampled_tool_streams: int = 0
-    sampled_tool_streams_ended_with_an_error: int = 0
+    sampled_agent_streams: Counter[str] = field(default_factory=Counter)  # by route
     faults: Counter[str] = field(default_factory=Counter)
     ejections: Counter[str] = field(default_factory=Counter)  # by state, of the engines that were made sick
     failovers: float = 0
@@ -175,63 +177,104 @@ class Chaos:
             self._outcome.requests += 1
             self._memory.append(self._router.memory_mb("VmRSS"))
 
-    def _draw(self) -> tuple[str, dict[str, Any]]:
-        rng = self._rng
-        text = f"Request {self._begun}. " + "Some context. " * rng.randrange(200)
-        path = rng.choice([CHAT, COMPLETIONS])
-        body: dict[str, Any] = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
-        body |= {"max_tokens": rng.randrange(8, 64), "stream": rng.random() < 0.85}
-        tools = {"tools": [_TOOL], "tool_choice": "required", "temperature": 1, "stream": True} if path == CHAT else {}
-        extras: list[dict[str, Any]] = [{}, {"stop": ["cat dog"]}, {"presence_penalty": 1}, tools]
-        return path, body | rng.choices(extras, [7, 1, 1, 1])[0]
+    def _draw(self) -> tuple[str, Json]:
+        text = f"Request {self._begun}. " + "Some context. " * self._rng.randrange(200)
+        return self._draw_agent_stream(text) if self._begun % 2 else self._draw_greedy(text)
 
-    async def _ask(self, path: str, body: dict[str, Any]) -> None:
-        outcome, framer, events, heard_at = self._outcome, Framer(), [], None
+    def _draw_agent_stream(self, text: str) -> tuple[str, Json]:
+        rng = self._rng
+        path = rng.choice(PATHS)
+        choice = rng.choices(["auto", "required", "named"], [8, 1, 1])[0]
+        body = agent_request(path, text, choice=choice, strict=rng.random() < 0.3, single=rng.random() < 0.1)
+        if path == CHAT:
+            body["stream_options"] = {"include_usage": True}
+        return path, body | {"temperature": 1, "stream": True}
+
+    def _draw_greedy(self, text: str) -> tuple[str, Json]:
+        rng = self._rng
+        path = rng.choice([CHAT, COMPLETIONS])
+        # A chat ends by itself. Its continuation may have other token boundaries, so a limit would cut it elsewhere.
+        body: Json = {"messages": [{"role": "user", "content": text}]}
+        if path == COMPLETIONS:
+            body = {"prompt": text, "max_tokens": rng.randrange(8, 64)}
+        extras: list[Json] = [{}, {"stop": ["cat dog"]}, {"presence_penalty": 1}]
+        return path, body | {"temperature": 0, "stream": rng.random() < 0.85} | rng.choices(extras, [8, 1, 1])[0]
+
+    async def _ask(self, path: str, body: Json) -> None:
+        outcome = self._outcome
+        is_agent = "tools" in body
+        if is_agent:
+            outcome.sampled_agent_streams[path] += 1
+        try:
+            reply = await self._fetch(path, body)
+        except ReportedError as reported:
+            outcome.failed += 1
+            outcome.errors[f"{path}: {reported.error.get('code')}: {reported}"] += 1
+        except (TransportError, ProtocolError) as error:
+            outcome.failed += 1
+            outcome.errors[f"{path}: {error}"] += 1
+        else:
+            is_right = _is_right_agent_reply if is_agent else _is_right_greedy_reply
+            if not is_right(path, body, reply):
+                outcome.wrong += 1
+                logger.error("A wrong reply from %s: %s", path, reply)
+
+    async def _fetch(self, path: str, body: Json) -> Assembled:
+        outcome = self._outcome
+        pieces: list[bytes] = []
+        heard_at = None
 
         def take(piece: bytes) -> None:
             nonlocal heard_at
             now = time.monotonic()
             outcome.longest_pause_seconds = max(outcome.longest_pause_seconds, round(now - (heard_at or now), 2))
             heard_at = now
-            events.extend(framer.feed(piece))
+            pieces.append(piece)
 
-        try:
-            exchange = await self._client.send(path, msgspec.json.encode(body), on_stream=take)
-            await exchange.wait()
-            chunks = [msgspec.json.decode(data_of(event)) for event in events[:-1]] or [json.loads(exchange.body)]
-            error = chunks[-1].get("error", {}).get("code")
-        except TransportError as cut:
-            error = str(cut)
-        sampled = "tools" in body
-        outcome.sampled_tool_streams += sampled
-        if sampled and error == "reply_interrupted":
-            outcome.sampled_tool_streams_ended_with_an_error += 1
-        elif error:
-            outcome.failed += 1
-            outcome.errors[str(error)] += 1
-        elif not sampled:
-            outcome.wrong += "".join(map(_text, chunks)) != expected_reply(path, body).text
+        exchange = await self._client.send(path, msgspec.json.encode(body), on_stream=take)
+        await exchange.wait()
+        if exchange.streamed:
+            return read_stream(path, b"".join(pieces))
+        return read_whole(path, json.loads(exchange.body))
 
 
-def _text(chunk: dict[str, Any]) -> str:
-    choice = chunk["choices"][0]
-    return choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+def _is_right_greedy_reply(path: str, body: Json, reply: Assembled) -> bool:
+    expected = expected_reply(path, body, parsers=BOTH_PARSERS)
+    texts = {part.kind: part.text for part in expected.parts}
+    has_texts = (reply.reasoning, reply.text) == (texts.get("reasoning", ""), texts.get("text", ""))
+    return has_texts and reply.finish_reason == expected.finish_reason
+
+
+def _is_right_agent_reply(path: str, body: Json, reply: Assembled) -> bool:
+    chat_reason = "stop" if isinstance(body["tool_choice"], dict) else "tool_calls"
+    finish_reason = {CHAT: chat_reason, MESSAGES: "tool_use", RESPONSES: "completed"}[path]
+    prompt_tokens = sum((reply.usage or {}).get(name) or 0 for name in _PROMPT_COUNTS)
+    return (
+        is_valid(path, body, reply.reasoning, reply.text, reply.calls)
+        and reply.finish_reason == finish_reason
+        and prompt_tokens == len(expected_reply(path, body, parsers=BOTH_PARSERS).prompt)
+    )
 
 
 async def run(requests: int, faults: list[str], disaggregate: str) -> Outcome:
     async with contextlib.AsyncExitStack() as stack:
         engines = {
-            f"{role}-{index}": SimulatedServer(role, profile=steady_profile(0.01), port=rig.ports.take())
+            f"{role}-{index}": SimulatedServer(
+                role,
+                profile=steady_profile(0.01),
+                port=rig.ports.take(),
+                tool_call_parser=BOTH_PARSERS.tool_call,
+                reasoning_parser=BOTH_PARSERS.reasoning,
+            )
             for role in ROLES
             for index in range(ENGINES_PER_ROLE)
         }
         for engine in engines.values():
             await stack.enter_async_context(engine)
-        config = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "router.yaml"
-        config.write_text(f"stallTimeout: {STALL_SECONDS}s\ndisaggregate: {disaggregate}\n")
+        settings = f"stallTimeout: {STALL_SECONDS}s\ndisaggregate: {disaggregate}\n{rig.PARSERS}"
         starting = rig.baton(
             [(role, engines[f"{role}-{n}"].url) for role in ROLES for n in range(ENGINES_PER_ROLE)],
-            f"--config={config}",
+            stack.enter_context(rig.settings_flag(settings)),
         )
         router = await asyncio.to_thread(stack.enter_context, starting)
         return await Chaos(engines, router, requests, faults).run()

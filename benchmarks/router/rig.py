@@ -20,7 +20,7 @@ from baton_core.pool.names import Role
 Engines = Sequence[tuple[Role, str]]  # each one's role and URL
 
 ALWAYS_SPLIT = "--disaggregate=always"  # as the peer does
-PARSERS = "parsers: true\n"  # settings
+PARSERS = "toolCallParser: hermes\nreasoningParser: qwen3\n"  # settings
 
 ports = Ports()
 atexit.register(ports.release)

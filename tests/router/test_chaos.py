@@ -12,6 +12,8 @@ def run_chaos(*flags):
     assert done.returncode == 0, done.stdout + done.stderr
     outcome = json.loads(done.stdout)
     assert (outcome["requests"], outcome["failed"], outcome["wrong"], outcome["blocks_left_held"]) == (600, 0, 0, 0)
+    streams = outcome["sampled_agent_streams"]
+    assert (len(streams), sum(streams.values())) == (3, 300)
     return outcome
 
 
