@@ -41,7 +41,8 @@ def hermes_call(name, /, **arguments):
 
 def qwen3_coder_call(name, /, **arguments):
     """A tool call as a model writes it for the `qwen3_coder` parser."""
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
+    values = {key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()}
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 

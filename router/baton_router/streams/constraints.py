@@ -1,24 +1,16 @@
 """What a request demands of its reply: a schema for the text, a choice of tool, or strict arguments.
 
 An engine enforces these with a grammar, which cannot start in the middle. A reply that is cut after its grammar has
-begun goes on without one, and the router checks the result instead.
+begun goes on without one, and the router holds the rest back until it has checked the whole.
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from baton_core.vllm.as_chat import Json
 from baton_core.vllm.markup import Part
-
-_MOST_STEPS = 5000  # of a check, which holds up every other stream: about 50 ms
-_UNBOUNDED_KEYWORDS = ("pattern", "uniqueItems", "unevaluatedItems", "unevaluatedProperties")
-
-Keyword = Callable[..., Iterator[Exception] | None]
-
-
-class _TooCostlyError(Exception):
-    pass
+from baton_router.streams.schemas import is_valid
+from baton_router.streams.transcript import DivergedError, Json
 
 
 class Constraints:
@@ -45,14 +37,55 @@ class Constraints:
             return parts[-1].kind == "call" or not self.is_single_call
         return self._text_schema is not None
 
-    def allow_text(self, text: str) -> bool:
-        return _is_valid(text, self._text_schema)
+    def allow(self, text: str, calls: Sequence[Part]) -> bool:
+        return all(map(self._allow_call, calls)) if calls else is_valid(text, self._text_schema)
 
-    def allow_call(self, name: str, arguments: str) -> bool:
-        function = self._functions.get(name)
-        if function is None or self.named_tool not in (None, name):
+    def _allow_call(self, call: Part) -> bool:
+        function = self._functions.get(call.name)
+        if function is None or self.named_tool not in (None, call.name):
             return False
-        return _is_valid(arguments, function.get("parameters") or {} if function.get("strict") else {})
+        schema = function.get("parameters") if function.get("strict") else None
+        return is_valid(call.text, schema or {})
+
+
+class HeldOutput:
+    """What an engine writes with no grammar. It goes out in the last chunk, if it keeps to the constraints."""
+
+    def __init__(self, constraints: Constraints, parts: Sequence[Part]) -> None:
+        self._constraints = constraints
+        self._sent_text = "".join(part.text for part in parts if part.kind == "text")
+        self._sent_calls = [part for part in parts if part.kind == "call"]
+        self._texts: list[str] = []
+        self._calls: dict[int, Json] = {}  # the first delta of each, by its index
+        self._arguments: dict[int, list[str]] = {}
+
+    def take(self, choice: Json) -> None:
+        """The choice must have only what is new to the client."""
+        delta = choice["delta"]
+        self._texts.append(delta.pop("content", None) or "")
+        for call in delta.pop("tool_calls", ()):
+            self._calls.setdefault(call["index"], call)
+            self._arguments.setdefault(call["index"], []).append(call["function"].get("arguments") or "")
+        if choice.get("finish_reason"):
+            self._release(choice)
+
+    def _release(self, choice: Json) -> None:
+        text = "".join(self._texts)
+        calls = dict(enumerate(self._sent_calls))
+        for index, call in self._calls.items():
+            call["function"]["arguments"] = "".join(self._arguments[index])
+            begun = calls.get(index, Part("call", "", call["function"].get("name") or ""))
+            calls[index] = begun._replace(text=begun.text + call["function"]["arguments"])
+        is_too_many = self._constraints.is_single_call and len(calls) > 1
+        has_stray_text = bool(calls and text.strip())
+        if is_too_many or has_stray_text or not self._constraints.allow(self._sent_text + text, list(calls.values())):
+            raise DivergedError("wrote an end that could not be shown to keep to the request's schema or tools")
+        if self._calls:
+            choice["delta"]["tool_calls"] = list(self._calls.values())
+        elif text and not calls:
+            choice["delta"]["content"] = text
+        if self._constraints.named_tool and choice["finish_reason"] == "tool_calls":
+            choice["finish_reason"] = "stop"  # as OpenAI has it
 
 
 def _text_guide(options: Json) -> tuple[bool, Any]:
@@ -67,36 +100,3 @@ def _text_guide(options: Json) -> tuple[bool, Any]:
     if schema is not None:
         return True, json.loads(schema) if isinstance(schema, str) else schema
     return bool(guide) or response_format.get("type", "text") != "text", None
-
-
-def _is_valid(text: str, schema: Any) -> bool:
-    """False too if the check would take long, or would have to fetch a schema."""
-    import jsonschema  # few routers ever need it, and it is large
-    import referencing
-
-    steps = iter(range(_MOST_STEPS))
-
-    def counted(name: str, keyword: Keyword) -> Keyword:
-        def check(*arguments: Any) -> Iterator[Exception] | None:
-            if name in _UNBOUNDED_KEYWORDS or next(steps, None) is None:
-                raise _TooCostlyError
-            return keyword(*arguments)
-
-        return check
-
-    draft = jsonschema.Draft202012Validator
-    keywords = {name: counted(name, keyword) for name, keyword in draft.VALIDATORS.items()}
-    bounded = jsonschema.validators.extend(draft, keywords)  # type: ignore[no-untyped-call]
-    try:
-        schema = json.loads(json.dumps(schema), object_hook=_plain_schema)
-        validator = bounded(schema, registry=referencing.Registry(), format_checker=draft.FORMAT_CHECKER)
-        return bool(validator.is_valid(json.loads(text)))
-    except Exception:  # a client's schema may be wrong in any way
-        return False
-
-
-def _plain_schema(schema: Json) -> Json:
-    if "patternProperties" in schema:  # which other keywords match against too
-        raise _TooCostlyError
-    schema.pop("$schema", None)  # or that draft's own validator takes over, with no bound
-    return schema

@@ -27,7 +27,7 @@ from baton_router.streams.shapes import TypedEvent
 from baton_router.streams.splice import Splice
 from baton_router.streams.template import DeltaTemplate
 from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
-from baton_router.streams.transcript import Json
+from baton_router.streams.transcript import Json, has_content
 
 
 class EventRelay(Relay):
@@ -187,7 +187,7 @@ class EventRelay(Relay):
             if choice.get("finish_reason") in FAILED_ENDINGS:
                 raise ReportedError("could not finish the reply")
             splice.adjust(choice, prompt_ids=prompt_ids_in(chunk, choice), tokens=self.tokens, text_offset=0)
-            if choice.get("token_ids") or choice.get("finish_reason"):
+            if choice.get("token_ids") or has_content(choice):
                 self._take_choice(choice, splice)
 
     def _take_choice(self, choice: Json, splice: ParsedSplice) -> None:

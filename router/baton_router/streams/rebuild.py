@@ -13,7 +13,7 @@ from baton_core.vllm.as_chat import Json
 from baton_core.vllm.handoff import Continuation
 from baton_core.vllm.markup import CALL_END, Markup, Parsers, Part, is_json, is_reasoning
 from baton_core.vllm.request import Request
-from baton_router.streams.constraints import Constraints
+from baton_router.streams.constraints import Constraints, HeldOutput
 from baton_router.streams.parsed_splice import ParsedSplice
 from baton_router.streams.stops import StraddleWatch
 from baton_router.streams.tokenizer import CannotResumeError, Tokenizer, last_ids
@@ -56,29 +56,27 @@ class Rebuilder:
         is_exact = (
             bool(output_ids) and not markup.last_call and await tokenizer.detokenize(output_ids) == markup.settled
         )
-        if self._request.shows_tokens and not is_exact:
-            raise CannotResumeError("the client has tokens whose text a parser was holding back")
+        if self._request.shows_tokens and (to_check or not is_exact):
+            raise CannotResumeError("the client has tokens whose text is held back")
         ids = list(output_ids) if is_exact else await tokenizer.tokenize(markup.settled)
         reasoning_tokens = None
         if self.parsers.reasoning:
             reasoning_tokens = len(await tokenizer.tokenize(parts[0].text)) if parts[0].kind == "reasoning" else 0
 
-        limit = self._request.max_tokens
-        last = parts[-1]
-        is_cut_short = last.kind == "call" and last.is_closed and not is_json(last.text)
-        is_full = is_cut_short or (limit is not None and len(ids) >= limit)
-        if is_full:
-            ids = (ids + await tokenizer.tokenize(markup.last_call))[:limit]
-        fields = self._chat_request(parts, markup, to_check) | self._lengths(len(ids), is_full=is_full)
+        finish_reason = self._finish_reason(parts, len(ids), to_check)
+        if finish_reason:
+            ids = (ids + await tokenizer.tokenize(markup.last_call))[: self._request.max_tokens]
+        lengths = {"max_tokens": 1} if finish_reason else self._lengths(len(ids))
+        fields = self._chat_request(parts, markup, to_check) | lengths
         stop = self._options.get("stop") or []
         stops = [stop] if isinstance(stop, str) else stop
         return ParsedSplice(
             Continuation(prompt_ids, ids, chat_fields=fields),
             parts,
             reasoning_tokens=reasoning_tokens,
-            to_check=to_check,
+            held=HeldOutput(to_check, parts) if to_check else None,
             straddle=StraddleWatch(stops, markup.settled) if stops and not markup.last_call else None,
-            is_full=is_full,
+            finish_reason=finish_reason,
         )
 
     def _plan(self, parts: Sequence[Part], prompt_end: str) -> tuple[Markup, Constraints | None]:
@@ -117,9 +115,20 @@ class Rebuilder:
             fields["structured_outputs"] = _grammar_that_repeats(markup.last_call, ends_with_call=is_single_call)
         return fields
 
-    def _lengths(self, generated: int, *, is_full: bool) -> Json:
-        if is_full:
-            return {"max_tokens": 1}
+    def _finish_reason(self, parts: Sequence[Part], generated: int, to_check: Constraints | None) -> str | None:
+        """If the cut came after the reply's last text."""
+        last = parts[-1]
+        limit = self._request.max_tokens
+        if limit is not None and generated >= limit:
+            return "length"
+        if last.kind == "call":
+            return "length" if last.is_closed and not is_json(last.text) else None
+        is_guided_text = to_check is not None and not any(part.kind == "call" for part in parts)
+        if is_guided_text and last.text.lstrip().startswith(("{", "[")) and is_json(last.text):
+            return "stop"
+        return None
+
+    def _lengths(self, generated: int) -> Json:
         lengths = {}
         if self._request.max_tokens is not None:
             lengths["max_tokens"] = self._request.max_tokens - generated

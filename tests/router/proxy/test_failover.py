@@ -50,8 +50,12 @@ def hard_cuts():
         replayed = {
             "penalty": {"max_tokens": 30, "presence_penalty": 0.5} | logprobs,
             "seeded-choices": {"max_tokens": 12, "n": 2, "temperature": 1, "seed": 7},
-            "guided": {"max_tokens": 60, "response_format": {"type": "json_object"}},
-        } | ({"tools": {"tools": [TOOL], "tool_choice": "required"}} if path == CHAT else {"echo": {"echo": True}})
+            "guided": {"max_tokens": 60, "temperature": 0, "response_format": {"type": "json_object"}},
+        } | (
+            {"tools": {"tools": [TOOL], "tool_choice": "required", "temperature": 0}}
+            if path == CHAT
+            else {"echo": {"echo": True}}
+        )
         for name, fields in (resumed | replayed).items():
             yield pytest.param(path, body_for(path, text, **fields) | USAGE, name in resumed, id=f"{path[4:8]}-{name}")
 
@@ -128,8 +132,8 @@ async def test_a_reply_of_which_nothing_was_sent_starts_again(victim, path, stre
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
-        (RESPONSES, {"max_output_tokens": 5000}),
-        (MESSAGES, {"max_tokens": 5000}),
+        (RESPONSES, {"max_output_tokens": 5000, "temperature": 1, "frequency_penalty": 1}),
+        (MESSAGES, {"max_tokens": 5000, "temperature": 1, "vllm_xargs": {"style": "terse"}}),
         (CHAT, {"max_tokens": 5000, "temperature": 1, "frequency_penalty": 1}),
     ],
 )

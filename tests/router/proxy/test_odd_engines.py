@@ -186,8 +186,8 @@ async def test_a_stream_that_finishes_with_an_error_and_no_content_starts_again(
     ],
 )
 async def test_a_stream_that_its_engine_aborts_does_not_pass_for_a_whole_reply(path, ending):
-    async with scripted([{"type": "text", "delta": "half"}, *ending]) as (pool, _):
-        assert (await pool.stream(path, body_for(path))).error["code"] == "reply_interrupted"
+    async with scripted(*[[{"type": "text", "delta": "half"}, *ending]] * 4) as (pool, _):
+        assert (await pool.stream(path, body_for(path))).error["code"] == "engine_failed"
 
 
 async def test_embeddings_may_come_as_bytes():

@@ -72,6 +72,9 @@ async def test_requests_that_only_one_engine_can_take_eject_none_that_serves_oth
         await sicken(pool, "decode-2", upgrade)
         for number in range(3):
             await send(pool, number)
+        # A refusal is checked with the engine that has served most recently.
+        while (await pool.http.post(CHAT, json=body_for(CHAT, max_tokens=4))).headers["x-baton-decode"] != "decode-2":
+            pass
         for _ in range(12):
             assert (await pool.http.post(CHAT, json=body_for(CHAT, **{"max_tokens": 4} | fields))).status_code == 200
             assert {pool.state(name) for name in pool.engines} == {"ready"}

@@ -7,6 +7,7 @@ import pytest
 from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from baton_lab.engine.language import expected_reply
 from baton_router.scheduling import outliers
+from benchmarks.router.streams import read_stream
 from tests.router.harness import body_for, pool_of
 from tests.router.proxy.test_odd_engines import END, opening, scripted, token
 
@@ -38,6 +39,10 @@ EVENTS = [
     {"type": "content_block_delta", "delta": "a"},
     {"type": "response.output_text.delta", "delta": {}},
     {"type": "response.completed", "response": "done"},
+    {"type": "content_block_stop", "index": 7},
+    {"type": "content_block_start", "index": "0", "content_block": {}},
+    {"type": "response.output_item.added", "output_index": 0, "item": {"name": 1}},
+    {"type": "response.output_text.delta", "output_index": 7, "delta": "a"},
     *({"type": "response.completed", "response": {"usage": usage}} for usage in USAGES),
     *({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage} for usage in USAGES),
 ]
@@ -66,16 +71,16 @@ async def test_a_malformed_chunk_or_an_early_end_fails_over(path, after):
             assert pool.metric("failovers_total") == count, name
 
 
+@pytest.mark.parametrize("after", [1, 10])
 @pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
-async def test_a_malformed_event_fails_over_before_the_first_token_and_is_an_error_after_it(path):
+async def test_a_malformed_event_fails_over(path, after):
+    body = body_for(path, stream=True)
     async with pool_of(0, 1) as pool:
         for count, (name, spoil) in enumerate(spoilers(EVENTS).items(), 1):
-            spoil(pool["decode-0"].faults, 1)
-            reply = await pool.stream(path, body_for(path))
-            assert (reply.error, pool.metric("failovers_total")) == (None, count), name
-            spoil(pool["decode-0"].faults, 10)
-            reply = await pool.stream(path, body_for(path))
-            assert reply.error["code"] == "reply_interrupted", name
+            spoil(pool["decode-0"].faults, after)
+            reply = read_stream(path, (await pool.http.post(path, json=body)).content)
+            assert reply.text[:20] == expected_reply(path, body).text[:20], name
+            assert pool.metric("failovers_total") == count, name
 
 
 async def test_a_stream_of_several_choices_needs_a_finish_reason_for_each():
