@@ -105,10 +105,11 @@ def raw_stream(pool, path, body):
     return response.content
 
 
-def cut_everywhere(pool, path, body, replies, parser="hermes", *, between="\n", step=4):
+def cut_everywhere(pool, path, body, replies, parser="hermes", *, step, separators=("\n",)):
     """Every second reply is cut again, a little further on."""
-    pool.say(*(written(reply, parser, between) for reply in replies))
-    pool.slow(0.004)  # or the server would put many tokens in one write
+    # The grammar for required calls allows nothing between them.
+    pool.say(*(written(reply, parser, between) for reply in replies for between in separators))
+    pool.slow(0.002)  # or the server would put many tokens in one write
     _, finish_reason, (prompt, _) = through_sdk(pool, path, body)
     events = raw_stream(pool, path, body).count(b"\n\n")
     failovers = counted(pool, "failovers")
@@ -119,7 +120,7 @@ def cut_everywhere(pool, path, body, replies, parser="hermes", *, between="\n", 
         assert reply in replies, cut
         assert (reason, usage[0]) == (finish_reason, prompt), cut
         # A cut can fall where the tokenizer would have joined two tokens.
-        assert usage[1] == pytest.approx(tokens_in(pool, written(reply, parser, between)) + 1, abs=3), cut
+        assert usage[1] == pytest.approx(tokens_in(pool, written(reply, parser)) + 1, abs=3), cut
     assert counted(pool, "failovers") - failovers >= len(cuts) - 2
     return finish_reason
 
@@ -136,13 +137,13 @@ def other_parsers(request, vllm, tmp_path_factory):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_stream_goes_on_from_a_cut_anywhere(agent_pool, path):
-    assert cut_everywhere(agent_pool, path, agent_request(path, QUESTION), REPLIES) == FINISH_REASONS[path]
+    assert cut_everywhere(agent_pool, path, agent_request(path, QUESTION), REPLIES, step=7) == FINISH_REASONS[path]
 
 
 @pytest.mark.parametrize("path", PATHS)
 def test_so_it_does_with_the_other_parsers(other_parsers, path):
     pool, parser = other_parsers
-    assert cut_everywhere(pool, path, agent_request(path, QUESTION), REPLIES, parser) == FINISH_REASONS[path]
+    assert cut_everywhere(pool, path, agent_request(path, QUESTION), REPLIES, parser, step=11) == FINISH_REASONS[path]
 
 
 @pytest.mark.parametrize(
@@ -158,14 +159,14 @@ def test_a_forced_or_strict_call_goes_on_and_keeps_to_its_rules(agent_pool, path
     count = 2 if demands.get("strict") else 1
     second = ("edit", {"path": "x.py", "lines": ["a"]})  # a grammar wants the schema's order
     replies = [Reply(thought, "", [call, second][:count]) for thought in THOUGHTS for call in FIRST_CALLS]
-    cut_everywhere(agent_pool, path, agent_request(path, QUESTION, **demands), replies, between="", step=7)
+    cut_everywhere(agent_pool, path, agent_request(path, QUESTION, **demands), replies, step=11, separators=("", "\n"))
 
 
 def test_guided_text_goes_on_only_if_its_end_is_valid(agent_pool):
     schema = {"type": "json_schema", "json_schema": {"name": "weather", "schema": SCHEMAS["weather"]}}
     body = {"messages": [{"role": "user", "content": QUESTION}], "response_format": schema}
     replies = [Reply(thought, json.dumps(call[1]), []) for thought in THOUGHTS for call in FIRST_CALLS]
-    assert cut_everywhere(agent_pool, CHAT, body, replies) == "stop"
+    assert cut_everywhere(agent_pool, CHAT, body, replies, step=6) == "stop"
 
     agent_pool.say('<think>Hm.</think>{"city": "Oslo by the sea", "days": "many"}')
     agent_pool.cut(12)

@@ -84,8 +84,6 @@ class HeldOutput:
             choice["delta"]["tool_calls"] = list(self._calls.values())
         elif text and not calls:
             choice["delta"]["content"] = text
-        if self._constraints.named_tool and choice["finish_reason"] == "tool_calls":
-            choice["finish_reason"] = "stop"  # as OpenAI has it
 
 
 def _text_guide(options: Json) -> tuple[bool, Any]:

@@ -152,15 +152,15 @@ class EventRelay(Relay):
             self._note_repeated(data)
             self._send(b"", opening=is_opening)
             return
-        sent = self._for_client(event, data)
         self._record(described)
+        sent = self._for_client(event, data)
+        self._events_sent += 1
         self.end_sent = data["type"] in self.endings
         self._send(sent, opening=is_opening)
         if sent is event and described.text and described.index is not None:
             self._template = DeltaTemplate.of(event, described.field, described.text, self._parts[described.index].text)
 
     def _record(self, event: Event) -> None:
-        self._events_sent += 1
         if event.opens and event.index == len(self._parts):
             self._parts.append(event.opens)
         if event.index is not None and not 0 <= event.index < len(self._parts):

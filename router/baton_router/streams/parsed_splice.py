@@ -22,6 +22,7 @@ class ParsedSplice(Splice):
         held: HeldOutput | None,
         straddle: StraddleWatch | None,
         finish_reason: str | None,
+        has_named_tool: bool,
     ) -> None:
         """A reply that already has a `finish_reason` lacks only its end, so what the engine writes is dropped."""
         super().__init__(continuation, overlap=[], scanner=None, min_tokens=0, reasoning_tokens=reasoning_tokens)
@@ -29,6 +30,7 @@ class ParsedSplice(Splice):
         self._held = held
         self._straddle = straddle
         self._finish_reason = finish_reason
+        self._has_named_tool = has_named_tool  # whose call ends with `stop`, as OpenAI has it
         self._is_reasoning = is_reasoning(parts)
         self._unread_tokens = 0  # that the parser has not yet shown to be reasoning
         self._calls = sum(part.kind == "call" for part in parts)
@@ -54,7 +56,7 @@ class ParsedSplice(Splice):
             delta["tool_calls"] = calls
         if choice.get("finish_reason") in ("stop", "tool_calls"):
             self._check_repeated()
-            choice["finish_reason"] = "tool_calls" if self._calls else "stop"
+            choice["finish_reason"] = "tool_calls" if self._calls and not self._has_named_tool else "stop"
         if self._held:
             self._held.take(choice)
         return False

@@ -77,6 +77,7 @@ class Rebuilder:
             held=HeldOutput(to_check, parts) if to_check else None,
             straddle=StraddleWatch(stops, markup.settled) if stops and not markup.last_call else None,
             finish_reason=finish_reason,
+            has_named_tool=self._constraints.named_tool is not None,
         )
 
     def _plan(self, parts: Sequence[Part], prompt_end: str) -> tuple[Markup, Constraints | None]:

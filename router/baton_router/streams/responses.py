@@ -31,7 +31,7 @@ _UNFINISHED = (b'"in_progress"', b'"incomplete"')
 
 
 class ResponsesRelay(EventRelay):
-    __slots__ = ("_created", "_item_ids", "_own_ids")
+    __slots__ = ("_created", "_items", "_own_ids")
 
     openings = frozenset({"response.created", "response.in_progress"})
     endings = frozenset({"response.completed", "response.incomplete"})
@@ -41,8 +41,8 @@ class ResponsesRelay(EventRelay):
         is_plain = request.whole_reason != "truncation" and b"logprobs" not in bytes(request.fields.get("include", b""))
         super().__init__(sink, request, rebuilder_for(request, parsers, responses_options) if is_plain else None)
         self._created = b""  # the first event
-        self._item_ids: dict[int, list[str | None]] = {}
-        self._own_ids: dict[str | None, str | None] = {}  # the client's id for each that a second telling has made
+        self._items: dict[int, Json] = {}  # by index, each as the client last got it
+        self._own_ids: dict[str, str | None] = {}  # the client's id for each that a second telling has made
 
     def is_at_good_point(self, *, draining: bool) -> bool:
         """An engine stores only a response that it wrote whole, which is a loss unless the engine is going anyway."""
@@ -64,19 +64,20 @@ class ResponsesRelay(EventRelay):
         return Event(kind, index, closes=kind.endswith(".done"))
 
     def _note_repeated(self, data: Json) -> None:
-        if data["type"] == "response.output_item.added":
-            self._own_ids.update(zip(_ids_of(data), self._item_ids[data["output_index"]], strict=True))
-            self._own_ids.pop(None, None)
+        if data["type"] != "response.output_item.added":
+            return
+        sent = self._items[data["output_index"]]
+        self._own_ids |= {data["item"][name]: sent.get(name) for name in _ID_FIELDS if data["item"].get(name)}
 
     def _for_client(self, event: bytes, data: Json) -> bytes:
         response = data.get("response") or {}
         self._note_usage(response)
         if data["type"] == "response.created":
             self._created = event
-        if data["type"] == "response.output_item.added":
-            self._item_ids[data.get("output_index", 0)] = _ids_of(data)
         if not event:
             self._follow_on(data, response)
+        if data.get("item"):
+            self._items[data.get("output_index", 0)] = data["item"]
         removed = [response.pop(name, None) for name in TRANSFER_FIELDS]
         return event if event and not any(removed) else named_event(data)
 
@@ -87,6 +88,8 @@ class ResponsesRelay(EventRelay):
                 if holder.get(name) in self._own_ids:
                     holder[name] = self._own_ids[holder[name]]
         if response:
+            sent = {item.get("id"): item for item in self._items.values()}
+            response["output"] = [sent.get(item.get("id"), item) for item in response.get("output", ())]
             first = self._first_response()
             response.update({name: first[name] for name in ("id", "created_at") if name in first})
 
@@ -108,7 +111,3 @@ class ResponsesRelay(EventRelay):
 def _part_of(item: Json) -> SentPart:
     name = NAMESPACE_SEPARATOR.join(item[field] for field in ("namespace", "name") if item.get(field))
     return SentPart(_KINDS.get(item.get("type", "")), name, is_custom=item.get("type") == "custom_tool_call")
-
-
-def _ids_of(added: Json) -> list[str | None]:
-    return [(added.get("item") or {}).get(name) for name in _ID_FIELDS]

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import msgspec
+
 _MOST_STEPS = 5000  # of a check, which holds up every other stream: about 50 ms
 _UNBOUNDED_KEYWORDS = ("pattern", "uniqueItems", "unevaluatedItems", "unevaluatedProperties")
 
@@ -35,7 +37,7 @@ def is_valid(text: str, schema: Any) -> bool:
     try:
         schema = json.loads(json.dumps(schema), object_hook=_plain_schema)
         validator = bounded(schema, registry=referencing.Registry(), format_checker=draft.FORMAT_CHECKER)
-        return bool(validator.is_valid(json.loads(text)))
+        return bool(validator.is_valid(msgspec.json.decode(text)))
     except Exception:  # a client's schema may be wrong in any way
         return False
 

@@ -106,3 +106,5 @@ class TypedEvent(msgspec.Struct):
             raise ValueError("Expected an object - at `$.delta`")
         if self.type.endswith(".delta") and not isinstance(self.delta, str):
             raise ValueError("Expected a string - at `$.delta`")
+        if self.type.startswith("response.output_item.") and (self.item is None or self.output_index is None):
+            raise ValueError("Expected an item and its index")

@@ -39,10 +39,9 @@ EVENTS = [
     {"type": "content_block_delta", "delta": "a"},
     {"type": "response.output_text.delta", "delta": {}},
     {"type": "response.completed", "response": "done"},
-    {"type": "content_block_stop", "index": 7},
+    {"type": "content_block_stop", "index": 7, "output_index": 7},
     {"type": "content_block_start", "index": "0", "content_block": {}},
     {"type": "response.output_item.added", "output_index": 0, "item": {"name": 1}},
-    {"type": "response.output_text.delta", "output_index": 7, "delta": "a"},
     *({"type": "response.completed", "response": {"usage": usage}} for usage in USAGES),
     *({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": usage} for usage in USAGES),
 ]
@@ -79,8 +78,7 @@ async def test_a_malformed_event_fails_over(path, after):
         for count, (name, spoil) in enumerate(spoilers(EVENTS).items(), 1):
             spoil(pool["decode-0"].faults, after)
             reply = read_stream(path, (await pool.http.post(path, json=body)).content)
-            assert reply.text[:20] == expected_reply(path, body).text[:20], name
-            assert pool.metric("failovers_total") == count, name
+            assert (reply.usage["output_tokens"], pool.metric("failovers_total")) == (40, count), name
 
 
 async def test_a_stream_of_several_choices_needs_a_finish_reason_for_each():

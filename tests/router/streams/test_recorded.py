@@ -1,0 +1,202 @@
+"""Streams that real vLLM wrote are cut at every event, and a strict client must still read one right reply."""
+
+import json
+import random
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.request import CHAT, MESSAGES, RESPONSES
+from baton_router.routes.table import find_route
+from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
+from baton_router.streams.transcript import DivergedError
+from benchmarks.router.streams import read_stream
+
+RECORDED = Path(__file__).with_name("recorded")
+PATHS = {"chat": CHAT, "messages": MESSAGES, "responses": RESPONSES, "responses-custom": RESPONSES}
+PARSERS = RouterSettings(tool_call_parser="hermes", reasoning_parser="qwen3")
+FIRST_CHARACTER_ID = 1_000_000  # above the recorded ids. A rebuilt reply has a token for each character.
+
+
+class Recording:
+    def __init__(self, name):
+        self.path = PATHS[name]
+        self.body = json.loads((RECORDED / f"{name}.json").read_text())
+        self.body.pop("return_token_ids", None)  # which the router adds
+        self.body["max_tokens" if "max_tokens" in self.body else "max_output_tokens"] = 1000
+        stream = (RECORDED / f"{name}.sse").read_bytes()
+        self.events = [event + b"\n\n" for event in stream.split(b"\n\n")[:-1]]
+        self.reply = read_stream(self.path, stream)
+        self.prompt_ids = list(range(prompt_tokens(self.reply)))
+        if self.path == CHAT:
+            self.prompt_ids = json.loads(self.events[0][5:])["prompt_token_ids"]
+        calls = self.reply.calls
+        if name == "responses-custom":  # as the model wrote them
+            calls = [
+                ("note", json.dumps({"input": calls[0][1]}, ensure_ascii=False)),
+                ("forecast__weather", calls[1][1]),
+            ]
+        self.pieces = [("markup", "<think>"), ("reasoning", self.reply.reasoning), ("markup", "</think>")]
+        self.pieces.append(("content", self.reply.text))
+        for index, (tool, arguments) in enumerate(calls):
+            self.pieces += [("markup", "\n" * index + f'<tool_call>\n{{"name": "{tool}'), (f"name {tool}", '"')]
+            self.pieces += [("markup", ', "arguments": '), ("arguments", arguments), ("markup", "}\n</tool_call>")]
+        self.output = "".join(text for _, text in self.pieces)
+
+    async def ask(self, path, fields):
+        if path == "/detokenize":
+            return json.dumps({"prompt": "assistant\n"}).encode()
+        if path == "/tokenize":
+            return json.dumps({"tokens": ids_of(fields["prompt"])}).encode()
+        return json.dumps({"token_ids": self.prompt_ids}).encode()
+
+    def again(self):
+        """The same stream from another engine, with other random ids."""
+        return [re.sub(rb'[0-9a-f]{16}"', lambda id_: id_[0][-2::-1] + b'"', event) for event in self.events]
+
+    def continuation(self, splice, rng):
+        """The chat stream of an engine that writes the rest, a few characters to a chunk."""
+        written = "".join(chr(token - FIRST_CHARACTER_ID) for token in splice.continuation.output_ids)
+        grammar = splice.continuation.chat_fields.get("structured_outputs")
+        forced = json.loads(grammar["structural_tag"])["format"]["elements"][0]["value"] if grammar else ""
+        assert self.output.startswith(written + forced)
+        assert written.count("<tool_call>") == written.count("</tool_call>")
+        characters = [(kind, character) for kind, text in self.pieces for character in text][len(written) :]
+        events = [chunk({"role": "assistant"}, [], prompt_token_ids=json.loads(splice.continuation.ids))]
+        calls = []
+        while characters:
+            size = rng.choice([1, 3, 9, 60])
+            events.append(chunk(delta_of(characters[:size], calls), [1] * len(characters[:size])))
+            del characters[:size]
+        usage = b'data: {"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":1}}\n\n'
+        return [*events, chunk({}, [2], "tool_calls" if calls else "stop"), usage, b"data: [DONE]\n\n"]
+
+
+def ids_of(text):
+    return [FIRST_CHARACTER_ID + ord(character) for character in text]
+
+
+def delta_of(characters, calls):
+    delta = {}
+    for kind, character in characters:
+        if kind in ("reasoning", "content"):
+            delta[kind] = delta.get(kind, "") + character
+        elif kind.startswith("name"):
+            call = {"index": len(calls), "id": f"new-{random.random()}", "function": {"name": kind[5:]}}
+            calls.append(call)
+            delta.setdefault("tool_calls", []).append(call)
+        elif kind == "arguments":
+            function = delta.setdefault("tool_calls", [{"index": len(calls) - 1, "function": {}}])[-1]["function"]
+            function["arguments"] = function.get("arguments", "") + character
+    return delta
+
+
+def chunk(delta, ids, finish_reason=None, **fields):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "token_ids": ids}
+    return b"data: %b\n\n" % json.dumps({"id": "other", "choices": [choice], **fields}, separators=(",", ":")).encode()
+
+
+def prompt_tokens(reply):
+    names = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+    return sum(reply.usage.get(name, 0) for name in names)
+
+
+class Client:
+    def __init__(self, recording, settings=PARSERS):
+        self.recording = recording
+        self.received = b""
+        protocol = find_route("POST", recording.path).protocol
+        self.request = protocol.request_type.parse(json.dumps(recording.body).encode())
+        self.relay = protocol.relay(self.request, SimpleNamespace(write=self._write), settings)
+        self.relay.on_first_token = lambda is_first: None
+        self.resumes = 0
+
+    def _write(self, events, source):
+        self.received += events
+
+    def feed(self, events):
+        for event in events:
+            self.relay.feed(event)
+        return self.relay.finish()
+
+    async def fail_over(self, rng):
+        """What the next engine sends."""
+        splice = None
+        if self.relay.started and self.relay.resumable:
+            try:
+                splice = await self.relay.find_splice(Tokenizer(self.request, self.recording.ask))
+            except CannotResumeError as error:
+                assert "no text yet" in str(error)
+        self.relay.restart(splice)
+        self.resumes += splice is not None
+        return self.recording.continuation(splice, rng) if splice else self.recording.again()
+
+    def check(self):
+        expected = self.recording.reply
+        reply = read_stream(self.recording.path, self.received)
+        assert (reply.reasoning, reply.text, reply.calls) == (expected.reasoning, expected.text, expected.calls)
+        assert (reply.finish_reason, prompt_tokens(reply)) == (expected.finish_reason, prompt_tokens(expected))
+        return reply
+
+
+@pytest.mark.parametrize("name", PATHS)
+async def test_a_stream_that_is_cut_once_or_twice_is_resumed(name):
+    recording = Recording(name)
+    rng = random.Random(name)
+    resumed = 0
+    for first in range(len(recording.events)):
+        for second in (None, 0, 1, 2, rng.randrange(3, 10), rng.randrange(10, 25)):
+            client = Client(recording)
+            is_complete = client.feed(recording.events[:first])
+            if not is_complete:
+                is_complete = client.feed((await client.fail_over(rng))[:second])
+            if not is_complete:
+                assert client.feed(await client.fail_over(rng))
+            usage = client.check().usage
+            if client.resumes and second is None:
+                resumed += 1
+                assert usage.get("completion_tokens", usage.get("output_tokens")) == len(recording.output) + 1
+    assert resumed >= len(recording.events) - 6
+
+
+@pytest.mark.parametrize("name", PATHS)
+async def test_with_unknown_parsers_it_is_replayed(name):
+    recording = Recording(name)
+    rng = random.Random(name)
+    for first in range(len(recording.events) - 1):
+        client = Client(recording, RouterSettings(tool_call_parser="openai"))
+        client.feed(recording.events[:first])
+        if not client.feed((await client.fail_over(rng))[: rng.randrange(len(recording.events) - 1)]):
+            assert client.feed(await client.fail_over(rng))
+        client.check()
+        assert not client.resumes
+
+
+@pytest.mark.parametrize("name", PATHS)
+@pytest.mark.parametrize("change", [(b"Oslo", b"Os"), (b'" Os"', b'" Ro"'), (b"weather", b"climate")], ids=str)
+async def test_a_replay_that_says_something_else_gives_the_client_none_of_it(name, change):
+    recording = Recording(name)
+    other = [event.replace(*change).replace(b'"lo"', b'"l"') for event in recording.again()]
+    client = Client(recording, RouterSettings(parsers=True))
+    client.feed(recording.events[:-6])
+    received = client.received
+    client.relay.restart(None)
+    with pytest.raises(DivergedError):
+        client.feed(other)
+    assert client.received == received
+
+
+@pytest.mark.parametrize("name", PATHS)
+def test_a_healthy_stream_is_neither_delayed_nor_changed(name):
+    recording = Recording(name)
+    client = Client(recording)
+    client.feed(recording.events[:3])
+    for event in recording.events[3:]:
+        client.received = b""
+        client.relay.feed(event)
+        expected = re.sub(rb',"token_ids":\[[\d,]+\]', b"", event)
+        is_only_ids = b'"delta":{},"logprobs":null,"finish_reason":null' in event
+        assert client.received == (b"" if is_only_ids else expected)
