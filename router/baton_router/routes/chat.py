@@ -7,7 +7,7 @@ from baton_core.vllm.request import CHAT, TOKENIZE, Integer, Options, Request, T
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
 from baton_router.streams.chunk_relay import ChunkRelay
-from baton_router.streams.rebuild import rebuilder_for
+from baton_router.streams.rebuild.rebuilder import rebuilder_for
 from baton_router.streams.relay import Relay
 
 TEXT_PATH = (0, "delta", "content")

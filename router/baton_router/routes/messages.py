@@ -9,7 +9,7 @@ from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.streams.messages import MessagesRelay
+from baton_router.streams.events.messages import MessagesRelay
 from baton_router.streams.relay import Relay
 from baton_router.streams.transcript import Json
 

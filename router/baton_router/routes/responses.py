@@ -11,8 +11,8 @@ from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
 from baton_router.proxy.protocol import ApiProtocol
+from baton_router.streams.events.responses import ResponsesRelay
 from baton_router.streams.relay import Relay
-from baton_router.streams.responses import ResponsesRelay
 
 ID_PREFIX = "resp_"
 # Given `--tool-server`, an engine runs these, named by a tool's type or by an MCP tool's label. Clients run all others.

@@ -18,7 +18,7 @@ from baton_router.http.sink import Sink
 from baton_router.http.sse import DONE, data_of, event_of
 from baton_router.streams.chunks import prompt_ids_in, read_chunk
 from baton_router.streams.cuts import Cut, find_cut
-from baton_router.streams.rebuild import Rebuilder
+from baton_router.streams.rebuild.rebuilder import Rebuilder
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.splice import Splice
 from baton_router.streams.template import ChunkTemplate

@@ -1,6 +1,6 @@
 import pytest
 
-from baton_router.streams.schemas import is_valid
+from baton_router.streams.rebuild.schemas import is_valid
 
 COUNT = {"type": "object", "properties": {"pattern": {"$ref": "#/$defs/n"}}, "$defs": {"n": {"maximum": 3}}}
 

@@ -11,12 +11,12 @@ from baton_core.vllm.media import items_in
 from baton_core.vllm.request import TRANSFER_FIELDS, Request
 from baton_router.http.sink import Sink
 from baton_router.http.sse import data_of
-from baton_router.streams.event_relay import EventRelay, named_event
-from baton_router.streams.event_replay import Event, SentPart
-from baton_router.streams.event_writer import EventWriter
-from baton_router.streams.rebuild import rebuilder_for
+from baton_router.streams.events.relay import EventRelay, named_event
+from baton_router.streams.events.replay import Event, SentPart
+from baton_router.streams.events.responses_writer import ResponsesWriter
+from baton_router.streams.events.writer import EventWriter
+from baton_router.streams.rebuild.rebuilder import rebuilder_for
 from baton_router.streams.relay import ReportedError
-from baton_router.streams.responses_writer import ResponsesWriter
 from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
 from baton_router.streams.transcript import Json
 

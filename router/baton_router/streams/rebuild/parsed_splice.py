@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from baton_core.vllm.handoff import Continuation
 from baton_core.vllm.markup import Part, is_reasoning
-from baton_router.streams.constraints import HeldOutput
+from baton_router.streams.rebuild.constraints import HeldOutput
 from baton_router.streams.splice import NotResumedError, Splice
 from baton_router.streams.stops import StraddleWatch
 from baton_router.streams.transcript import DivergedError, Json

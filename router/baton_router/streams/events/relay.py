@@ -18,10 +18,10 @@ from baton_core.vllm.request import Request
 from baton_router.http.sink import Sink
 from baton_router.http.sse import data_of, event_of
 from baton_router.streams.chunks import prompt_ids_in, read_chunk
-from baton_router.streams.event_replay import Event, EventReplay, SentPart
-from baton_router.streams.event_writer import Ending, EventWriter
-from baton_router.streams.parsed_splice import ParsedSplice
-from baton_router.streams.rebuild import Rebuilder
+from baton_router.streams.events.replay import Event, EventReplay, SentPart
+from baton_router.streams.events.writer import Ending, EventWriter
+from baton_router.streams.rebuild.parsed_splice import ParsedSplice
+from baton_router.streams.rebuild.rebuilder import Rebuilder
 from baton_router.streams.relay import Relay, ReportedError, read_event
 from baton_router.streams.shapes import TypedEvent
 from baton_router.streams.splice import Splice

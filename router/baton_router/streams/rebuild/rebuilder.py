@@ -13,8 +13,8 @@ from baton_core.vllm.as_chat import Json
 from baton_core.vllm.handoff import Continuation
 from baton_core.vllm.markup import CALL_END, Markup, Parsers, Part, is_json, is_reasoning
 from baton_core.vllm.request import Request
-from baton_router.streams.constraints import Constraints, HeldOutput
-from baton_router.streams.parsed_splice import ParsedSplice
+from baton_router.streams.rebuild.constraints import Constraints, HeldOutput
+from baton_router.streams.rebuild.parsed_splice import ParsedSplice
 from baton_router.streams.stops import StraddleWatch
 from baton_router.streams.tokenizer import CannotResumeError, Tokenizer, last_ids
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from baton_core.vllm.markup import Part
-from baton_router.streams.schemas import is_valid
+from baton_router.streams.rebuild.schemas import is_valid
 from baton_router.streams.transcript import DivergedError, Json
 
 

@@ -9,10 +9,10 @@ from baton_core.vllm.handoff import count_ids
 from baton_core.vllm.markup import Kind, Parsers, is_json
 from baton_core.vllm.request import Request
 from baton_router.http.sink import Sink
-from baton_router.streams.event_relay import EventRelay, named_event
-from baton_router.streams.event_replay import Event, SentPart
-from baton_router.streams.event_writer import Ending, EventWriter
-from baton_router.streams.rebuild import ODD_FIELD_ERRORS, rebuilder_for
+from baton_router.streams.events.relay import EventRelay, named_event
+from baton_router.streams.events.replay import Event, SentPart
+from baton_router.streams.events.writer import Ending, EventWriter
+from baton_router.streams.rebuild.rebuilder import ODD_FIELD_ERRORS, rebuilder_for
 from baton_router.streams.relay import ReportedError
 from baton_router.streams.tokenizer import CannotResumeError, Tokenizer
 from baton_router.streams.transcript import Json

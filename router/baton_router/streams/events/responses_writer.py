@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from baton_core.vllm.as_chat import CUSTOM_INPUT
 from baton_core.vllm.markup import Kind, read_string
-from baton_router.streams.event_writer import Ending, EventWriter
+from baton_router.streams.events.writer import Ending, EventWriter
 from baton_router.streams.transcript import Json
 
 _CUSTOM_START = re.compile(rf'\s*\{{\s*"{CUSTOM_INPUT}"\s*:\s*"')

@@ -1,0 +1,1 @@
+"""The streams of Messages and Responses, whose events each have a type."""
