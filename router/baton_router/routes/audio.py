@@ -13,7 +13,7 @@ from baton_core.vllm.request import TRANSFER_FIELDS, Fields, Pieces, Request
 from baton_router.http.multipart import Form, FormError, Part, read_form
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol, Parse
-from baton_router.routes.plain_relay import PlainRelay
+from baton_router.streams.plain_relay import PlainRelay
 from baton_router.streams.relay import Relay
 
 _OPTIONS = ("model", "stream")

@@ -8,7 +8,7 @@ from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import DONE, event_of
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.routes.plain_relay import PlainRelay
+from baton_router.streams.plain_relay import PlainRelay
 from baton_router.streams.relay import Relay, ReportedError
 from baton_router.streams.transcript import Json
 

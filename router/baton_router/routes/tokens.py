@@ -5,7 +5,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.request import GENERATE_TOKENS, MAX_FIELDS, Fields, Request, decode_fields
 from baton_router.http.sink import Sink
 from baton_router.proxy.protocol import ApiProtocol
-from baton_router.routes.plain_relay import PlainRelay
+from baton_router.streams.plain_relay import PlainRelay
 from baton_router.streams.relay import Relay
 
 _SAMPLING_OPTIONS = ("n", "max_tokens", "prompt_logprobs")
