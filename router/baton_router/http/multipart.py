@@ -3,16 +3,17 @@
 A form is taken apart and written anew, so that whoever gets it cannot find a part in it that was not found here.
 """
 
+import re
 import secrets
 from collections.abc import Iterable
-from email.message import Message
-from email.parser import BytesHeaderParser
-from email.utils import collapse_rfc2231_value
 from typing import NamedTuple
 from urllib.parse import quote
 
 MAX_PARTS = 100
 _LONGEST_HEAD_BYTES = 1024  # of a part
+# The `email` package takes milliseconds over a header with many parameters, and runs any codec that one names.
+_DISPOSITION = re.compile(rb"\r\ncontent-disposition:([^\r]*)", re.IGNORECASE)
+_PARAMETER = re.compile(rb';\s*([\w*-]+)\s*=\s*(?:"((?:[^"\\]|\\.)*)"|([^;\s]*))')
 
 
 class FormError(ValueError):
@@ -58,23 +59,27 @@ def read_form(content_type: bytes, body: bytearray) -> list[Part]:
 
 
 def _boundary(content_type: bytes) -> bytes:
-    head = _read_head(b"content-type: " + content_type[:_LONGEST_HEAD_BYTES])
-    boundary = head.get_boundary()
-    if head.get_content_type() != "multipart/form-data" or not boundary:
+    boundary = _parameters(content_type[:_LONGEST_HEAD_BYTES]).get(b"boundary")
+    if content_type.partition(b";")[0].strip().lower() != b"multipart/form-data" or not boundary:
         raise FormError("Content-Type must be multipart/form-data, with a boundary")
-    return boundary.encode()
+    return boundary
 
 
 def _read_part(body: bytearray, start: int, end: int) -> Part:
     head_end = body.find(b"\r\n\r\n", start, min(end, start + _LONGEST_HEAD_BYTES))
     if head_end < 0:
         raise FormError(f"the headers of a part do not end within {_LONGEST_HEAD_BYTES:,} bytes")
-    head = _read_head(bytes(body[start:head_end]).lstrip())
-    name = head.get_param("name", header="content-disposition")
-    if not name:
+    disposition = _DISPOSITION.search(bytes(body[start:head_end]))
+    parameters = _parameters(disposition[1]) if disposition else {}
+    if not parameters.get(b"name"):
         raise FormError("a part has no name")
-    return Part(collapse_rfc2231_value(name), head.get_filename(), memoryview(body)[head_end + 4 : end])
+    filename = parameters.get(b"filename", parameters.get(b"filename*"))
+    return Part(
+        parameters[b"name"].decode(errors="replace"),
+        None if filename is None else filename.decode(errors="replace"),
+        memoryview(body)[head_end + 4 : end],
+    )
 
 
-def _read_head(lines: bytes) -> Message:
-    return BytesHeaderParser().parsebytes(lines.decode("ascii", "replace").encode("ascii", "replace"))
+def _parameters(header: bytes) -> dict[bytes, bytes]:
+    return {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(header)}

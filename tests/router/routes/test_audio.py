@@ -99,6 +99,28 @@ def test_a_bad_form_is_refused_with_its_cause(content_type, body, cause):
         AudioRequest.parse_form(content_type, bytearray(body))
 
 
+def form_with(parameters):
+    body = b"--x y\r\nContent-Disposition: form-data; %b\r\nContent-Type: audio/wav\r\n\r\nRIFF\r\n--x y--"
+    return b'Multipart/Form-Data; charset=utf-8; boundary="x y"', bytearray(body % parameters)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "filename"),
+    [
+        ('name="file"; filename="é; name=a.wav"'.encode(), b"%C3%A9%3B%20name%3Da.wav"),
+        (b"name=file; filename=a.wav; filename*=utf-8''a.wav", b"a.wav"),
+        (b"NAME = file; filename*=idna''a.wav", b"a.wav"),
+        (b"name=file; filename*=utf-7''%2B2AA-.wav", b".wav"),
+        (b"name=file; filename=a.wav; other*0=a; other*=b", b"a.wav"),
+    ],
+)
+def test_a_file_is_found_however_its_parameters_are_written(parameters, filename):
+    request = AudioRequest.parse_form(*form_with(parameters))
+    head, content, *_ = request.encode(request.fields)
+    assert b' name="file"; filename="' in head
+    assert (head.endswith(b'%b"\r\n\r\n' % filename), content) == (True, b"RIFF")
+
+
 def test_a_damaged_form_is_read_or_refused_and_nothing_else():
     rng = random.Random(0)
     content_type, form = form_of(model="sim", stream="true", vllm_xargs="{}")
