@@ -27,6 +27,9 @@ TOKENIZE = "/tokenize"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 MODELS = "/v1/models"
 
+# How Claude Code's first system text begins. It is new in each request, and an engine drops it.
+BILLING_HEADER = "x-anthropic-billing-header"
+
 MAX_FIELDS = 1000
 LONGEST_NAME = 4096  # a model's may be a path
 _MAX_OUTPUT_TOKENS = 2**31 - 1  # vLLM refuses more than the model's length
@@ -294,6 +297,11 @@ def error_message(body: bytes) -> str:
         return str(msgspec.json.decode(body)["error"]["message"])[:_LONGEST_ERROR]
     except (ValueError, LookupError, TypeError, RecursionError):
         return body[:_LONGEST_ERROR].decode(errors="replace")
+
+
+def is_refusal(status: int) -> bool:
+    """Whether an engine declined a request, as opposed to failing at it. A 501 says that its model cannot do this."""
+    return 400 <= status < 500 or status == 501
 
 
 def lacks_route(status: int, body: bytes) -> bool:

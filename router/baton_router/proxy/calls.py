@@ -4,9 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
-import msgspec
-
 from baton_core.vllm.handoff import BUSY_STATUSES, HEARTBEAT_SECONDS, Reply, read_reply
+from baton_core.vllm.request import error_message, is_refusal
 from baton_router.endpoints.endpoint import Rank
 from baton_router.errors import HttpError
 from baton_router.http.client import Body, Exchange, LocalError, NoAnswerError, TransportError
@@ -20,7 +19,7 @@ _SHORTAGE_PAUSES_SECONDS = (0.05, 0.15, 0.3, 0.5)  # in which other requests may
 
 
 class RejectedError(Exception):
-    """An engine's 4xx, which goes to the client as it is unless another engine accepts the request."""
+    """An engine's 4xx or 501, which goes to the client as it is unless another engine accepts the request."""
 
     def __init__(self, status: int, headers: Headers, body: bytes) -> None:
         super().__init__(status)
@@ -173,9 +172,9 @@ class Call:
     async def _refused(self, status: int, headers: Headers, body: bytes) -> Exception:
         if status in BUSY_STATUSES:
             self.rank.endpoint.failed_at = time.monotonic()
-        if 400 <= status < 500:
+        if is_refusal(status):
             return RejectedError(status, headers, body)
-        return await self.diagnose("busy" if status == 503 else "error", f"answered {status}", _message_of(body))
+        return await self.diagnose("busy" if status == 503 else "error", f"answered {status}", error_message(body))
 
 
 def headers_for_client(exchange: Exchange) -> Headers:
@@ -185,10 +184,3 @@ def headers_for_client(exchange: Exchange) -> Headers:
 
 def router_overloaded(engine: str, error: LocalError) -> HttpError:
     return HttpError(503, "router_overloaded", f"Engine {engine} {error}.", retry_seconds=1)
-
-
-def _message_of(body: bytes) -> str:
-    try:
-        return str(msgspec.json.decode(body)["error"]["message"])[:300]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return body[:300].decode(errors="replace")

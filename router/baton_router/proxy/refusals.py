@@ -1,4 +1,4 @@
-"""Tells a client's mistake from an engine's, when an engine answers 4xx.
+"""Tells a client's mistake from an engine's, when an engine answers 4xx or 501.
 
 The request is put to another engine directly. An engine refuses a bad request before it computes anything, so that
 costs no prefill, no turn in the queue and none of the retry budget.
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from baton_core.vllm import handoff
+from baton_core.vllm.request import is_refusal
 from baton_router.endpoints.endpoint import PROBE_SECONDS, Endpoint, Rank, as_rank
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.http.client import NoAnswerError, TransportError
@@ -89,7 +90,7 @@ async def _ask(endpoint: Endpoint, attempt: Attempt, refusal: RejectedError) -> 
         answer = await endpoint.connections.fetch(path, body, context.headers, seconds=seconds)
     except TransportError as error:
         return _Opinion(accepts=isinstance(error, NoAnswerError) and error.sent)
-    if 400 <= answer.status < 500:
+    if is_refusal(answer.status):
         return _Opinion(refusal=RejectedError(answer.status, headers_for_client(answer), answer.body))
     return _Opinion(accepts=answer.status == 200)
 

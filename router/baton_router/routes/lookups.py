@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from baton_core.pool.routing import RouterSettings
-from baton_core.vllm.request import MODELS, Fields, Request, lacks_route
+from baton_core.vllm.request import MODELS, Fields, Request, is_refusal, lacks_route
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.registry import ENGINES_ASKED, Endpoints
 from baton_router.errors import HttpError, route_not_served
@@ -64,7 +64,8 @@ class Lookups:
             return reply
         listing = msgspec.json.decode(reply)
         cards = {card["id"]: card for card in listing["data"]}
-        listing["data"] += [cards[name] | {"id": alias} for alias, name in aliases.items() if name in cards]
+        added = [alias for alias, name in aliases.items() if name in cards and alias not in cards]
+        listing["data"] += [cards[aliases[alias]] | {"id": alias} for alias in added]
         return msgspec.json.encode(listing)
 
     async def _wake_pool(self) -> None:
@@ -87,7 +88,7 @@ class Lookups:
                 if not (error.sent or isinstance(error, NoAnswerError)):
                     endpoint.record_unreachable(error)
                 continue
-            if answer.status < 500:
+            if answer.status < 500 or is_refusal(answer.status):
                 return endpoint, answer
             problem = f"Engine {endpoint.info.name} answered {answer.status}."
         if problem and self._endpoints.can_serve():

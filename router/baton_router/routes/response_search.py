@@ -90,7 +90,7 @@ async def ask_for_response(endpoint: Endpoint, path: str, headers: bytes) -> Sto
         raise
     if answer.status == HTTPStatus.OK:
         return Stored(endpoint, path, answer.body)
-    if answer.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+    if answer.status in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED, HTTPStatus.NOT_IMPLEMENTED):
         return None
     raise refusal_of(endpoint, answer)
 

@@ -175,3 +175,14 @@ async def test_a_sampled_stream_resumes_past_an_engine_that_refuses_it(status):
     async with pool_of(0, 3, engine=paced(), policy="round-robin") as pool:
         reply = await pool.stream(CHAT, body, after=5, then=leave_one_good_engine)
         assert (reply.error, reply.usage["completion_tokens"]) == (None, 200)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+async def test_what_the_model_cannot_do_is_refused_in_the_engines_words_and_not_retried(streams):
+    async with split_pool_of(1, 2) as pool:
+        for name in pool.engines:
+            await sicken(pool, name, 501)
+        response = await pool.http.post(CHAT, json=body_for(CHAT, stream=streams))
+        assert (response.status_code, "told to refuse" in response.json()["error"]["message"]) == (501, True)
+        assert pool.metric("failovers_total") == 0
+        assert {pool.state(name) for name in pool.engines} == {"ready"}

@@ -20,6 +20,11 @@ async def test_an_alias_works_on_every_kind_of_route_and_is_listed_after_the_mod
     assert len({card["max_model_len"] for card in cards}) == 1
 
 
+async def test_no_name_is_listed_twice_and_none_that_leads_nowhere():
+    async with pool_of(0, 1, aliases={"sim": "sim", "lost": "absent"}) as pool:
+        assert [card["id"] for card in (await pool.http.get("/v1/models")).json()["data"]] == ["sim"]
+
+
 @pytest.mark.parametrize("padding", [0, 2**20], ids=["small", "large"])
 async def test_an_alias_shares_the_models_prefixes(padding):
     body = body_for(CHAT, "A story. " * 1000, max_tokens=1, user=" " * padding)

@@ -39,6 +39,16 @@ async def test_the_flag_is_named_when_engines_lack_tokenizer_info(monkeypatch):
         assert "--enable-tokenizer-info-endpoint" in response.json()["error"]["message"]
 
 
+async def test_a_lookup_that_the_model_cannot_answer_gets_the_engines_501(monkeypatch):
+    async def unable(request):
+        raise engine_routes.ApiError(501, "The model does not support it.")
+
+    monkeypatch.setattr(engine_routes, "_tokenizer_info", unable)
+    async with pool_of() as pool:
+        response = await pool.http.get("/tokenizer_info")
+        assert (response.status_code, response.json()["error"]["message"]) == (501, "The model does not support it.")
+
+
 async def test_a_lookup_reaches_an_engine_without_its_transfer_params():
     smuggled = {"kv_transfer_params": {"do_remote_prefill": True}}
     body = {"prompt": "Hello", "max_tokens": "any", "vllm_xargs": {"kept": 1}}
