@@ -132,4 +132,4 @@ async def _run_in_background(stored: _Stored, respond: ASGIApp) -> None:
 
 
 def _items(body: Body) -> list[int | str | list[int] | Json]:
-    return body.input if isinstance(body.input, list) else [body.input or ""]
+    return body.input if isinstance(body.input, list) else [{"role": "user", "content": body.input or ""}]

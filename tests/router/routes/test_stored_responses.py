@@ -11,6 +11,8 @@ import pytest
 from baton_core.pool.scheduling import PolicyName
 from baton_core.vllm.request import RESPONSES
 from baton_lab.engine.language import expected_reply
+from baton_lab.engine.requests import ApiError
+from baton_lab.engine.response_store import ResponseStore
 from baton_router.proxy import keep_alive
 from baton_router.routes import response_search, stored_responses
 from tests.router.harness import Pool, body_for, free_ports, paced, pool_of, split_pool_of, until
@@ -74,6 +76,22 @@ async def test_a_response_that_a_prefill_engine_served_whole_is_continued_there(
         response_id, engine = await create(pool)
         await pool.http.delete(f"{pool.admin_url}/engines/decode-0/drain")
         assert (await go_on(pool, response_id)).headers["x-baton-decode"] == engine == "prefill-0"
+
+
+async def test_a_response_is_continued_on_engines_that_have_parsers():
+    async with pool_of(0, 2, engine={"tool_call_parser": "hermes"}, tool_call_parser="hermes") as pool:
+        response_id, engine = await create(pool)
+        response = await go_on(pool, response_id)
+        assert (response.status_code, response.headers["x-baton-decode"]) == (200, engine)
+
+
+async def test_an_engine_whose_model_has_no_responses_has_none_stored(monkeypatch):
+    async def unable(store, request):
+        raise ApiError(501, "The model does not support Responses API")
+
+    monkeypatch.setattr(ResponseStore, "retrieve", unable)
+    async with pool_of(0, 1) as pool:
+        assert (await pool.http.get(f"{RESPONSES}/resp_1")).json()["error"]["code"] == "response_not_found"
 
 
 async def test_only_the_engine_that_an_id_names_is_asked(monkeypatch):
