@@ -54,6 +54,12 @@ BAD = {
         "spec.model.aliases",
         manifest(model={"aliases": ["a"], "adapters": [{"name": "a", "path": "b"}]}),
     ),
+    "an alias that is the model's own name": (
+        "spec.model.aliases",
+        manifest(model={"name": "a/b", "aliases": ["c", "a/b"]}),
+    ),
+    "too many aliases": ("spec.model.aliases", manifest(model={"aliases": [f"a{number}" for number in range(17)]})),
+    "an origin with a path": ("spec.router.corsOrigins[0]", manifest(router={"corsOrigins": ["https://a.example/"]})),
     "adapters of one name": ("spec.model.adapters", manifest(model={"adapters": [{"name": "a", "path": "b"}] * 2})),
     "adapter named as the model": (
         "spec.model.adapters",
@@ -120,6 +126,14 @@ GOOD = {
     "stopped by role": manifest(prefill={"replicas": 0}, decode={"replicas": 0}, router=SIDECAR),
     "fields with no value": manifest(prefill=None, engine={"args": None}),
     "quantities": manifest(decode={"cpu": 4, "memory": "1.5Gi", "gpuMemoryFraction": 1}, prefill={"cpu": "500m"}),
+    "the repository's name as an alias": manifest(model={"name": "a/b", "servedName": "b", "aliases": ["a/b"]}),
+    "the most aliases and adapters, with the longest names": manifest(
+        model={
+            "aliases": [f"{number:a>256}" for number in range(16)],
+            "adapters": [{"name": f"{number:a>128}", "path": "b"} for number in range(64)],
+        }
+    ),
+    "origins": manifest(router={"corsOrigins": ["*", "http://localhost:3000"], "keepAliveWhileQueued": True}),
     "wider prefill": manifest(prefill={"tensorParallel": 8}, decode={"tensorParallel": 2}),
     "aggregated ignores prefill's layout": manifest(
         topology="Aggregated", prefill={"tensorParallel": 2, "replicas": 0}, decode={"tensorParallel": 3}
