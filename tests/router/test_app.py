@@ -17,7 +17,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from baton_core.demand import read_demand
 from baton_core.errors import InputError
-from baton_core.vllm.request import CHAT
+from baton_core.vllm.request import CHAT, MESSAGES
 from baton_lab.engine.language import expected_reply
 from baton_lab.engine.server import SimulatedServer
 from baton_router import app
@@ -173,6 +173,17 @@ async def test_the_admin_port_has_metrics_engines_and_explanations():
             explained = (await pool.http.post(f"{pool.admin_url}/explain", json=body | other)).json()
             assert explained["candidates"][0]["cached_tokens"] == 0
         assert (await pool.http.post(f"{pool.admin_url}/engines/nobody/drain")).status_code == 404
+
+
+@pytest.mark.parametrize(("fields", "query"), [({"system": "Be brief."}, ""), ({}, f"?route={MESSAGES}")])
+async def test_a_messages_body_is_explained_as_it_would_be_scheduled(fields, query):
+    body = body_for(MESSAGES, "the same long prompt " * 500, max_tokens=3, **fields)
+    async with pool_of(0, 1) as pool:
+        await pool.http.post(MESSAGES, json=body)
+        explained = (await pool.http.post(f"{pool.admin_url}/explain{query}", json=body)).json()
+        assert explained["candidates"][0]["cached_tokens"] > 2000
+        unscheduled = await pool.http.post(f"{pool.admin_url}/explain?route=/tokenize", json=body)
+        assert (unscheduled.status_code, MESSAGES in unscheduled.text) == (400, True)
 
 
 async def test_a_restarted_engine_is_known_to_have_an_empty_cache():

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from baton_core.vllm.request import MESSAGES, RESPONSES
+from baton_core.vllm.request import BILLING_HEADER, MESSAGES, RESPONSES
 from baton_lab.engine.parsers import THINK_END, THINK_START, markup
 from baton_lab.engine.tokens import encode
 
@@ -15,7 +15,6 @@ Json = dict[str, Any]
 
 ASSISTANT_TURN = "\n<assistant>\n"
 TOOL_TURN = "\n<tool>\n"
-_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 @dataclass
@@ -86,7 +85,10 @@ def _thinks(body: "Body", default: bool) -> bool:
 
 
 def _from_messages(body: "Body") -> Conversation:
-    messages = _system_messages(body.system)
+    if isinstance(body.system, str) and body.system:  # vLLM looks for no billing header in this form
+        messages: list[Json] = [{"role": "system", "content": body.system}]
+    else:
+        messages = _system_messages(body.system)
     for message in body.messages or []:
         if message["role"] == "system":
             messages += _system_messages(message["content"])
@@ -108,7 +110,7 @@ def _from_messages(body: "Body") -> Conversation:
 
 def _system_messages(content: str | list[Json] | None) -> list[Json]:
     texts = [content] if isinstance(content, str) else [block.get("text") or "" for block in content or []]
-    text = "".join(text for text in texts if not text.startswith(_BILLING_HEADER))
+    text = "".join(text for text in texts if not text.startswith(BILLING_HEADER))
     return [{"role": "system", "content": text}] if text else []
 
 

@@ -54,7 +54,7 @@ def describe(request: Request) -> Prompt:
 
 def session_of(request: Request, headers: dict[bytes, bytes]) -> int | None:
     """The hash of the name that a client gives to requests which share a prefix."""
-    name = headers.get(b"x-session-id")
+    name = headers.get(b"x-session-id") or headers.get(b"x-claude-code-session-id")
     if not name and request.has("prompt_cache_key"):
         name = bytes(memoryview(request.fields["prompt_cache_key"])[:LONGEST_NAME]).strip(b'"')
     return xxh3_64_intdigest(name) if name else None

@@ -17,9 +17,10 @@ from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.parser import body_size_error
 from baton_router.proxy.prompts import session_of
+from baton_router.proxy.protocol import Parse
 from baton_router.routes.api import ClientApi
 from baton_router.routes.keys import Keys
-from baton_router.routes.table import parse_any_api
+from baton_router.routes.table import ROUTES, parse_any_api
 from baton_router.scheduling import Job, Scheduler
 from baton_router.telemetry.metrics import Metrics
 
@@ -92,8 +93,9 @@ class Admin:
         # What is cached says something of other clients' prompts.
         headers = dict(request.headers.raw)
         self._keys.check(headers)
+        parse = _parser_for(request.query_params.get("route"), headers)
         body = await _read_body(request)
-        asked, prompt = await self._client_api.reader.read(parse_any_api, body, self._settings().aliases)
+        asked, prompt = await self._client_api.reader.read(parse, body, self._settings().aliases)
         job = Job(
             prompt.tokens,
             prompt.blocks,
@@ -103,6 +105,15 @@ class Admin:
             session=session_of(asked, headers),
         )
         return JSONResponse(self._scheduler.explain(job))
+
+
+def _parser_for(path: str | None, headers: dict[bytes, bytes]) -> Parse:
+    if path is None:
+        return parse_any_api
+    protocols = {name: route.protocol for name, route in ROUTES.items() if route.protocol}
+    if path not in protocols:
+        raise InputError(f"route must be one that is scheduled: {', '.join(protocols)}.")
+    return protocols[path].parser(headers)
 
 
 async def _read_body(request: Request) -> bytearray:

@@ -4,7 +4,16 @@ import msgspec
 
 from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.media import items_in
-from baton_core.vllm.request import COUNT_TOKENS, MESSAGES, Fields, Options, Request, TokenCountQuery, Typed
+from baton_core.vllm.request import (
+    BILLING_HEADER,
+    COUNT_TOKENS,
+    MESSAGES,
+    Fields,
+    Options,
+    Request,
+    TokenCountQuery,
+    Typed,
+)
 from baton_router.errors import HttpError
 from baton_router.http.sink import Sink
 from baton_router.http.sse import event_of
@@ -14,7 +23,7 @@ from baton_router.streams.relay import Relay
 from baton_router.streams.transcript import Json
 
 _TEMPLATE_FIELDS = ("chat_template_kwargs", "output_config", "thinking", "tool_choice")
-_BILLING_HEADER = b'"x-anthropic-billing-header'  # Claude Code's first system text, which is new in each request
+_BILLING_JSON = f'"{BILLING_HEADER}'.encode()
 _UNRENDERED_KEYS = frozenset({"type", "cache_control", "citations", "signature", "data"})  # `data` is redacted thinking
 _NO_TEXT = msgspec.Raw(b"[]")
 _PING = event_of({"type": "ping"}, "ping")
@@ -49,11 +58,11 @@ class MessagesRequest(Request):
 
     def _rendered_prompt(self) -> list[msgspec.Raw]:
         pieces = list(self.pick("tools").values())
-        if "system" in self.fields:
-            pieces += _rendered(self.fields["system"], is_system=True)
+        system = self.fields.get("system", _NO_TEXT)
+        pieces += _rendered(system, drops_billing=not _is_text(system))  # an engine keeps a plain text here whole
         for message in items_in(self.fields.get("messages", b"[]")):
             role = message.get("role", msgspec.Raw())
-            content = _rendered(message.get("content", _NO_TEXT), is_system=bytes(role) == b'"system"')
+            content = _rendered(message.get("content", _NO_TEXT), drops_billing=bytes(role) == b'"system"')
             if content:
                 pieces += [role, *content]
         return pieces
@@ -93,13 +102,17 @@ class Messages(ApiProtocol):
         return event_of(_describe(error), "error")
 
 
-def _rendered(content: msgspec.Raw, *, is_system: bool) -> list[msgspec.Raw]:
+def _rendered(content: msgspec.Raw, *, drops_billing: bool) -> list[msgspec.Raw]:
     """What the engine gives the chat template. A text is the same to it whether or not it is in a block."""
-    blocks = [{"text": content}] if memoryview(content)[0] == ord('"') else items_in(content)
+    blocks = [{"text": content}] if _is_text(content) else items_in(content)
     values = [value for block in blocks for name, value in block.items() if name not in _UNRENDERED_KEYS]
-    if is_system:
-        return [value for value in values if memoryview(value)[: len(_BILLING_HEADER)] != _BILLING_HEADER]
+    if drops_billing:
+        return [value for value in values if memoryview(value)[: len(_BILLING_JSON)] != _BILLING_JSON]
     return values
+
+
+def _is_text(content: msgspec.Raw) -> bool:
+    return memoryview(content)[0] == ord('"')
 
 
 def _describe(error: HttpError) -> Json:

@@ -21,7 +21,7 @@ from baton_router.routes.chat import Chat, ChatBatch, ChatRequest
 from baton_router.routes.cohere import Cohere
 from baton_router.routes.completions import CompletionRequest, Completions
 from baton_router.routes.llumnix import Generate, GenerateBenchmark
-from baton_router.routes.messages import Messages
+from baton_router.routes.messages import Messages, MessagesRequest
 from baton_router.routes.pooling import Pooling
 from baton_router.routes.response_search import is_response_id
 from baton_router.routes.responses import Responses, ResponsesRequest
@@ -113,8 +113,10 @@ def error_body(path: str, error: HttpError) -> bytes:
 
 
 def parse_any_api(body: bytearray) -> Request:
-    """The body's fields say which API it is for."""
+    """The body's fields say which API it is for. A Messages body with no `system` passes for a chat."""
     request = CompletionRequest.parse(body)
+    if "messages" in request.fields and "system" in request.fields:
+        return MessagesRequest.parse(body)
     if "messages" in request.fields:
         return ChatRequest.parse(body)
     if "input" in request.fields:

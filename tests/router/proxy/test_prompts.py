@@ -46,6 +46,11 @@ def test_an_agents_next_turn_has_every_block_of_the_last_whatever_the_engine_dro
     assert not set(agents_turn(2, instructions="Be kind. ").blocks) & set(earlier)
 
 
+def test_a_system_prompt_that_is_one_text_counts_whole_as_it_does_for_the_engine():
+    body = {"system": "x-anthropic-billing-header: cch=1;\n" + "Be brief. " * 500, "messages": []}
+    assert describe(MessagesRequest.parse(json.dumps(body).encode())).tokens > 1000
+
+
 @pytest.mark.parametrize("style", [{}, {"separators": (",", ":")}, {"sort_keys": True}])
 def test_a_cache_marker_in_a_chat_changes_no_hash(style):
     def chat(**marker):

@@ -35,10 +35,10 @@ def test_a_prefix_that_is_known_to_be_elsewhere_wins_over_a_session():
         assert rig.serve(4096, "conversation", session=session) == earlier
 
 
-@pytest.mark.parametrize("hint", ["header", "field", None])
+@pytest.mark.parametrize("hint", ["X-Session-ID", "x-claude-code-session-id", "prompt_cache_key", None])
 async def test_requests_that_share_only_a_name_meet_on_one_engine(hint):
-    headers = {"X-Session-ID": "a"} if hint == "header" else {}
-    fields = {"prompt_cache_key": "a" if hint == "field" else None}
+    headers = {hint: "a"} if hint and "-" in hint else {}
+    fields = {"prompt_cache_key": "a" if hint == "prompt_cache_key" else None}
     async with pool_of(0, 3) as pool:
         engines = set()
         for number in range(4):
