@@ -14,7 +14,7 @@ from baton_core.documents import parse, read_document
 from baton_core.errors import InputError
 from baton_core.keys import read_keys
 from baton_core.pool.names import ROLES
-from baton_core.pool.routing import RouterSettings
+from baton_core.pool.routing import LATER_SETTINGS, LATER_SUFFIX, RouterSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +26,7 @@ class Config:
 
 def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
     """`flags` has settings by their Python names."""
-    values = read_document(file) if file else {}
+    values = read_document(file) | _read_later_settings(file) if file else {}
     for name, setting in RouterSettings.model_fields.items():
         variable = os.environ.get(f"BATON_{name.upper()}")
         # For a Service named baton, Kubernetes sets BATON_PORT to tcp://ADDRESS.
@@ -43,6 +43,12 @@ def load_config(file: Path | None, flags: Mapping[str, Any]) -> Config:
     if engine_keys is not None and len(engine_keys) != 1:
         raise InputError(f"engineKeyFile: {settings.engine_key_file} must hold exactly one key")
     return Config(settings, client_keys, engine_keys[0] if engine_keys else None)
+
+
+def _read_later_settings(file: Path) -> dict[str, Any]:
+    later = file.with_name(file.name + LATER_SUFFIX)
+    values = read_document(later) if later.exists() else {}
+    return {name: value for name, value in values.items() if name in LATER_SETTINGS}
 
 
 def _check(settings: RouterSettings) -> None:

@@ -10,6 +10,11 @@ from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_core.schema import Duration
 from baton_core.vllm.markup import Parsers
 
+# A sidecar outlives upgrades of Baton, and the first release refuses a file with a setting that it does not know. So
+# later settings go in a second file, which has the first one's name and this suffix. A router skips what is new in it.
+LATER_SUFFIX = ".later"
+LATER_SETTINGS = frozenset({"aliases", "corsOrigins", "keepAliveWhileQueued", "reasoningParser", "toolCallParser"})
+
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][-+.a-z0-9]*://[^/\s*A-Z]+)$", max_length=256)]
 
 

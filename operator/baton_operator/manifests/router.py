@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from baton_core.documents import to_yaml
 from baton_core.pool import names
 from baton_core.pool.router_config import router_settings
+from baton_core.pool.routing import LATER_SETTINGS, LATER_SUFFIX
 from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
@@ -58,9 +59,13 @@ def sidecar(pool: InferencePool, installation: Installation) -> Object:
 
 
 def settings(pool: InferencePool) -> Object:
-    """Leaves out defaults: a sidecar outlives upgrades of Baton, and would refuse a file with a newer setting."""
+    """A sidecar outlives upgrades of Baton, so defaults are left out and newer settings have a file of their own."""
     values = router_settings(pool.spec, pool=pool.metadata.name).model_dump(mode="json", exclude_defaults=True)
-    return identity.child(pool, "ConfigMap", names.ROUTER, data={_SETTINGS_FILE: to_yaml(values)})
+    later = {name: values.pop(name) for name in sorted(LATER_SETTINGS & values.keys())}
+    files = {_SETTINGS_FILE: to_yaml(values)}
+    if later:
+        files[_SETTINGS_FILE + LATER_SUFFIX] = to_yaml(later)
+    return identity.child(pool, "ConfigMap", names.ROUTER, data=files)
 
 
 def services(pool: InferencePool) -> list[Object]:
