@@ -9,14 +9,13 @@ from typing import Any
 
 import msgspec
 
-from baton_core.vllm.request import Request
+from baton_core.vllm.request import BILLING_HEADER, Request
 
 Json = dict[str, Any]
 
 NAMESPACE_SEPARATOR = "__"
 CUSTOM_INPUT = "input"  # a custom tool is shown to the model as a function with this one parameter
 
-_BILLING_HEADER = "x-anthropic-billing-header"
 _SHARED = ("model", "temperature", "top_p", "top_k", "cache_salt", "watermarking")
 _SHARED_BY_RESPONSES = (
     *("min_p", "repetition_penalty", "logit_bias", "seed", "priority", "session_id", "parallel_tool_calls"),
@@ -146,7 +145,7 @@ def _template_arguments(given: Json) -> Json:
 def _system_text(content: str | list[Json]) -> str:
     if isinstance(content, str):
         return content
-    return "".join(text for text in _texts(content) if not text.startswith(_BILLING_HEADER))
+    return "".join(text for text in _texts(content) if not text.startswith(BILLING_HEADER))
 
 
 def _system_turns(text: str) -> list[Json]:

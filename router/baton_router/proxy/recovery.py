@@ -16,7 +16,7 @@ from baton_router.telemetry.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_ABOUT_THE_REQUEST = (400, 404, 413, 422)
+_ABOUT_THE_REQUEST = (400, 404, 413, 422, 501)
 _START_SECONDS = 1.0  # after its prefill, in which a request that is not streamed is taken to be at its start
 
 

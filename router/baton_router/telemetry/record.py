@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton_core.pool.scheduling import Objectives
+from baton_core.vllm.request import is_refusal
 
 
 @dataclass(slots=True)
@@ -35,7 +36,7 @@ class RequestRecord:
         self.error = error
         if status < 400:
             self.outcome = "ok"
-        elif status < 500 and status != 429:
+        elif is_refusal(status) and status != 429:
             self.outcome = "rejected"
         else:
             self.outcome = "error"

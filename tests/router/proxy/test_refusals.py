@@ -184,5 +184,6 @@ async def test_what_the_model_cannot_do_is_refused_in_the_engines_words_and_not_
             await sicken(pool, name, 501)
         response = await pool.http.post(CHAT, json=body_for(CHAT, stream=streams))
         assert (response.status_code, "told to refuse" in response.json()["error"]["message"]) == (501, True)
+        await until(lambda: pool.metric("requests_total", outcome="rejected") == 1)
         assert pool.metric("failovers_total") == 0
         assert {pool.state(name) for name in pool.engines} == {"ready"}
