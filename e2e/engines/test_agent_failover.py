@@ -178,6 +178,9 @@ def test_the_prompt_of_a_conversation_with_tool_results_is_found_without_the_ren
     call = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Zürich", "days": 1}}
     thought = {"type": "thinking", "thinking": "Ask.", "signature": "s"}
     result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "text", "text": "Rain."}]}
+    result["content"].append({"type": "tool_reference", "tool_name": "edit"})
+    removal = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}}
+    addition = {"type": "tool_addition", "tool": removal["tool"]}
     body = agent_request(MESSAGES, QUESTION) | {"thinking": {"type": "adaptive"}}
     body["system"] = [
         {"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1;", "Be", " brief.")
@@ -185,7 +188,7 @@ def test_the_prompt_of_a_conversation_with_tool_results_is_found_without_the_ren
     body["messages"] += [
         {"role": "assistant", "content": [thought, {"type": "text", "text": "On it."}, call]},
         {"role": "user", "content": [result, {"type": "text", "text": "And"}, {"type": "text", "text": "then?"}]},
-        {"role": "system", "content": "A reminder."},
+        {"role": "system", "content": [{"type": "text", "text": "A reminder."}, removal, addition]},
         {"role": "user", "content": "Well?"},
     ]
     agent_pool.say(*map(written, REPLIES))
@@ -193,6 +196,18 @@ def test_the_prompt_of_a_conversation_with_tool_results_is_found_without_the_ren
     for _ in range(3):
         agent_pool.cut(25)
         assert len(read_stream(MESSAGES, raw_stream(agent_pool, MESSAGES, body)).calls) == 2
+
+
+def test_a_reply_with_thinking_off_goes_on_without_markers(agent_pool):
+    body = agent_request(CHAT, QUESTION) | {"chat_template_kwargs": {"enable_thinking": False}}
+    name, arguments = FIRST_CALLS[0]
+    agent_pool.say(*(text + hermes_call(name, **arguments) for text in TEXTS))
+    agent_pool.slow(0.004)
+    agent_pool.cut(4, 25)
+    reply = read_stream(CHAT, raw_stream(agent_pool, CHAT, body))
+    assert not reply.reasoning
+    assert reply.text in TEXTS
+    assert json.loads(reply.calls[0].arguments) == arguments
 
 
 def on_decode_0(pool, path, then):

@@ -42,11 +42,12 @@ def chat_options(request: Request) -> Json:
 
 
 def messages_options(request: Request) -> Json:
-    given = decoded(request, "stop_sequences", "tools", "tool_choice", "thinking", "output_config")
+    given = decoded(request, "stop_sequences", "tool_choice", "thinking", "output_config")
     options = decoded(request, *_SHARED) | {"stop": given.get("stop_sequences")}
-    if given.get("tools"):
+    tools = _tools_in_effect(request)
+    if tools:
         choice = given.get("tool_choice", {"type": "auto"})
-        options["tools"] = [_messages_tool(tool) for tool in given["tools"]]
+        options["tools"] = [_messages_tool(tool) for tool in tools]
         options["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
         choices = {"any": "required", "tool": _function(name=choice.get("name"))}
         options["tool_choice"] = choices.get(choice["type"], choice["type"])
@@ -108,6 +109,29 @@ def _schema_format(schema: Json) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
+def _tools_in_effect(request: Request) -> list[Json]:
+    """Blocks in a conversation may load a deferred tool, define one or take one away."""
+    given = decoded(request, "tools", "messages")
+    tools = {tool["name"]: tool for tool in given.get("tools", ())}
+    removed = set()
+    for block in _blocks_in(given["messages"]):
+        if block["type"] not in ("tool_addition", "tool_removal"):
+            continue
+        tool = block["tool"].get("definition") or tools[block["tool"]["name"]]
+        if block["type"] == "tool_addition":
+            tools[tool["name"]] = tool | {"defer_loading": None}
+            removed.discard(tool["name"])
+        else:
+            removed.add(tool["name"])
+    return [tool for name, tool in tools.items() if name not in removed]
+
+
+def _blocks_in(messages: list[Json]) -> Iterator[Json]:
+    for message in messages:
+        if not isinstance(message["content"], str):
+            yield from message["content"]
+
+
 def _messages_tool(tool: Json) -> Json:
     schema = tool["input_schema"]
     return _function(
@@ -167,12 +191,23 @@ def _chat_turns(message: Json) -> Iterator[Json]:
         return
     for block in content:
         if block["type"] == "tool_result":
-            result = block.get("content") or ""
-            text = result if isinstance(result, str) else "\n".join(_texts(result))
-            yield {"role": "tool", "tool_call_id": block.get("tool_use_id") or "", "content": text}
+            yield from _tool_turns(block)
     turn = _join_blocks(content)
     if role != "user" or "content" in turn:
         yield {"role": role} | turn
+
+
+def _tool_turns(block: Json) -> Iterator[Json]:
+    """The tools that a search has found, as Claude Code's does, get a turn of their own."""
+    turn = {"role": "tool", "tool_call_id": block.get("tool_use_id") or ""}
+    result = block.get("content") or ""
+    if isinstance(result, str):
+        yield turn | {"content": result}
+        return
+    yield turn | {"content": "\n".join(_texts(result))}
+    found = [item.get("tool_name") or item.get("name") for item in result if item.get("type") == "tool_reference"]
+    if found:
+        yield turn | {"content": [{"type": "tool_reference", "name": name} for name in found]}
 
 
 def _join_blocks(blocks: list[Json]) -> Json:

@@ -83,14 +83,15 @@ class Parsers(NamedTuple):
                 raise ValueError("a call has ended with unfinished arguments")
 
     def _write_reasoning(self, parts: Sequence[Part], prompt_end: str) -> str:
-        """The parser learns from the markers whether reasoning has ended, so even none at all needs them."""
-        has_reasoning = parts[0].kind == "reasoning"
-        if not self.reasoning or (prompt_end.endswith(THINK_END) and not has_reasoning):
+        if not self.reasoning:
             return ""
-        text = "" if prompt_end.endswith(THINK_START) else THINK_START
-        if has_reasoning:
-            text += parts[0].text
-        return text if is_reasoning(parts) else text + THINK_END
+        is_open = prompt_end.endswith(THINK_START)
+        start = "" if is_open else THINK_START
+        if parts[0].kind == "reasoning":
+            return start + parts[0].text + ("" if is_reasoning(parts) else THINK_END)
+        # qwen3 can be told that thinking is off. deepseek_r1 takes everything for reasoning until it has seen the end.
+        needs_end = is_open or (self.reasoning == "deepseek_r1" and not prompt_end.endswith(THINK_END))
+        return start + THINK_END if needs_end else ""
 
 
 def is_reasoning(parts: Sequence[Part]) -> bool:

@@ -26,7 +26,9 @@ async def find_splice(context: RequestContext, rank: Rank, endpoints: Endpoints)
         return await context.relay.find_splice(Tokenizer(context.request, partial(_ask, context, rank, endpoints)))
     except CannotResumeError as error:
         log.info("request %s cannot be resumed: %s", context.record.id, error)
-        return None
+    except Exception:  # the reply can still finish where it is, or be replayed
+        log.exception("request %s cannot be resumed", context.record.id)
+    return None
 
 
 async def _ask(context: RequestContext, rank: Rank, endpoints: Endpoints, path: str, fields: Fields) -> bytes | None:

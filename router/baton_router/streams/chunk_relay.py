@@ -110,7 +110,9 @@ class ChunkRelay(Relay):
             self._clear()
 
     def is_at_good_point(self, *, draining: bool) -> bool:
-        return not (self._rebuilder and self.started) or self._rebuilder.is_good_point(self._transcript.parts())
+        if not (self._rebuilder and self.started):
+            return True
+        return self._rebuilder.is_good_point(self._transcript.parts(), draining=draining)
 
     async def find_splice(self, tokenizer: Tokenizer) -> Splice:
         if not self.resumable:

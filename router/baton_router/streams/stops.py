@@ -37,6 +37,10 @@ class StraddleWatch:
     def __init__(self, stops: list[str], before: str) -> None:
         self._endings = [stop[at:] for stop in stops for at in range(1, len(stop)) if before.endswith(stop[:at])]
 
+    @property
+    def may_find_stop(self) -> bool:
+        return bool(self._endings)
+
     def completes_stop(self, text: str) -> bool:
         """Takes the text after the cut, a piece at a time."""
         if any(map(text.startswith, self._endings)):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from baton_core.errors import BatonError
-from baton_core.vllm.markup import Part
+from baton_core.vllm.markup import Part, is_json
 
 Json = dict[str, Any]
 FieldPath = tuple[int | str, ...]  # a choice's index, then the path to a field
@@ -48,7 +48,9 @@ class Transcript:
             parts.append(Part("text", text[start:end].decode()))
             parts.append(Part("call", self._read(*function, "arguments"), self._read(*function, "name")))
             start = end
-        parts.append(Part("text", text[start:].decode()))
+        # qwen3_coder may give the text that came before a call in the middle of that call's arguments.
+        is_in_call = parts[-1].kind == "call" and not is_json(parts[-1].text)
+        parts.insert(-1 if is_in_call else len(parts), Part("text", text[start:].decode()))
         return [part for part in parts if part.text or part.kind == "call"]
 
     def _read(self, *path: int | str) -> str:

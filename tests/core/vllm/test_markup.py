@@ -15,12 +15,19 @@ THOUGHT = Part("reasoning", "Hm")
         ("assistant\n<think>\n", [THOUGHT], "Hm"),
         ("assistant\n", [THOUGHT._replace(is_closed=True)], "<think>Hm</think>"),
         ("assistant\n", [THOUGHT, Part("text", "Yes")], "<think>Hm</think>Yes"),
-        ("assistant\n", [Part("text", "Yes")], "<think></think>Yes"),
+        ("assistant\n", [Part("text", "Yes")], "Yes"),
+        ("assistant\n<think>\n", [Part("text", "Yes")], "</think>Yes"),
         ("<think>\n\n</think>\n\n", [Part("text", "Yes")], "Yes"),
     ],
 )
 def test_reasoning_gets_the_markers_that_the_prompt_lacks(prompt_end, parts, settled):
     assert HERMES.write(parts, prompt_end) == (settled, "")
+
+
+def test_deepseek_r1_needs_the_end_of_reasoning_even_if_there_was_none():
+    parsers = Parsers(reasoning="deepseek_r1")
+    assert parsers.write([Part("text", "Yes")], "assistant\n").settled == "<think></think>Yes"
+    assert parsers.write([Part("text", "Yes")], "</think>\n").settled == "Yes"
 
 
 def test_only_the_last_call_is_written_again():

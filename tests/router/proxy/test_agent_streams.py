@@ -4,6 +4,7 @@ import pytest
 
 from baton_core.vllm.request import CHAT, MESSAGES, RESPONSES
 from baton_lab.engine.agent_language import is_valid
+from baton_router.streams.rebuild.rebuilder import Rebuilder
 from benchmarks.router.agent_requests import PATHS, SCHEMAS, agent_request
 from benchmarks.router.streams import ReportedError, read_stream
 from tests.router.harness import paced, pool_of, until
@@ -134,6 +135,15 @@ async def test_a_drain_leaves_a_stream_whose_grammar_has_begun():
     async with agent_pool(0, 2, seconds_per_token=0.01) as pool:
         check(CHAT, body, await stream_until(pool, CHAT, body, b"tool_calls", pool.drain))
         assert pool.metric("migrations_total") == 0
+
+
+async def test_a_drained_stream_finishes_where_it_is_if_the_router_fails_to_rebuild_it(monkeypatch, caplog):
+    monkeypatch.setattr(Rebuilder, "splice", lambda *_: 1 / 0)
+    body = request_for(MESSAGES)
+    async with agent_pool(0, 2, seconds_per_token=0.015) as pool:
+        check(MESSAGES, body, await stream_until(pool, MESSAGES, body, b"delta", pool.drain))
+        assert pool.metric("migrations_total") == 0
+    assert "ZeroDivisionError" in caplog.text
 
 
 async def test_a_killed_engines_stream_goes_on_through_a_prefill_engine():

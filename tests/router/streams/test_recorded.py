@@ -200,3 +200,72 @@ def test_a_healthy_stream_is_neither_delayed_nor_changed(name):
         expected = re.sub(rb',"token_ids":\[[\d,]+\]', b"", event)
         is_only_ids = b'"delta":{},"logprobs":null,"finish_reason":null' in event
         assert client.received == (b"" if is_only_ids else expected)
+
+
+def test_a_response_that_skips_an_index_goes_through_and_can_be_replayed():
+    """vLLM does that for a message of gpt-oss that has no text."""
+    recording = Recording("responses")
+    recording.events = [
+        re.sub(rb'(?<="output_index":)\d+', lambda index: b"%d" % (2 * int(index[0])), event)
+        for event in recording.events
+    ]
+    client = Client(recording)
+    client.feed(recording.events[:-1])
+    assert client.received == b"".join(recording.events[:-1])
+    assert not client.relay.resumable
+    client.relay.restart(None)
+    assert client.feed(recording.again())
+    assert client.received.count(b"\n\n") == len(recording.events)
+
+
+def cut_after(recording, marker):
+    """A client that has the stream as far as the first event with the marker."""
+    client = Client(recording)
+    count = next(count for count, event in enumerate(recording.events, 1) if marker in event)
+    client.feed(recording.events[:count])
+    return client
+
+
+@pytest.mark.parametrize("name", ["messages", "responses"])
+async def test_text_that_comes_amid_a_calls_arguments_waits_for_their_end(name):
+    recording = Recording(name)
+    client = cut_after(recording, b'"tool_use"' if name == "messages" else b'"function_call"')
+    opening = (await client.fail_over(random.Random(name)))[0]
+    deltas = [
+        {"tool_calls": [{"index": 0, "function": {"name": "weather", "arguments": '{"city": '}}]},
+        {"content": "\n"},
+        {"tool_calls": [{"index": 0, "function": {"arguments": '"Oslo"}'}}]},
+    ]
+    assert client.feed([opening, *(chunk(delta, [1]) for delta in deltas), chunk({}, [2], "tool_calls")])
+    reply = read_stream(recording.path, client.received)
+    assert (reply.text, reply.calls) == (recording.reply.text + "\n", [("weather", '{"city": "Oslo"}')])
+
+
+async def test_a_chat_that_is_cut_after_such_text_is_resumed_in_its_call():
+    recording = Recording("chat")
+    client = cut_after(recording, b"city")
+    client.feed([chunk({"content": "\n"}, [1])])
+    splice = await client.relay.find_splice(Tokenizer(client.request, recording.ask))
+    assert [part.kind for part in splice.parts] == ["reasoning", "text", "text", "call"]
+
+
+def test_only_a_drain_moves_a_stream_that_is_in_a_call():
+    relay = cut_after(Recording("chat"), b"city").relay
+    assert relay.is_at_good_point(draining=True)
+    assert not relay.is_at_good_point(draining=False)
+
+
+@pytest.mark.parametrize(("stop", "is_good"), [("I shall", False), ("You shall", True)])
+def test_a_move_waits_while_the_reply_ends_with_the_start_of_a_stop_string(stop, is_good):
+    recording = Recording("messages")
+    recording.body["stop_sequences"] = [stop]
+    assert cut_after(recording, b'"thinking":"I"').relay.is_at_good_point(draining=True) is is_good
+
+
+async def test_a_reply_with_no_reasoning_is_carried_on_with_thinking_off_and_no_markers():
+    recording = Recording("chat")
+    client = Client(recording)
+    client.feed([recording.events[0], chunk({"content": "Yes"}, [1])])
+    continuation = (await client.relay.find_splice(Tokenizer(client.request, recording.ask))).continuation
+    assert continuation.output_ids == ids_of("Yes")
+    assert continuation.chat_fields["chat_template_kwargs"] == {"enable_thinking": False}

@@ -58,7 +58,7 @@ class EventRelay(Relay):
         self._clear()
 
     def _clear(self) -> None:
-        self._parts: list[SentPart] = []
+        self._parts: dict[int, SentPart] = {}  # by index
         self._sent: Counter[tuple[int | None, str]] = Counter()  # the events that are no delta, by part and kind
         self._events_sent = 0
         self._replay: EventReplay | None = None
@@ -92,7 +92,9 @@ class EventRelay(Relay):
         return self._rebuilder is not None and self.started
 
     def is_at_good_point(self, *, draining: bool) -> bool:
-        return not self.started or (self._rebuilder is not None and self._rebuilder.is_good_point(self._parts_sent()))
+        if not self.started:
+            return True
+        return self._rebuilder is not None and self._rebuilder.is_good_point(self._parts_sent(), draining=draining)
 
     async def find_splice(self, tokenizer: Tokenizer) -> Splice:
         if not self._rebuilder:
@@ -113,7 +115,7 @@ class EventRelay(Relay):
         self.wants_ids = splice is not None
 
     def _parts_sent(self) -> list[Part]:
-        return [part.as_chat() for part in self._parts]
+        return [part.as_chat() for part in self._parts.values()]
 
     def _pass(self, event: bytes) -> bool:
         template = self._template
@@ -161,19 +163,23 @@ class EventRelay(Relay):
             self._template = DeltaTemplate.of(event, described.field, described.text, self._parts[described.index].text)
 
     def _record(self, event: Event) -> None:
-        if event.opens and event.index == len(self._parts):
-            self._parts.append(event.opens)
-        if event.index is not None and not 0 <= event.index < len(self._parts):
-            raise ReportedError("sent an event for a part of the reply that it had not begun")
+        if event.index is not None:
+            part = self._part_at(event.index, event.opens)
+            part.text += event.text.encode()
+            part.is_closed |= event.closes
         if event.holder is None:
             self._sent[event.index, event.kind] += 1
-        if event.index is None:
-            return
-        part = self._parts[event.index]
-        part.text += event.text.encode()
-        part.is_closed |= event.closes
-        if self._rebuilder and not (part.kind and self._rebuilder.parsers.may_find(part.kind)):
+
+    def _part_at(self, index: int, opened: SentPart | None) -> SentPart:
+        if index in self._parts:
+            return self._parts[index]
+        if not opened:
+            raise ReportedError("sent an event for a part of the reply that it had not begun")
+        is_next = index == len(self._parts)  # for gpt-oss, vLLM skips the index of an item that has no text
+        if not (is_next and opened.kind and self._rebuilder and self._rebuilder.parsers.may_find(opened.kind)):
             self._rebuilder = None
+        self._parts[index] = opened
+        return opened
 
     def _note_usage(self, holder: Json) -> None:
         if holder.get("usage"):

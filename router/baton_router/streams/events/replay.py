@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from baton_core.vllm.as_chat import CUSTOM_INPUT
@@ -46,11 +46,11 @@ class Event:
 
 
 class EventReplay:
-    def __init__(self, parts: Sequence[SentPart], sent: Counter[tuple[int | None, str]]) -> None:
+    def __init__(self, parts: Mapping[int, SentPart], sent: Counter[tuple[int | None, str]]) -> None:
         """`sent` counts the events that are no delta, by their part and kind."""
-        self._parts = list(parts)
+        self._parts = dict(parts)
         self._sent = sent.copy()
-        self._ahead = {index: part.text.decode() for index, part in enumerate(parts)}
+        self._ahead = {index: part.text.decode() for index, part in parts.items()}
         self._matched = 0  # of the first part that is ahead
 
     def trim(self, event: Event) -> bool:
@@ -63,8 +63,8 @@ class EventReplay:
             self._sent[event.index, event.kind] -= 1
             self._check_same_part(event)
             return False
-        is_known = event.index is not None and event.index < len(self._parts)
-        if self._ahead or (event.text and is_known and self._parts[event.index or 0].is_closed):
+        is_closed = event.index in self._parts and self._parts[event.index].is_closed
+        if self._ahead or (event.text and is_closed):
             raise DivergedError
         return True
 

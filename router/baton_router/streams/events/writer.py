@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from baton_core.vllm.markup import Kind, Part
+from baton_core.vllm.markup import Kind, Part, is_json
 from baton_router.streams.transcript import DivergedError, Json
 
 
@@ -25,6 +25,7 @@ class EventWriter(ABC):
         self._index = -1  # of the latest part
         self._open: Kind | None = None
         self._pieces: list[str] = []  # of the latest part's text
+        self._waiting_text = ""  # for the open call to end
 
     def repeat(self, parts: Sequence[Part]) -> Iterator[Json]:
         for part in parts:
@@ -34,15 +35,11 @@ class EventWriter(ABC):
                 yield from self._close()
 
     def add(self, delta: Json) -> Iterator[Json]:
-        texts: tuple[tuple[Kind, str | None], ...] = (
-            ("reasoning", delta.get("reasoning")),
-            ("text", delta.get("content")),
-        )
-        for kind, text in texts:
-            if text:
-                if self._open != kind:
-                    yield from self._begin(kind, "", call_id="")
-                yield from self._add(text)
+        yield from self._add_text("reasoning", delta.get("reasoning") or "")
+        self._waiting_text += delta.get("content") or ""
+        # qwen3_coder may give the text that came before a call in the middle of that call's arguments.
+        if self._waiting_text and (self._open != "call" or is_json("".join(self._pieces))):
+            yield from self._add_waiting_text()
         for call in delta.get("tool_calls") or ():
             function = call["function"]
             if function.get("name"):
@@ -52,8 +49,18 @@ class EventWriter(ABC):
             yield from self._add(function.get("arguments") or "")
 
     def end(self, ending: Ending) -> Iterator[Json]:
+        yield from self._add_waiting_text()
         yield from self._close()
         yield from self._write_end(ending)
+
+    def _add_waiting_text(self) -> Iterator[Json]:
+        yield from self._add_text("text", self._waiting_text)
+        self._waiting_text = ""
+
+    def _add_text(self, kind: Kind, text: str) -> Iterator[Json]:
+        if text and self._open != kind:
+            yield from self._begin(kind, "", call_id="")
+        yield from self._add(text)
 
     def _begin(self, kind: Kind, name: str, call_id: str) -> Iterator[Json]:
         yield from self._close()

@@ -39,12 +39,21 @@ class Rebuilder:
     def _constraints(self) -> Constraints:
         return Constraints(self._options)
 
-    def is_good_point(self, parts: Sequence[Part]) -> bool:
-        """Whether a move would neither keep the client waiting nor give up a grammar."""
-        if not parts or (parts[-1].kind == "call" and len(parts[-1].text) > _SHORT_CALL_CHARACTERS):
+    @cached_property
+    def _stops(self) -> list[str]:
+        stop = self._options.get("stop") or []
+        return [stop] if isinstance(stop, str) else stop
+
+    def is_good_point(self, parts: Sequence[Part], *, draining: bool) -> bool:
+        """Whether a move would neither keep the client waiting, give up a grammar nor split a stop string."""
+        if not parts:
+            return False
+        last = parts[-1]
+        # Not every engine can be made to write a call again, so only a drain is worth that risk.
+        if last.kind == "call" and not (draining and len(last.text) <= _SHORT_CALL_CHARACTERS):
             return False
         try:
-            return not self._constraints.have_begun(parts)
+            return not (self._constraints.have_begun(parts) or StraddleWatch(self._stops, last.text).may_find_stop)
         except ODD_FIELD_ERRORS:
             return False
 
@@ -68,14 +77,12 @@ class Rebuilder:
             ids = (ids + await tokenizer.tokenize(markup.last_call))[: self._request.max_tokens]
         lengths = {"max_tokens": 1} if finish_reason else self._lengths(len(ids))
         fields = self._chat_request(parts, markup, to_check) | lengths
-        stop = self._options.get("stop") or []
-        stops = [stop] if isinstance(stop, str) else stop
         return ParsedSplice(
             Continuation(prompt_ids, ids, chat_fields=fields),
             parts,
             reasoning_tokens=reasoning_tokens,
             held=HeldOutput(to_check, parts) if to_check else None,
-            straddle=StraddleWatch(stops, markup.settled) if stops and not markup.last_call else None,
+            straddle=StraddleWatch(self._stops, markup.settled) if self._stops and not markup.last_call else None,
             finish_reason=finish_reason,
             has_named_tool=self._constraints.named_tool is not None,
         )
@@ -104,10 +111,10 @@ class Rebuilder:
         fields: Json = self._options | {"messages": _IGNORED_MESSAGES, "stream": True}
         for name in ("max_tokens", "max_completion_tokens", "min_tokens", "truncate_prompt_tokens"):
             fields.pop(name, None)
-        if is_reasoning(parts):
-            # On Messages and Responses, other fields may have been what turned reasoning on.
-            fields["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | {"enable_thinking": True}
-        else:
+        # The parser starts from this. Other fields, or the engine's defaults, may have decided it the first time.
+        thinking = {"enable_thinking": parts[0].kind == "reasoning"}
+        fields["chat_template_kwargs"] = fields.get("chat_template_kwargs", {}) | thinking
+        if not is_reasoning(parts):
             fields.pop("thinking_token_budget", None)
         if to_check:
             _drop_constraints(fields, may_call=any(part.kind == "call" for part in parts))
