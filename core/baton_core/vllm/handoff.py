@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from baton_core.vllm.request import CHAT, COMPLETIONS, Fields, Pieces, Request
+from baton_core.vllm.request import CHAT, COMPLETIONS, RESPONSES, Fields, Pieces, Request
 
 LEASE_SECONDS = 30.0
 # Once a decode engine has the request, each of its heartbeats keeps the lease alive for this long.
@@ -144,6 +144,8 @@ def trial_step(request: Request, resume: Continuation | None) -> Pieces:
     """A body that shows whether an engine accepts a request. It is not streamed, since a stream's status is 200."""
     fields = _decode_fields(request, None, resume)
     fields.pop("background", None)  # such a response would run to its end, although the router has hung up
+    if decode_path(request, resume) == RESPONSES:
+        fields["store"] = False  # or it could be fetched in place of the real one
     if request.streams:
         fields["stream"] = False
         fields.pop("stream_options", None)

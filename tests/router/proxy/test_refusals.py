@@ -80,10 +80,11 @@ async def test_requests_that_only_one_engine_can_take_eject_none_that_serves_oth
             assert {pool.state(name) for name in pool.engines} == {"ready"}
 
 
-def test_asking_another_engine_starts_no_background_response_there():
+def test_asking_another_engine_starts_and_stores_no_response_there():
     body = {"input": "Go on.", "previous_response_id": "resp_1", "background": True}
     request = ResponsesRequest.parse(json.dumps(body).encode())
-    assert json.loads(b"".join(trial_step(request, None))) == {"input": "Go on.", "previous_response_id": "resp_1"}
+    trial = json.loads(b"".join(trial_step(request, None)))
+    assert trial == {"input": "Go on.", "previous_response_id": "resp_1", "store": False}
 
 
 async def test_an_engine_that_fails_every_other_request_is_ejected():
