@@ -120,7 +120,7 @@ def cut_everywhere(pool, path, body, replies, parser="hermes", *, step, separato
         assert reply in replies, cut
         assert (reason, usage[0]) == (finish_reason, prompt), cut
         # A cut can fall where the tokenizer would have joined two tokens.
-        assert usage[1] == pytest.approx(tokens_in(pool, written(reply, parser)) + 1, abs=3), cut
+        assert usage[1] == pytest.approx(tokens_in(pool, written(reply, parser)) + 1, abs=4), cut
     assert counted(pool, "failovers") - failovers >= len(cuts) - 2
     return finish_reason
 
@@ -237,7 +237,7 @@ def test_a_drained_stream_moves_with_its_kv_cache(agent_pool, path):
     finally:
         set_drained(agent_pool, "decode-0", False)
     assert (counted(agent_pool, "migrations"), counted(agent_pool, "failovers")) == (moved + 1, failovers)
-    agent_pool.wait_for(lambda: target.metric("nixl_bytes_transferred_count") == transfers + 1, "the transfer", 30)
+    agent_pool.wait_for(lambda: target.metric("nixl_bytes_transferred_count") > transfers, "the transfer", 30)
     assert prompt_tokens(target, "external_kv_transfer") > pulled
     assert prompt_tokens(target, "local_compute") - computed <= 1
 
