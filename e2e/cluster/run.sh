@@ -32,9 +32,7 @@ $cluster down
 trap 'wait; $cluster down' EXIT
 $cluster base-image
 $cluster up 9>&- &
-$cluster build localhost/baton:dev . --file images/baton/Containerfile --quiet >/dev/null
-# The tests load this one when they need it, but there is no package index where they run.
-$cluster build localhost/cpu-vllm:dev e2e/cluster/cpu-vllm --quiet >/dev/null
+e2e/cluster/build.sh
 $cluster load-image localhost/baton:dev
 wait $!
 echo "The cluster was ready for tests after $SECONDS s." >&2

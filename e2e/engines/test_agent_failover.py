@@ -2,6 +2,8 @@
 
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import anthropic
@@ -25,6 +27,7 @@ TEXTS = [f"{word} me <b> see 🦜." for word in ("Let", "Help", "Watch")]
 FIRST_CALLS = [("weather", {"city": f'{city} "Old"\n\nTown', "days": 3}) for city in ("Oslo", "Zürich")]
 SECOND_CALLS = [("edit", {"lines": ["a", "b"], "path": path}) for path in ("x.py", "y/z.md")]
 WRITERS = {"hermes": hermes_call, "qwen3_coder": qwen3_coder_call}
+OTHER_PARSERS = [("qwen3_coder", "qwen3"), ("hermes", "deepseek_r1")]  # of tools and of reasoning
 FINISH_REASONS = {CHAT: "tool_calls", MESSAGES: "tool_use", RESPONSES: "completed"}
 
 
@@ -125,14 +128,18 @@ def cut_everywhere(pool, path, body, replies, parser="hermes", *, step, separato
     return finish_reason
 
 
-@pytest.fixture(scope="module", params=[("qwen3_coder", "qwen3"), ("hermes", "deepseek_r1")], ids="+".join)
-def other_parsers(request, vllm, tmp_path_factory):
-    """One engine, which has the routes that render a prompt."""
-    tool, reasoning = request.param
+@pytest.fixture(scope="module")
+def other_pools(vllm, tmp_path_factory):
+    """For each of OTHER_PARSERS, one engine that has the routes that render a prompt. They start side by side."""
     directory = tmp_path_factory.mktemp("parsers")
-    parsers = {"tool_parser": tool, "reasoning_parser": reasoning}
-    with scripted_pool(vllm, directory, prefill=0, decode=1, args=["--enable-scale-out"], **parsers) as pool:
-        yield pool, tool
+
+    def start(tool, reasoning):
+        settings = {"tool_parser": tool, "reasoning_parser": reasoning, "args": ["--enable-scale-out"]}
+        return pools.enter_context(scripted_pool(vllm, directory / tool, prefill=0, decode=1, **settings))
+
+    with ExitStack() as pools, ThreadPoolExecutor() as threads:
+        starts = {parsers: threads.submit(start, *parsers) for parsers in OTHER_PARSERS}
+        yield {parsers: started.result() for parsers, started in starts.items()}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -141,8 +148,9 @@ def test_a_stream_goes_on_from_a_cut_anywhere(agent_pool, path):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_so_it_does_with_the_other_parsers(other_parsers, path):
-    pool, parser = other_parsers
+@pytest.mark.parametrize("parsers", OTHER_PARSERS, ids="+".join)
+def test_so_it_does_with_the_other_parsers(other_pools, parsers, path):
+    pool, parser = other_pools[parsers], parsers[0]
     assert cut_everywhere(pool, path, agent_request(path, QUESTION), REPLIES, parser, step=11) == FINISH_REASONS[path]
 
 
