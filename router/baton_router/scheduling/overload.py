@@ -90,9 +90,10 @@ class Overload:
         """The seconds until a retry's turn, if those who were refused before it come back first."""
         seconds = work_of(job) / self._rate if self._rate else self._objectives.ttft
         self._recovery_seconds = min(self._recovery_seconds + seconds, RECOVERY_TTFTS * self._objectives.ttft)
-        longest_seconds = min(self._timeout, _LONGEST_RETRY_SECONDS)
-        self._refused_until = min(max(self._refused_until, now) + seconds, now + longest_seconds)
-        return math.ceil(self._refused_until - now)
+        backlog_seconds = max(self._refused_until - now, 0)
+        retry_seconds = min(backlog_seconds + seconds, self._timeout, _LONGEST_RETRY_SECONDS)
+        self._refused_until = now + retry_seconds
+        return math.ceil(retry_seconds)
 
     def pause(self, now: float) -> None:
         """The queue is empty or has no engine, so it says nothing of the pool's speed."""

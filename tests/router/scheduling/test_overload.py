@@ -182,6 +182,17 @@ def test_retry_after_spreads_the_refused_over_the_time_that_the_pool_needs_for_t
     assert waits[99] == pytest.approx(10, abs=1)
 
 
+@pytest.mark.parametrize(("queue_timeout", "longest"), [("4s", 4), ("5m", 60)])
+def test_retry_after_keeps_to_its_limit_when_the_clock_loses_precision(queue_timeout, longest):
+    rig = Rig(queue_timeout=queue_timeout)
+    job = rig.submit()
+    waits = []
+    for hundredths in range(300):
+        rig.now = 4093 + hundredths / 100  # floats are twice as far apart from 4,096 on
+        waits.append(rig.scheduler.retry_after(job))
+    assert max(waits) == longest
+
+
 def test_an_overload_refuses_only_the_lowest_priority_and_never_a_retry():
     rig = OneAtATime()
     rig.offer(20, {"priority": 1}, {"priority": 1}, {"priority": 1})
