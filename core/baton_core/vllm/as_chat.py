@@ -42,12 +42,12 @@ def chat_options(request: Request) -> Json:
 
 
 def messages_options(request: Request) -> Json:
-    given = decoded(request, "stop_sequences", "tool_choice", "thinking", "output_config")
+    given = decoded(request, "messages", "tools", "stop_sequences", "tool_choice", "thinking", "output_config")
     options = decoded(request, *_SHARED) | {"stop": given.get("stop_sequences")}
-    tools = _tools_in_effect(request)
+    tools = _tools_in_effect(given)
     if tools:
         choice = given.get("tool_choice", {"type": "auto"})
-        options["tools"] = [_messages_tool(tool) for tool in tools]
+        options["tools"] = tools
         options["parallel_tool_calls"] = not choice.get("disable_parallel_tool_use")
         choices = {"any": "required", "tool": _function(name=choice.get("name"))}
         options["tool_choice"] = choices.get(choice["type"], choice["type"])
@@ -60,7 +60,7 @@ def messages_options(request: Request) -> Json:
 
 
 def responses_options(request: Request) -> Json:
-    given = decoded(request, "tools", "tool_choice", "text")
+    given = decoded(request, "tool_choice", "text")
     options = decoded(request, *_SHARED, *_SHARED_BY_RESPONSES)
     tools = list(responses_tools(request))
     if tools:
@@ -90,8 +90,8 @@ def messages_prompts(request: Request) -> Iterator[Json]:
 
     vLLM moves later system messages to the front if the chat template needs that.
     """
-    given = decoded(request, "system", "messages", "thinking", "output_config", "chat_template_kwargs")
-    body = decoded(request, "model") | {"tools": messages_options(request).get("tools")}
+    given = decoded(request, "system", "messages", "tools", "thinking", "output_config", "chat_template_kwargs")
+    body = decoded(request, "model") | {"tools": _tools_in_effect(given) or None}
     body["chat_template_kwargs"] = _template_arguments(given)
     system = _system_text(given.get("system", ""))
     turns = [turn for message in given["messages"] for turn in _chat_turns(message)]
@@ -109,9 +109,8 @@ def _schema_format(schema: Json) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
-def _tools_in_effect(request: Request) -> list[Json]:
-    """Blocks in a conversation may load a deferred tool, define one or take one away."""
-    given = decoded(request, "tools", "messages")
+def _tools_in_effect(given: Json) -> list[Json]:
+    """As chat has them. Blocks in a conversation may load a deferred tool, define one or take one away."""
     tools = {tool["name"]: tool for tool in given.get("tools", ())}
     removed = set()
     for block in _blocks_in(given["messages"]):
@@ -123,7 +122,7 @@ def _tools_in_effect(request: Request) -> list[Json]:
             removed.discard(tool["name"])
         else:
             removed.add(tool["name"])
-    return [tool for name, tool in tools.items() if name not in removed]
+    return [_messages_tool(tool) for name, tool in tools.items() if name not in removed]
 
 
 def _blocks_in(messages: list[Json]) -> Iterator[Json]:
