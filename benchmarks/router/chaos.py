@@ -45,7 +45,6 @@ SLOW_SECONDS = 6.0
 HANG_SECONDS = 120.0  # after which a request, a fault or the wait for a spare engine ends the run
 FAULTS = ("kill", "stall", "drain", "restart", "slow", "sleep", "refuse")
 REFUSALS = (429, 500, 401, 503)
-_PROMPT_COUNTS = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 logger = logging.getLogger(__name__)
 
@@ -248,11 +247,10 @@ def _is_right_greedy_reply(path: str, body: Json, reply: Assembled) -> bool:
 def _is_right_agent_reply(path: str, body: Json, reply: Assembled) -> bool:
     chat_reason = "stop" if isinstance(body["tool_choice"], dict) else "tool_calls"
     finish_reason = {CHAT: chat_reason, MESSAGES: "tool_use", RESPONSES: "completed"}[path]
-    prompt_tokens = sum((reply.usage or {}).get(name) or 0 for name in _PROMPT_COUNTS)
     return (
         is_valid(path, body, reply.reasoning, reply.text, reply.calls)
         and reply.finish_reason == finish_reason
-        and prompt_tokens == len(expected_reply(path, body, parsers=BOTH_PARSERS).prompt)
+        and reply.prompt_tokens == len(expected_reply(path, body, parsers=BOTH_PARSERS).prompt)
     )
 
 

@@ -55,6 +55,12 @@ class Assembled:
     id: str = field(default="", compare=False)
     call_ids: list[str] = field(default_factory=list, compare=False)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Messages counts the cached ones apart."""
+        names = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+        return sum((self.usage or {}).get(name) or 0 for name in names)
+
     def add_call(self, call_id: str, name: str, arguments: str) -> None:
         _require(call_id and call_id not in self.call_ids, f"the call id {call_id!r} is empty or repeated")
         self.call_ids.append(call_id)

@@ -30,7 +30,7 @@ class Recording:
         stream = (RECORDED / f"{name}.sse").read_bytes()
         self.events = [event + b"\n\n" for event in stream.split(b"\n\n")[:-1]]
         self.reply = read_stream(self.path, stream)
-        self.prompt_ids = list(range(prompt_tokens(self.reply)))
+        self.prompt_ids = list(range(self.reply.prompt_tokens))
         if self.path == CHAT:
             self.prompt_ids = json.loads(self.events[0][5:])["prompt_token_ids"]
         calls = self.reply.calls
@@ -99,11 +99,6 @@ def chunk(delta, ids, finish_reason=None, **fields):
     return b"data: %b\n\n" % json.dumps({"id": "other", "choices": [choice], **fields}, separators=(",", ":")).encode()
 
 
-def prompt_tokens(reply):
-    names = ("prompt_tokens", "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-    return sum(reply.usage.get(name, 0) for name in names)
-
-
 class Client:
     def __init__(self, recording, settings=PARSERS):
         self.recording = recording
@@ -138,7 +133,7 @@ class Client:
         expected = self.recording.reply
         reply = read_stream(self.recording.path, self.received)
         assert (reply.reasoning, reply.text, reply.calls) == (expected.reasoning, expected.text, expected.calls)
-        assert (reply.finish_reason, prompt_tokens(reply)) == (expected.finish_reason, prompt_tokens(expected))
+        assert (reply.finish_reason, reply.prompt_tokens) == (expected.finish_reason, expected.prompt_tokens)
         return reply
 
 
