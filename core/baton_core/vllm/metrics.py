@@ -18,12 +18,17 @@ class Sample:
     waiting: float | None = None
     kv_usage: float | None = None  # 0 to 1, leased blocks included
     kv_capacity_tokens: float | None = None
+    offload_capacity_tokens: float | None = None  # of its tier in CPU memory
     # Counters since the engine started.
     generated_tokens: float | None = None
     computed_prompt_tokens: float | None = None  # neither cached nor pulled
     steps: float | None = None
     token_gaps: float | None = None
     token_gap_seconds: float | None = None
+    pulled_tokens: float | None = None  # from other engines
+    pull_seconds: float | None = None  # the time that those transfers took
+    reloaded_tokens: float | None = None  # from its tier in CPU memory
+    reload_seconds: float | None = None
     started_at: float | None = None  # Unix time; vLLM leaves it out when it runs several API servers
     asleep: bool = False
 
