@@ -386,6 +386,17 @@ spec:
                         type: array
                     type: object
                     description: Move the KV cache over InfiniBand or RoCE. Pods also get the `IPC_LOCK` capability.
+                  kvOffload:
+                    properties:
+                      memory:
+                        description: The tier of each engine, such as `256Gi`, or 0 for none. It is added to the memory of the engine's pods.
+                        minimum: 0
+                        pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
+                        x-kubernetes-int-or-string: true
+                    required:
+                    - memory
+                    type: object
+                    description: Keep KV cache that no longer fits on the GPUs in CPU memory, and reload it instead of computing it again.
                 type: object
                 description: What the engines of both roles share.
                 default:

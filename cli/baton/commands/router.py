@@ -24,6 +24,8 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     type=click.Choice(["auto", "always", "never"]),
     help="Whether a request is split over two engines.  [default: auto]",
 )
+@click.option("--prefill-offload-bytes", metavar="SIZE", help="A prefill rank's KV tier in CPU memory, such as 64Gi.")
+@click.option("--decode-offload-bytes", metavar="SIZE", help="A decode rank's KV tier in CPU memory.")
 @click.option("--api-keys-file", type=_FILE, help="The keys that clients may use, one to a line.")
 @click.option("--engine-key-file", type=_FILE, help="The key that the router presents to engines.")
 @click.option("--tls-cert-file", type=_FILE, help="A PEM certificate chain, to serve HTTPS.")

@@ -5,13 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, StrictInt, WithJsonSchema
 
+from baton_core.quantities import QUANTITY_PATTERN
 from baton_core.schema import Schema
-
-_QUANTITY = r"^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$"
 
 
 def _quantity(value: object) -> str:
-    if not re.fullmatch(_QUANTITY, str(value)):
+    if not re.fullmatch(QUANTITY_PATTERN, str(value)):
         raise ValueError(f'{value} is not a Kubernetes quantity, such as 4, "0.5", 500m or 16Gi')
     if isinstance(value, float):
         raise ValueError(f'the API server takes a fraction only in quotes: write "{value}"')
@@ -21,7 +20,7 @@ def _quantity(value: object) -> str:
 Quantity = Annotated[
     str,
     BeforeValidator(_quantity),
-    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": _QUANTITY, "minimum": 0}),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": QUANTITY_PATTERN, "minimum": 0}),
 ]
 ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", max_length=253)]
 Image = Annotated[str, Field(pattern=r"^\S+$", max_length=512)]

@@ -18,6 +18,8 @@ def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
     settings["toolCallParser"] = flags.value(spec.engine.args, "--tool-call-parser")
     settings["reasoningParser"] = flags.value(spec.engine.args, "--reasoning-parser")
     settings["parsers"] = bool(settings["toolCallParser"] or settings["reasoningParser"])
+    settings["prefillOffloadBytes"] = spec.offload_bytes("prefill")
+    settings["decodeOffloadBytes"] = spec.offload_bytes("decode")
     if spec.autoscaling and spec.autoscaling.sleeps:
         settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
     if not spec.disaggregated:

@@ -3,19 +3,31 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool
 
-from baton_core.pool.names import ROUTER_PORT
+from baton_core.pool.names import ROUTER_PORT, Role
 from baton_core.pool.scheduling import Objectives, Scheduling
+from baton_core.quantities import parse_bytes
 from baton_core.schema import Duration
 from baton_core.vllm.markup import Parsers
 
 # A sidecar outlives upgrades of Baton, and the first release refuses a file with a setting that it does not know. So
 # later settings go in a second file, which has the first one's name and this suffix. A router skips what is new in it.
 LATER_SUFFIX = ".later"
-LATER_SETTINGS = frozenset({"aliases", "corsOrigins", "keepAliveWhileQueued", "reasoningParser", "toolCallParser"})
+LATER_SETTINGS = frozenset(
+    {
+        "aliases",
+        "corsOrigins",
+        "decodeOffloadBytes",
+        "keepAliveWhileQueued",
+        "prefillOffloadBytes",
+        "reasoningParser",
+        "toolCallParser",
+    }
+)
 
 Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][-+.a-z0-9]*://[^/\s*A-Z]+)$", max_length=256)]
+Bytes = Annotated[int, BeforeValidator(lambda size: parse_bytes(str(size)))]
 
 
 class Routing(Scheduling):
@@ -60,6 +72,10 @@ class RouterSettings(Routing, Objectives):
     """The engines' `--tool-call-parser`."""
     reasoning_parser: str | None = None
     """The engines' `--reasoning-parser`."""
+    prefill_offload_bytes: Bytes = 0
+    """The KV tier in CPU memory of each data-parallel rank of a prefill engine, such as 64Gi."""
+    decode_offload_bytes: Bytes = 0
+    """The same for a decode engine."""
     wake_timeout: Duration | None = None
     """The pool scales from zero: with no engine, a request waits this long for one instead of getting 503."""
     api_keys_file: Path | None = None
@@ -72,6 +88,9 @@ class RouterSettings(Routing, Objectives):
     """The PEM key of the certificate."""
     otlp_endpoint: str | None = None
     """The OTLP/HTTP collector that receives spans, such as http://collector:4318."""
+
+    def offload_bytes(self, role: Role) -> int:
+        return self.prefill_offload_bytes if role == "prefill" else self.decode_offload_bytes
 
     @property
     def named_parsers(self) -> Parsers | None:

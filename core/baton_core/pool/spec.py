@@ -35,7 +35,9 @@ from baton_core.pool.routing import Routing
 from baton_core.pool.rules import violations
 from baton_core.pool.scheduling import Objectives
 from baton_core.pool.status import PoolStatus
+from baton_core.quantities import parse_bytes
 from baton_core.schema import Duration, Schema
+from baton_core.vllm import offload
 
 _RATIO = rf"^([1-9][0-9]?:[1-9][0-9]?|{'|'.join(NAMED_RATIOS)})$"
 
@@ -111,6 +113,11 @@ class Rdma(Schema):
     """The devices that UCX may use, such as `mlx5_0:1`. By default, all."""
 
 
+class KvOffload(Schema):
+    memory: Quantity
+    """The tier of each engine, such as `256Gi`, or 0 for none. It is added to the memory of the engine's pods."""
+
+
 class EngineSpec(PodSettings):
     image: Image | None = None
     """An image with vLLM and NIXL, by tag or digest. By default, vLLM's own, at the version that Baton tests."""
@@ -126,6 +133,8 @@ class EngineSpec(PodSettings):
     """How long an engine may take to download and load the model."""
     rdma: Rdma | None = None
     """Move the KV cache over InfiniBand or RoCE. Pods also get the `IPC_LOCK` capability."""
+    kv_offload: KvOffload | None = None
+    """Keep KV cache that no longer fits on the GPUs in CPU memory, and reload it instead of computing it again."""
 
 
 class RoleSpec(Schema):
@@ -241,6 +250,19 @@ class PoolSpec(Schema):
 
     def role(self, role: Role) -> RoleSpec:
         return self.prefill if role == "prefill" else self.decode
+
+    def args(self, role: Role) -> tuple[str, ...]:
+        """The user's own arguments for the engines of a role."""
+        return (*self.engine.args, *self.role(role).args)
+
+    def offload_bytes(self, role: Role) -> int:
+        """The tier in CPU memory of one data-parallel rank, from `kvOffload` or from vLLM's flag. 0 if it has none."""
+        if role not in self.roles:
+            return 0
+        if self.engine.kv_offload:
+            return parse_bytes(self.engine.kv_offload.memory) // self.role(role).data_parallel
+        asked = offload.read_flags(self.args(role))
+        return asked.rank_bytes if asked else 0
 
     def counts(self) -> dict[Role, int]:
         """The engines of each role that the spec asks for, before any autoscaling."""
