@@ -62,6 +62,8 @@ class Profile(Schema):
     """The size of one token's KV cache, over all the engine's GPUs."""
     transfer_gigabytes_per_second: Cost = Field(25.0, gt=0)
     """The speed at which one engine pulls KV cache."""
+    reload_gigabytes_per_second: Cost = Field(25.0, gt=0)
+    """The speed at which each GPU reloads KV cache from CPU memory. The default is that of 16 lanes of PCIe 4."""
     max_sequences: int = Field(1024, ge=1)
     """The most requests in one step, where the pool does not say."""
     max_batched_tokens: int = Field(8192, ge=1)
@@ -77,6 +79,9 @@ class Profile(Schema):
 
     def transfer_seconds(self, tokens: int) -> float:
         return tokens * self.kv_bytes_per_token / (self.transfer_gigabytes_per_second * 1e9)
+
+    def reload_seconds(self, tokens: int) -> float:
+        return tokens * self.kv_bytes_per_token / (self.reload_gigabytes_per_second * 1e9 * self.gpus)
 
 
 def steady_profile(step_seconds: float = 1e-6, *, kv_tokens: int = 2_000_000) -> Profile:

@@ -26,9 +26,9 @@ class Sample:
     token_gaps: float | None = None
     token_gap_seconds: float | None = None
     pulled_tokens: float | None = None  # from other engines
-    pull_seconds: float | None = None  # the time that those transfers took
+    pull_seconds: float | None = None  # the time that those transfers took, with their waits behind one another
     reloaded_tokens: float | None = None  # from its tier in CPU memory
-    reload_seconds: float | None = None
+    reload_seconds: float | None = None  # without such waits
     started_at: float | None = None  # Unix time; vLLM leaves it out when it runs several API servers
     asleep: bool = False
 

@@ -96,9 +96,9 @@ class Metrics:
         for name, labels, value in [
             ("num_requests_running", "", model.running),
             ("num_requests_waiting", "", model.waiting),
-            ("num_requests_waiting_by_reason", ',reason="capacity"', model.waiting - model.pulling),
-            ("num_requests_waiting_by_reason", ',reason="deferred"', model.pulling),
-            ("num_requests_kv_fetch_by_stage", ',stage="in_progress"', model.pulling),
+            ("num_requests_waiting_by_reason", ',reason="capacity"', model.waiting - model.loading),
+            ("num_requests_waiting_by_reason", ',reason="deferred"', model.loading),
+            ("num_requests_kv_fetch_by_stage", ',stage="in_progress"', model.loading),
             ("engine_sleep_state", ',sleep_state="awake"', not self.asleep),
             ("engine_sleep_state", ',sleep_state="weights_offloaded"', self.asleep),
             ("engine_sleep_state", ',sleep_state="discard_all"', 0),

@@ -15,6 +15,8 @@ from operator import attrgetter
 from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_core.vllm.metrics import Sample
 from baton_lab.engine.cache import KVCache
+from baton_lab.engine.link import Link
+from baton_lab.engine.offload import OffloadTier
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.engine.steps import ScheduledSteps
 from baton_lab.timing import Profile
@@ -28,6 +30,7 @@ class Totals:
     busy_seconds: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    reloaded_tokens: int = 0  # the cached ones that came from CPU memory
     pulled_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
@@ -48,14 +51,19 @@ _PRIVATE_BLOCKS = itertools.count(1 << 64)  # above any hash
 class EngineModel:
     """One data-parallel rank. After any call, call `advance` again at `next_event`. Time must not go backwards."""
 
-    def __init__(self, profile: Profile, *, block_tokens: int, lease_seconds: float = LEASE_SECONDS) -> None:
+    def __init__(
+        self, profile: Profile, *, block_tokens: int, lease_seconds: float = LEASE_SECONDS, offload_bytes: int = 0
+    ) -> None:
         self.profile = profile
         self.lease_seconds = lease_seconds
         self.cache = KVCache(profile.kv_tokens, block_tokens)
+        offload_tokens = offload_bytes // profile.kv_bytes_per_token
+        self.tier = OffloadTier(offload_tokens, block_tokens) if offload_bytes else None
+        self.pulls = Link()
+        self.reloads = Link()
         self.totals = Totals()
 
         self._waiting: deque[Sequence] = deque()
-        self._pulling: dict[Sequence, float] = {}  # by the end of the transfer
         self._prefilling: deque[Sequence] = deque()
         self._decoding: dict[Sequence, None] = {}  # oldest first
         self._by_last_step: list[Sequence] = []
@@ -84,11 +92,12 @@ class EngineModel:
 
     @property
     def waiting(self) -> int:
-        return len(self._waiting) + len(self._pulling)
+        return len(self._waiting) + self.loading
 
     @property
-    def pulling(self) -> int:
-        return len(self._pulling)
+    def loading(self) -> int:
+        """The requests whose KV cache is on its way."""
+        return len(self.pulls.transfers) + len(self.reloads.transfers)
 
     @property
     def leases(self) -> int:
@@ -109,11 +118,16 @@ class EngineModel:
             waiting=self.waiting,
             kv_usage=self.cache.used_tokens / self.cache.capacity_tokens,
             kv_capacity_tokens=self.cache.capacity_tokens,
+            offload_capacity_tokens=self.tier.capacity_tokens if self.tier else None,
             generated_tokens=self.totals.generated_tokens,
             computed_prompt_tokens=self.totals.computed_tokens,
             steps=self.totals.steps,
             token_gaps=self.totals.token_gaps,
             token_gap_seconds=self.totals.token_gap_seconds,
+            pulled_tokens=self.pulls.tokens,
+            pull_seconds=self.pulls.elapsed_seconds,
+            reloaded_tokens=self.reloads.tokens if self.tier else None,
+            reload_seconds=self.reloads.busy_seconds if self.tier else None,
         )
 
     def generated(self, sequence: Sequence) -> int:
@@ -137,8 +151,10 @@ class EngineModel:
             del self._leases[sequence]
         elif sequence in self._decoding:
             self._stop_decoding(sequence)
-        elif sequence in self._pulling:
-            del self._pulling[sequence]
+        elif sequence in self.pulls.transfers:
+            del self.pulls.transfers[sequence]
+        elif sequence in self.reloads.transfers:
+            del self.reloads.transfers[sequence]
         elif sequence in self._prefilling:
             self._prefilling.remove(sequence)
             self._chunks = [chunk for chunk in self._chunks if chunk is not sequence]
@@ -221,10 +237,12 @@ class EngineModel:
     def _end_prefill(self, sequence: Sequence, now: float) -> None:
         sequence.generated_tokens += 1
         self.totals.generated_tokens += 1
+        self._offload(sequence)
         if sequence.generated_tokens == 1:
             sequence.first_token_at = now
             self.totals.prompt_tokens += sequence.prompt_tokens
             self.totals.cached_tokens += sequence.cached_tokens
+            self.totals.reloaded_tokens += sequence.reloaded_tokens
             self.totals.pulled_tokens += sequence.pulled_tokens
             self._events.append((Event.FIRST_TOKEN, sequence))
         if sequence.generated_tokens >= sequence.output_tokens:
@@ -239,6 +257,7 @@ class EngineModel:
         sequence.generated_tokens = self.generated(sequence)
         sequence.held_tokens = sequence.prompt_tokens + sequence.generated_tokens
         self._share(sequence, sequence.held_tokens - 1)
+        self._offload(sequence)  # again, since a request's blocks count as used when it ends
         self._context_tokens -= sequence.held_tokens
         del self._decoding[sequence]
         self._by_last_step.remove(sequence)
@@ -256,6 +275,10 @@ class EngineModel:
         self.cache.share(blocks)
         sequence.shared_blocks += len(blocks)
 
+    def _offload(self, sequence: Sequence) -> None:
+        if self.tier:
+            self.tier.save(sequence.blocks[: sequence.prompt_tokens // self.cache.block_tokens])
+
     def _free(self, sequence: Sequence) -> None:
         self.cache.free(sequence.held_tokens, sequence.blocks[: sequence.shared_blocks])
         sequence.held_tokens = sequence.shared_blocks = sequence.computed_tokens = 0
@@ -265,7 +288,8 @@ class EngineModel:
         step = self.profile.step
         scheduled.start = now
         self._expire_leases(now)
-        self._end_transfers(now)
+        if self.pulls.transfers or self.reloads.transfers:
+            self._end_transfers(now)
         preempted = self._preempt()
         tokens, pairs = self._schedule_prefills(now, admit=not preempted)
         decoding = len(self._decoding)
@@ -282,7 +306,10 @@ class EngineModel:
             scheduled.interrupt(self._next_deadline(now))
 
     def _next_deadline(self, now: float) -> float:
-        deadline = min(itertools.chain(self._leases.values(), self._pulling.values()), default=math.inf)
+        deadline = min(self._leases.values(), default=math.inf)
+        for link in (self.pulls, self.reloads):
+            if link.transfers:
+                deadline = min(deadline, link.next_end)
         if self._waiting:
             admissible_at = self._admissible_at(self._waiting[0])
             if admissible_at > now:
@@ -300,8 +327,8 @@ class EngineModel:
             self._events.append((Event.EXPIRED, sequence))
 
     def _end_transfers(self, now: float) -> None:
-        for sequence in [sequence for sequence, end in self._pulling.items() if end <= now]:
-            del self._pulling[sequence]
+        self._prefilling.extend(self.reloads.take_ended(now))
+        for sequence in self.pulls.take_ended(now):
             sequence.computed_tokens = sequence.prompt_tokens - 1  # the last token is computed again, for its logits
             self._prefilling.append(sequence)
             self._events.append((Event.PULLED, sequence))
@@ -343,10 +370,11 @@ class EngineModel:
         """Start the first waiting request, if the whole of its prompt fits."""
         sequence = self._waiting[0]
         block_tokens = self.cache.block_tokens
-        if self._admissible_at(sequence) > now or self.running + self.pulling >= self.profile.max_sequences:
+        if self._admissible_at(sequence) > now or self.running + self.loading >= self.profile.max_sequences:
             return False
         tokens = sequence.prompt_tokens + sequence.generated_tokens
-        cached, in_use = self.cache.match(sequence.blocks[: (tokens - 1) // block_tokens])
+        blocks = sequence.blocks[: (tokens - 1) // block_tokens]
+        cached, in_use = self.cache.match(blocks)
         needed_tokens = tokens + 1 - in_use * block_tokens
         if needed_tokens + len(self._decoding) > self.cache.free_tokens:
             return False
@@ -355,13 +383,26 @@ class EngineModel:
         sequence.shared_blocks = cached
         sequence.computed_tokens = cached * block_tokens
         self.cache.allocate(sequence.held_tokens, sequence.blocks[:cached])
-        if math.isnan(sequence.admitted_at):
+        self._load_rest(sequence, blocks[cached:], now)
+        return True
+
+    def _load_rest(self, sequence: Sequence, missing_blocks: list[int], now: float) -> None:
+        """Fetch what the GPU lacks, from the first connector that has any of it. NIXL comes before the tier."""
+        is_new = math.isnan(sequence.admitted_at)  # not back from a preemption
+        pulls = is_new and sequence.pull
+        reloaded_tokens = 0
+        if self.tier and not pulls:
+            reloaded_tokens = self.tier.match(missing_blocks) * self.cache.block_tokens
+            sequence.computed_tokens += reloaded_tokens
+        if is_new:
             sequence.admitted_at = now
             sequence.cached_tokens = sequence.computed_tokens
-            if sequence.pull:
-                sequence.pulled_tokens = tokens - sequence.cached_tokens
-                link_free_at = next(reversed(self._pulling.values()), now)
-                self._pulling[sequence] = link_free_at + self.profile.transfer_seconds(sequence.pulled_tokens)
-                return True
-        self._prefilling.append(sequence)
-        return True
+            sequence.reloaded_tokens = reloaded_tokens
+        if pulls:
+            tokens = sequence.prompt_tokens - sequence.cached_tokens
+            sequence.pulled_tokens = tokens
+            self.pulls.start(sequence, tokens, self.profile.transfer_seconds(tokens), now)
+        elif reloaded_tokens:
+            self.reloads.start(sequence, reloaded_tokens, self.profile.reload_seconds(reloaded_tokens), now)
+        else:
+            self._prefilling.append(sequence)

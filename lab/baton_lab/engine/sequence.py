@@ -25,6 +25,7 @@ class Sequence:
 
     # The model fills these in for its caller.
     cached_tokens: int = 0
+    reloaded_tokens: int = 0  # the cached ones that came from CPU memory
     pulled_tokens: int = 0
     added_at: float = math.nan
     admitted_at: float = math.nan

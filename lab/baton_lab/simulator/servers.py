@@ -93,10 +93,11 @@ class SimulatedServers:
         settings = self._spec.role(role)
         limits = settings.model_dump(include={"max_sequences", "max_batched_tokens"}, exclude_none=True, by_alias=False)
         profile = self._profiles[role].model_copy(update=limits)
+        offload_bytes = self._spec.offload_bytes(role)
         ranks = []
         for number in range(settings.data_parallel):
             name = f"{server_name}/{number}" if settings.data_parallel > 1 else server_name
-            model = EngineModel(profile, block_tokens=self._block_tokens)
+            model = EngineModel(profile, block_tokens=self._block_tokens, offload_bytes=offload_bytes)
             ranks.append(SimulatedRank(name, role, model, self._clock, self._on_event))
         return ranks
 
