@@ -27,7 +27,9 @@ class SimulatorDeployer:
 
     @property
     def fingerprint(self) -> str:
-        return "".join(profile.model_dump_json() for profile in self.profiles)
+        # A field that came after the first release counts only where it is set, so that stored sweeps still resume.
+        later = {"reload_gigabytes_per_second"}
+        return "".join(profile.model_dump_json(exclude=later - profile.model_fields_set) for profile in self.profiles)
 
     def is_simulated(self, pool: InferencePool) -> bool:
         return True
