@@ -56,7 +56,6 @@ class _LoadGenerator:
         on_record: Callable[[Record], None],
     ) -> None:
         self._session = session
-        self._requests = requests
         self._on_record = on_record
         self._targets = _assign(targets, requests)
         self._arrivals = Arrivals(requests)
@@ -98,10 +97,10 @@ class _LoadGenerator:
     async def _play_user(self, index: int) -> None:
         """Sends one request, and then each that was waiting for the last to end."""
         while True:
-            record = await self._send(self._targets[index], self._requests[index])
+            record = await self._send(self._targets[index % len(self._targets)], self._arrivals.request(index))
             self._run.records.append(record)
             self._on_record(record)
-            following = self._arrivals.finished(index, self._now())
+            following = self._arrivals.finished(index, self._now(), record.ok)
             if not following:
                 return
             at, index = following

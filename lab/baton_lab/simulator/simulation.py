@@ -92,9 +92,12 @@ class _Simulation:
         self._give_up = give_up
         self._on_progress = on_progress
         self._clock = Clock()
-        self._run = SimulatedRun([Record(0.0, request.input_tokens) for request in requests])
+        self._run = SimulatedRun()
+        # In a timed loop, only the run itself shows which requests are sent.
+        self._records = {
+            index: Record(0.0, request.input_tokens) for index, request in enumerate(requests) if request.until is None
+        }
         self._arrivals = Arrivals(requests)
-        self._next_turns = {request.after: request for request in requests if request.is_follow_up}
         self._block_tokens = _block_tokens(requests)
         kv_tokens = min(profiles[role].kv_tokens for role in spec.roles)
         self._max_tokens = min(kv_tokens, spec.model.max_length or kv_tokens)
@@ -140,6 +143,7 @@ class _Simulation:
 
     def _results(self) -> SimulatedRun:
         run = self._run
+        run.records = [self._records[index] for index in sorted(self._records)]
         run.sizes = self.servers.sizes
         for server in self.servers.created:
             seconds = self.servers.life_seconds(server)
@@ -160,15 +164,15 @@ class _Simulation:
                 self.servers.remove(server)
 
     def _send(self, index: int) -> None:
-        request = self._requests[index]
-        record = self._run.records[index]
-        record.arrived_at = self._clock.now
+        request = self._arrivals.request(index)
+        record = Record(self._clock.now, request.input_tokens)
+        self._records[index] = record
         if request.input_tokens + request.output_tokens > self._max_tokens:
             record.error = f"the request is longer than the engine's limit of {self._max_tokens:,} tokens"
             record.finished_at = self._clock.now
             self._end(index)
             return
-        draw = self._draws[index]
+        draw = self._draws[index % len(self._draws)]
         router = self._routers[int(draw.router * len(self._routers))]
         prompt_blocks = request.blocks(self._block_tokens)
         job = Job(round(request.input_tokens * draw.estimate_ratio), prompt_blocks)
@@ -177,25 +181,26 @@ class _Simulation:
 
     def _blocks_with_reply(self, index: int, prompt_blocks: list[int]) -> list[int]:
         """An engine caches the reply too. Its blocks are known from the next turn, if that repeats this one."""
-        next_turn = self._next_turns.get(index)
+        next_turn = self._arrivals.next_turn(index)
         if next_turn is None:
             return prompt_blocks
-        request = self._requests[index]
+        request = self._arrivals.request(index)
         count = (request.input_tokens + request.output_tokens) // self._block_tokens
-        blocks = next_turn.blocks(self._block_tokens)[:count]
+        blocks = self._arrivals.request(next_turn).blocks(self._block_tokens)[:count]
         return blocks if blocks[: len(prompt_blocks)] == prompt_blocks else prompt_blocks
 
     def _end(self, index: int) -> None:
         self._ended += 1
-        arrival = self._arrivals.finished(index, self._clock.now)
+        record = self._records[index]
+        arrival = self._arrivals.finished(index, self._clock.now, record.ok)
         if arrival:
             time, next_index = arrival
             self._clock.at(time, partial(self._send, next_index))
         if self._on_progress and self._ended % _PROGRESS_REQUESTS == 0:
             self._on_progress(_PROGRESS_REQUESTS)
-        if self._ended == len(self._requests):
+        if self._arrivals.is_over:
             self._clock.stop()
-        elif self._give_up and self._give_up(self._run.records[index]):
+        elif self._give_up and self._give_up(record):
             self._run.gave_up = True
             self._clock.stop()
 

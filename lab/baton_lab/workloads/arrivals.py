@@ -1,34 +1,81 @@
 """When requests are sent: at set times, after an earlier turn, or whenever a user of a closed loop is free."""
 
+import itertools
+import math
 import random
-from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from baton_core.errors import InputError
-from baton_lab.workloads.request import ANY, Request
+from baton_lab.workloads.request import ANY, MAX_REQUESTS, Request
+
+# Without it, a user of a timed loop who is refused at once would send without end, and no simulated time would pass.
+_PAUSE_AFTER_FAILURE_SECONDS = 1.0
 
 
 class Arrivals:
-    """Says when each request is due, as pairs of a time and an index. The clock is the caller's."""
+    """Says when each request is due, as pairs of a time and an index. The clock is the caller's.
+
+    Where the requests repeat, the indexes go on past their end: `request` says what any of them stands for.
+    """
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
         self._next_turn = {request.after: index for index, request in enumerate(requests) if request.is_follow_up}
-        self._waiting = deque(index for index, request in enumerate(requests) if request.after == ANY)
+        self._rounds = 1 + max((request.round for request in requests), default=0)
+        self._repeated: dict[int, Request] = {}
+        self._waiting = self._conversations_to_take_up()
+        self._unfinished = sum(request.after is None for request in requests)
+
+    @property
+    def is_over(self) -> bool:
+        """Every request that was due has finished, and no other will be."""
+        return not self._unfinished
+
+    def request(self, index: int) -> Request:
+        lap, position = divmod(index, len(self._requests))
+        request = self._requests[position]
+        if not lap:
+            return request
+        if index not in self._repeated:
+            self._repeated[index] = replace(request, round=request.round + lap * self._rounds)
+        return self._repeated[index]
+
+    def next_turn(self, index: int) -> int | None:
+        position = index % len(self._requests)
+        following = self._next_turn.get(position)
+        return None if following is None else index - position + following
 
     def scheduled(self) -> list[tuple[float, int]]:
         """The requests that wait for no other, earliest first."""
         return sorted((request.at, index) for index, request in enumerate(self._requests) if request.after is None)
 
-    def finished(self, index: int, now: float) -> tuple[float, int] | None:
+    def finished(self, index: int, now: float, ok: bool = True) -> tuple[float, int] | None:
         """The request, if any, that is set off by this one's end. Call it once for each request, failed ones too."""
-        following = self._next_turn.get(index)
-        if following is None and self._waiting:
-            following = self._waiting.popleft()
+        following = self.next_turn(index)
         if following is None:
-            return None
-        return now + self._requests[following].at, following
+            following = next(self._waiting, None)
+        if following is not None:
+            request = self.request(following)
+            if request.until is None:
+                return now + request.at, following
+            due = now + (request.at if ok else max(request.at, _PAUSE_AFTER_FAILURE_SECONDS))
+            if due < request.until:
+                return due, following
+        self._unfinished -= 1
+        return None
+
+    def _conversations_to_take_up(self) -> Iterator[int]:
+        yield from (index for index, request in enumerate(self._requests) if request.after == ANY)
+        again = [index for index, request in enumerate(self._requests) if request.repeats and not request.is_follow_up]
+        if again:
+            for lap in itertools.count(1):
+                yield from (lap * len(self._requests) + index for index in again)
+
+
+def with_fresh_prefixes(requests: Sequence[Request], round: int) -> list[Request]:
+    """The same traffic from other people. Rounds share only system prompts, and the original is round 0."""
+    return [replace(request, round=round) for request in requests]
 
 
 def arrival_times(rate: float, cv: float, rng: random.Random) -> Iterator[float]:
@@ -76,6 +123,22 @@ def closed_loop(requests: Sequence[Request], concurrency: int) -> list[Request]:
             looped.append(replace(request, at=0.0, after=None if conversations < concurrency else ANY))
             conversations += 1
     return looped
+
+
+def timed_loop(requests: Sequence[Request], concurrency: int, seconds: float) -> list[Request]:
+    """A closed loop in which no request starts after `seconds`, and the conversations repeat with fresh prefixes."""
+    conversations = sum(not request.is_follow_up for request in requests)
+    rounds = math.ceil(concurrency / conversations)
+    if rounds * len(requests) > MAX_REQUESTS:
+        raise InputError(f"a conversation for each of {concurrency:,} users makes over {MAX_REQUESTS:,} requests")
+    enough: list[Request] = []
+    for number in range(rounds):
+        for request in requests:
+            after = request.after
+            if after is not None and request.is_follow_up:
+                after += number * len(requests)
+            enough.append(replace(request, after=after, round=number, until=seconds, repeats=True))
+    return closed_loop(enough, concurrency)
 
 
 def between(requests: Sequence[Request], start_seconds: float, end_seconds: float) -> list[Request]:

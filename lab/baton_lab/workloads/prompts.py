@@ -23,16 +23,30 @@ def prompt(request: Request, salt: str = "") -> str:
     """The prompt as one text. Prompts with different salts share no prefix, so a new salt meets a cold cache."""
     if request.text:
         return "\n\n".join(message.content for message in messages(request, salt))
-    return "".join(_words(part, salt) for part in request.parts or [Part(id(request), request.input_tokens)])
+    parts = request.parts or (Part(id(request), request.input_tokens),)
+    system = [_words(part, salt) for part in parts[: request.system_parts]]
+    own = [_words(part, _round_salt(request, salt)) for part in parts[request.system_parts :]]
+    return "".join(system + own)
 
 
 def messages(request: Request, salt: str = "") -> list[Message]:
     """The prompt as a chat. The server's chat template adds a few tokens to it."""
     if not request.text:
         return [Message("user", prompt(request, salt))]
-    first, *rest = request.text
-    tag = f"{_words(Part(0, _TAG_TOKENS), salt).strip()}\n" if salt else ""
-    return [Message(first.role, tag + first.content), *rest]
+    chat = list(request.text)
+    if request.round and request.system_parts < len(chat):
+        chat[request.system_parts] = _tagged(chat[request.system_parts], _round_salt(request, salt))
+    if salt:
+        chat[0] = _tagged(chat[0], salt)
+    return chat
+
+
+def _round_salt(request: Request, salt: str) -> str:
+    return f"{salt}/round {request.round}" if request.round else salt
+
+
+def _tagged(message: Message, salt: str) -> Message:
+    return Message(message.role, f"{_words(Part(0, _TAG_TOKENS), salt).strip()}\n{message.content}")
 
 
 def _words(part: Part, salt: str) -> str:

@@ -5,7 +5,7 @@ of an endless text that the part's id stands for. The simulator derives cache bl
 generator derives words from them, so both see the same shared prefixes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 BLOCK_TOKENS = 256
@@ -20,6 +20,12 @@ ANY = -1
 class Part(NamedTuple):
     id: int
     tokens: int
+
+    @classmethod
+    def unshared(cls, index: int, tokens: int) -> "Part":
+        """Text that only the request with this index has."""
+        # Python hashes -1 and -2 alike.
+        return cls(-2 - index, tokens)
 
 
 class Message(NamedTuple):
@@ -39,6 +45,14 @@ class Request:
     """The index of the turn that this one follows, or `ANY`."""
     text: tuple[Message, ...] = ()
     """The recorded conversation, where the trace has one."""
+    system_parts: int = 0
+    """How many of the first parts are a system prompt, which is the same in every round."""
+    round: int = 0
+    """Requests of different rounds share nothing else, so that repeated traffic does not find itself cached."""
+    until: float | None = None
+    """It is not sent at or after this many seconds from the start of the run."""
+    repeats: bool = False
+    """The users of a closed loop take it up again in a new round, until then."""
 
     @property
     def is_follow_up(self) -> bool:
@@ -49,7 +63,9 @@ class Request:
         ids: list[int] = []
         start = 0
         chain = 0
-        for part in self.parts:
+        for position, part in enumerate(self.parts):
+            if position == self.system_parts:
+                chain += self.round
             chain = hash((chain, start, part.id)) & (2**62 - 1)
             start += part.tokens
             ids.extend(range(chain + len(ids), chain + start // block_tokens))
@@ -71,4 +87,4 @@ class Request:
             Message(message.role, message.content.encode()[: part.tokens * BYTES_PER_TOKEN].decode(errors="ignore"))
             for message, part in zip(self.text, parts, strict=False)
         )
-        return Request(self.at, input_tokens, output_tokens, tuple(parts), self.after, text)
+        return replace(self, input_tokens=input_tokens, output_tokens=output_tokens, parts=tuple(parts), text=text)

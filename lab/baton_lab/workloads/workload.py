@@ -5,6 +5,7 @@ import math
 import random
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -14,8 +15,9 @@ from pydantic.alias_generators import to_camel
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.schema import Duration, Schema
-from baton_lab.workloads.arrivals import arrival_rate, arrival_times, at_rate, between, closed_loop, retimed
+from baton_lab.workloads.arrivals import arrival_rate, arrival_times, at_rate, between, closed_loop, retimed, timed_loop
 from baton_lab.workloads.request import MAX_REQUESTS, MAX_TOKENS, Part, Request
+from baton_lab.workloads.sessions import load_sessions, session_files
 from baton_lab.workloads.traces import load_trace
 
 DEFAULT_RATE = 1.0
@@ -86,7 +88,7 @@ class Workload(Schema):
     requests: int | None = Field(None, ge=1, le=MAX_REQUESTS)
     """Stop after this many requests."""
     duration: Duration | None = None
-    """Start no conversation after this long."""
+    """Start no conversation after this long. With a concurrency, start no request, and repeat the load until then."""
 
     input_tokens: _Length = Span(1024, 1024)
     """The length of a conversation's first prompt, its shared prefix included."""
@@ -120,8 +122,6 @@ class Workload(Schema):
     def _check(self) -> Self:
         if self.rate and self.concurrency:
             raise ValueError("give a rate or a concurrency, not both")
-        if self.duration and self.concurrency:
-            raise ValueError("duration needs a rate; with a concurrency, give the number of requests")
         if self.prefix_tokens > self.input_tokens.low:
             raise ValueError(f"inputTokens includes the prefix, so must be at least prefixTokens, {self.prefix_tokens}")
         shaped = [to_camel(name) for name in _SHAPE if getattr(self, name) != type(self).model_fields[name].default]
@@ -141,15 +141,25 @@ class Workload(Schema):
 
     def build(self) -> list[Request]:
         requests = self._recorded(self.trace) if self.trace else self._generated()
-        if self.concurrency:
-            requests = closed_loop(requests, self.concurrency)
+        if self.concurrency and self.duration and not self.requests:
+            requests = timed_loop(requests, self.concurrency, self.duration)
+        elif self.concurrency:
+            requests = [replace(each, until=self.duration) for each in closed_loop(requests, self.concurrency)]
         if self.max_length:
             requests = [request.shortened(self.max_length) for request in requests]
         return requests
 
     def _recorded(self, trace: Path) -> list[Request]:
-        requests = load_trace(trace, self.requests)
-        if arrival_rate(requests) is None and (self.rate or requests[0].text):
+        if trace.is_dir():
+            files = session_files(trace)
+            if self.seed:
+                random.Random(self.seed).shuffle(files)
+            requests = load_sessions(files, self.max_length)[: self.requests]
+        else:
+            requests = load_trace(trace, self.requests)
+        if self.concurrency:
+            return requests
+        if arrival_rate(requests) is None and (self.rate or requests[0].text or trace.is_dir()):
             requests = retimed(requests, self.rate or DEFAULT_RATE, self.cv, random.Random(self.seed))
         elif self.rate:
             requests = at_rate(requests, self.rate)
@@ -158,14 +168,15 @@ class Workload(Schema):
     def _generated(self) -> list[Request]:
         rate = self.rate or DEFAULT_RATE
         count = self.requests or max(_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * (self.concurrency or 0))
-        if self.duration and not self.requests:
-            if rate * self.duration > MAX_REQUESTS:
+        duration = None if self.concurrency else self.duration
+        if duration and not self.requests:
+            if rate * duration > MAX_REQUESTS:
                 raise InputError(f"this rate and duration make over {MAX_REQUESTS:,} requests")
             count = MAX_REQUESTS
         # Times have a generator of their own, so that every rate sends the same requests.
         mean_turns = (self.turns.low + self.turns.high) / 2
         times = arrival_times(rate / mean_turns, self.cv, random.Random(f"times {self.seed}"))
-        starts = itertools.takewhile(lambda at: at < (self.duration or math.inf), times)
+        starts = itertools.takewhile(lambda at: at < (duration or math.inf), times)
         return list(itertools.islice(self._conversations(starts), count))
 
     def _conversations(self, starts: Iterator[float]) -> Iterator[Request]:
@@ -181,7 +192,7 @@ class Workload(Schema):
                     raise InputError(f"with so many turns a prompt grows past {MAX_TOKENS:,} tokens")
                 output_tokens = rng.randint(*self.output_tokens)
                 parts = (*prefix, Part(own_id, input_tokens - self.prefix_tokens))
-                yield Request(at, input_tokens, output_tokens, parts, after)
+                yield Request(at, input_tokens, output_tokens, parts, after, system_parts=len(prefix))
                 input_tokens += output_tokens + rng.randint(*self.turn_tokens)
                 at = rng.expovariate(1 / self.pause) if self.pause else 0.0
                 after = index

@@ -118,7 +118,6 @@ def test_a_file_overrides_its_preset_and_survives_being_saved():
     [
         ({"rate": 1, "concurrency": 2}, "not both"),
         ({"rate": float("inf")}, "rate: must be a finite"),
-        ({"concurrency": 2, "duration": "1m"}, "duration needs a rate"),
         ({"inputTokens": "800-200"}, "inputTokens: give a whole number"),
         ({"inputTokens": 100, "prefixTokens": 200}, "includes the prefix"),
         ({"trace": "t.csv", "outputTokens": 5}, "outputTokens is for generated requests"),
