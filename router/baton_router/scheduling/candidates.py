@@ -10,6 +10,7 @@ NO_PREFILL = "no-prefill"
 NO_DECODE = "no-decode"
 FAILING_PAIR = "failing-pair"  # KV transfers to the decode engine have been failing
 SHORT = "short"  # a KV transfer would cost more than it saves
+SLOW_LINK = "slow-link"  # its KV cache would take longer to transfer than to compute
 LENT = "lent"  # one role is busy, and an engine of the other does its work
 
 # A few untracked requests may be our own, scraped as they ended. Above this share they must be another router's.

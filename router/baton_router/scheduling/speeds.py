@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from baton_core.vllm.metrics import Sample
+from baton_router.scheduling.copy_speed import CopySpeed
 from baton_router.scheduling.job import Job
 from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.regression import Regression
@@ -34,12 +35,18 @@ class Speeds:
         self._prefill = Regression(_PREFILL_PRIOR_SECONDS)
         self._step = Regression(_STEP_PRIOR_SECONDS)
         self._busy_periods: dict[Engine, _BusyPeriod] = {}
+        self.transfer = CopySpeed()  # between engines
+        self.reload = CopySpeed()  # from an engine's tier in CPU memory
         self.tokens_per_estimate = 1.0
         self.output_tokens = 256.0  # the mean of recent replies
 
     @property
     def knows_prefill(self) -> bool:
         return self._prefill.measurements > 0
+
+    @property
+    def knows_transfers(self) -> bool:
+        return self.transfer.tokens_per_second is not None
 
     @property
     def knows_steps(self) -> bool:
@@ -59,6 +66,12 @@ class Speeds:
         """The engine time that a prompt takes."""
         _, per_token, per_pair = self._prefill.coefficients
         return (tokens - cached_tokens) * (per_token + per_pair * (tokens + cached_tokens) / 2)
+
+    def transfer_seconds(self, tokens: float) -> float:
+        return self.transfer.seconds(tokens)
+
+    def reload_seconds(self, tokens: float) -> float:
+        return self.reload.seconds(tokens)
 
     def step_seconds(self, requests: float, kv_tokens: float) -> float:
         """The time per token on an engine that only decodes."""
@@ -98,9 +111,22 @@ class Speeds:
         self.output_tokens += _OUTPUT_TOKENS_WEIGHT * (output_tokens - self.output_tokens)
 
     def record_sample(self, engine: Engine, after: Sample, now: float) -> None:
-        """Learns from the gaps between tokens since the engine's last sample, less the time that prompts took."""
         before = engine.sample
-        if not before or not engine.capacity_tokens:
+        if not before:
+            return
+        self.transfer.record(
+            _gain(before.pulled_tokens, after.pulled_tokens), _gain(before.pull_seconds, after.pull_seconds), now
+        )
+        self.reload.record(
+            _gain(before.reloaded_tokens, after.reloaded_tokens),
+            _gain(before.reload_seconds, after.reload_seconds),
+            now,
+        )
+        self._record_steps(engine, before, after, now)
+
+    def _record_steps(self, engine: Engine, before: Sample, after: Sample, now: float) -> None:
+        """Learns from the gaps between tokens since the engine's last sample, less the time that prompts took."""
+        if not engine.capacity_tokens:
             return
         elapsed_seconds = now - engine.sampled_at
         if engine.prefill_seconds_since_sample + engine.prefill_seconds >= elapsed_seconds / 2:
@@ -115,3 +141,7 @@ class Speeds:
         requests = (before.running + after.running) / 2
         kv_tokens = (before.kv_usage + after.kv_usage) / 2 * engine.capacity_tokens
         self._step.add(1, requests, kv_tokens, gap_seconds * decode_share / gaps)
+
+
+def _gain(before: float | None, after: float | None) -> float:
+    return 0 if before is None or after is None else after - before
