@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 _Callback = Callable[..., None]
 
-_PRESETS = ("chat", "agent")
+_PRESETS = ("chat", "agent", "coding-agent")
 _WORKLOAD_FLAGS: dict[str, tuple[Any, str, str]] = {
-    "trace": (str, "FILE", "Replay a Mooncake JSONL, Azure CSV or ShareGPT file, plain or gzipped."),
+    "trace": (str, "PATH", "Replay agent sessions, or a Mooncake, Bailian, Azure, BurstGPT, Vidur or ShareGPT file."),
     "rate": (float, "N", "Requests per second. A trace's time is compressed to match.  [default: the trace's, or 1]"),
     "concurrency": (int, "N", "Instead of a rate: users who each send a request when their last has finished."),
     "cv": (float, "N", "Variation of the gaps between arrivals: 0 even, 1 Poisson, more is bursty.  [default: 1]"),
     "requests": (int, "N", "Stop after this many requests.  [default: the whole trace, or 100, or 20 per user]"),
-    "duration": (str, "TIME", "Start no conversation after this long, such as 5m."),
+    "duration": (str, "TIME", "Start no conversation after this long, such as 5m. With --concurrency, no request."),
     "input_tokens": (str, "N[-M]", "Length of a first prompt, its prefix included.  [default: 1024]"),
     "output_tokens": (str, "N[-M]", "Length of each answer.  [default: 128]"),
     "prefix_tokens": (int, "N", "How much of each prompt is a shared prefix.  [default: 0]"),
@@ -28,7 +28,11 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str, str]] = {
     "turns": (str, "N[-M]", "Requests in a conversation, whose context keeps growing.  [default: 1]"),
     "turn_tokens": (str, "N[-M]", "New tokens in each later turn.  [default: 256]"),
     "pause": (str, "TIME", "Mean time from an answer to the next turn, such as 2s."),
-    "max_length": (int, "N", "Cut requests so that prompt and answer fit in this many tokens."),
+    "max_length": (
+        int,
+        "N",
+        "Cut requests to this many tokens of prompt and answer. A coding-agent session ends there.",
+    ),
     "seed": (int, "N", "The same seed gives the same run.  [default: 0]"),
 }
 
@@ -75,7 +79,7 @@ def workload_options(*, without: tuple[str, ...] = ()) -> Callable[[_Callback], 
             kind, metavar, text = _WORKLOAD_FLAGS[name]
             decorated = click.option(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)(decorated)
         text = "A ready-made workload, or a YAML file that describes one. The flags below override it."
-        return click.option("--workload", metavar="chat|agent|FILE", help=text)(decorated)
+        return click.option("--workload", metavar="chat|agent|coding-agent|FILE", help=text)(decorated)
 
     return decorate
 
@@ -89,7 +93,7 @@ def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
         flags["preset"] = source
     elif source is not None:
         if not Path(source).exists():
-            raise click.BadParameter(f"{source!r} is not chat, agent or a file", param_hint="--workload")
+            raise click.BadParameter(f"{source!r} is not chat, agent, coding-agent or a file", param_hint="--workload")
         document = read_document(source)
         if not document:
             raise click.BadParameter(f"{source} is empty", param_hint="--workload")

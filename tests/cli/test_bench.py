@@ -79,7 +79,7 @@ async def test_ctrl_c_keeps_what_was_measured(server, start, tmp_path):
         (["--rate", "1", "--concurrency", "2"], "not both"),
         (["--concurrency", "1.5"], "whole numbers"),
         (["--extra", "[]"], "JSON object"),
-        (["--workload", "agnet"], "not chat, agent or a file"),
+        (["--workload", "agnet"], "not chat, agent, coding-agent or a file"),
         (["--workload", os.devnull], "is empty"),
         (["--ttft", "3"], "number and a unit"),
         (["--timeout", "0s"], "above zero"),

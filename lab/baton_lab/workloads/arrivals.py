@@ -3,7 +3,8 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from baton_core.errors import InputError
@@ -110,6 +111,30 @@ def retimed(requests: Sequence[Request], rate: float, cv: float, rng: random.Ran
     starts = sum(not request.is_follow_up for request in requests)
     times = arrival_times(rate * starts / len(requests), cv, rng)
     return [each if each.is_follow_up else replace(each, at=next(times), after=None) for each in requests]
+
+
+def linked(conversations: Iterable[Sequence[Request]]) -> list[Request]:
+    """One list, in which each turn of a conversation follows the one before it."""
+    requests: list[Request] = []
+    for turns in conversations:
+        for number, turn in enumerate(turns):
+            requests.append(replace(turn, after=len(requests) - 1 if number else None))
+        if len(requests) > MAX_REQUESTS:
+            raise InputError(f"the sessions hold over {MAX_REQUESTS:,} requests")
+    return requests
+
+
+def first_turns(conversations: Iterable[Sequence[Request]], count: int, users: int) -> Iterator[Sequence[Request]]:
+    """The conversations cut to `count` requests. A few long ones do not take them all and leave other users none."""
+    conversations = (turns for turns in conversations if turns)
+    while count:
+        group = list(itertools.islice(conversations, users))
+        if not group:
+            return
+        in_order = sorted((turn, user) for user, turns in enumerate(group) for turn in range(len(turns)))
+        kept = Counter(user for _, user in in_order[:count])
+        yield from (turns[: kept[user]] for user, turns in enumerate(group))
+        count -= kept.total()
 
 
 def closed_loop(requests: Sequence[Request], concurrency: int) -> list[Request]:

@@ -15,7 +15,18 @@ from pydantic.alias_generators import to_camel
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.schema import Duration, Schema
-from baton_lab.workloads.arrivals import arrival_rate, arrival_times, at_rate, between, closed_loop, retimed, timed_loop
+from baton_lab.workloads import coding_agent
+from baton_lab.workloads.arrivals import (
+    arrival_rate,
+    arrival_times,
+    at_rate,
+    between,
+    closed_loop,
+    first_turns,
+    linked,
+    retimed,
+    timed_loop,
+)
 from baton_lab.workloads.request import MAX_REQUESTS, MAX_TOKENS, Part, Request
 from baton_lab.workloads.sessions import load_sessions, session_files
 from baton_lab.workloads.traces import load_trace
@@ -23,6 +34,8 @@ from baton_lab.workloads.traces import load_trace
 DEFAULT_RATE = 1.0
 _DEFAULT_REQUESTS = 100
 _DEFAULT_REQUESTS_PER_USER = 20  # users start all at once, and that burst should not decide the 90th percentile
+_DEFAULT_SESSIONS = 20
+_DEFAULT_SESSIONS_PER_USER = 2
 _SHAPE = ("preset", "input_tokens", "output_tokens", "prefix_tokens", "prefixes", "turns", "turn_tokens", "pause")
 _PRESETS: dict[str, dict[str, object]] = {
     "chat": {
@@ -42,6 +55,7 @@ _PRESETS: dict[str, dict[str, object]] = {
         "turn_tokens": "200-3000",
         "pause": "2s",
     },
+    "coding-agent": coding_agent.DEFAULTS,
 }
 
 
@@ -76,7 +90,7 @@ class Workload(Schema):
 
     trace: Path | None = None
     """A Mooncake, Azure or ShareGPT file. Without one, requests are generated."""
-    preset: Literal["chat", "agent"] | None = None
+    preset: Literal["chat", "agent", "coding-agent"] | None = None
     """Defaults for the lengths, prefixes and turns."""
 
     rate: float | None = Field(None, gt=0)
@@ -140,7 +154,14 @@ class Workload(Schema):
         return self.changed(trace=file.parent / self.trace.expanduser()) if self.trace else self
 
     def build(self) -> list[Request]:
-        requests = self._recorded(self.trace) if self.trace else self._generated()
+        if not (self.trace or self.requests or self.concurrency) and self._requests_in_duration() > MAX_REQUESTS:
+            raise InputError(f"this rate and duration make over {MAX_REQUESTS:,} requests")
+        if self.trace:
+            requests = self._recorded(self.trace)
+        elif self.preset == "coding-agent":
+            requests = self._timed(self._generated_sessions(), has_times=False)
+        else:
+            requests = self._generated()
         if self.concurrency and self.duration and not self.requests:
             requests = timed_loop(requests, self.concurrency, self.duration)
         elif self.concurrency:
@@ -157,21 +178,45 @@ class Workload(Schema):
             requests = load_sessions(files, self.max_length)[: self.requests]
         else:
             requests = load_trace(trace, self.requests)
+        return self._timed(requests, has_times=not (requests[0].text or trace.is_dir()))
+
+    def _timed(self, requests: list[Request], has_times: bool) -> list[Request]:
         if self.concurrency:
             return requests
-        if arrival_rate(requests) is None and (self.rate or requests[0].text or trace.is_dir()):
+        if not has_times or (self.rate and arrival_rate(requests) is None):
             requests = retimed(requests, self.rate or DEFAULT_RATE, self.cv, random.Random(self.seed))
         elif self.rate:
             requests = at_rate(requests, self.rate)
         return between(requests, 0, self.duration) if self.duration else requests
+
+    def _generated_sessions(self) -> list[Request]:
+        max_length = self.max_length or MAX_TOKENS
+        if max_length < self.input_tokens.low:
+            raise InputError(f"no session starts within maxLength: lower inputTokens, which is {self.input_tokens}")
+        agent = coding_agent.CodingAgent(
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            turn_tokens=self.turn_tokens,
+            turns=self.turns,
+            prefix_tokens=self.prefix_tokens,
+            prefixes=self.prefixes,
+            pause_seconds=self.pause or 0,
+            max_length=max_length,
+        )
+        sessions = agent.sessions(self.seed)
+        users = self.concurrency or 1
+        if self.requests or (self.duration and not self.concurrency):
+            return linked(first_turns(sessions, self.requests or self._requests_in_duration(), users))
+        return linked(itertools.islice(sessions, max(_DEFAULT_SESSIONS, _DEFAULT_SESSIONS_PER_USER * users)))
+
+    def _requests_in_duration(self) -> int:
+        return math.ceil(min((self.rate or DEFAULT_RATE) * (self.duration or 0), MAX_REQUESTS + 1))
 
     def _generated(self) -> list[Request]:
         rate = self.rate or DEFAULT_RATE
         count = self.requests or max(_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * (self.concurrency or 0))
         duration = None if self.concurrency else self.duration
         if duration and not self.requests:
-            if rate * duration > MAX_REQUESTS:
-                raise InputError(f"this rate and duration make over {MAX_REQUESTS:,} requests")
             count = MAX_REQUESTS
         # Times have a generator of their own, so that every rate sends the same requests.
         mean_turns = (self.turns.low + self.turns.high) / 2
