@@ -11,8 +11,10 @@ from baton_core.errors import BatonError, InputError
 from baton_core.pool.scheduling import Objectives
 from baton_core.pool.spec import InferencePool
 from baton_lab.progress import Progress
-from baton_lab.results import Run, Summary
-from baton_lab.simulator import capacity
+from baton_lab.results import Summary
+from baton_lab.simulator import Capacity, capacity
+from baton_lab.simulator.sustained import SUSTAINED_SECONDS
+from baton_lab.simulator.work import estimate_work
 from baton_lab.timing import Profile
 from baton_lab.workloads import Request, Workload, arrival_rate
 
@@ -24,6 +26,8 @@ MOST_ENGINES = 256
 _TOLERANCE = 0.025
 _FEWEST_GENERATED_REQUESTS = 500
 _MOST_GENERATED_REQUESTS = 30_000
+_MOST_REQUESTS_IN_A_RUN = 100_000  # a pool that would need more is simulated as a smaller one of the same proportions
+_FEWEST_ENGINES_TO_SCALE_FROM = 8
 _MOST_SIZES_THAT_SERVE_NOTHING = 3
 
 
@@ -34,11 +38,12 @@ class Candidate:
     profile: Profile
     prefill: int  # with none, it is aggregated
     decode: int
+    kv_offload: str | None = None  # each engine's tier in CPU memory, such as 256Gi
     rate: float = 0.0  # requests per second; zero if it meets the objectives at no rate that was tried
     below: float | None = None  # it failed at this rate, so it had lost and no lower one was tried
     summary: Summary | None = None
     handoff_share: float = 0.0
-    too_brief: bool = False  # the run was too short to reach a steady state
+    warnings: tuple[str, ...] = ()
 
     @property
     def topology(self) -> Topology:
@@ -69,9 +74,23 @@ class Candidate:
             "decode": {"replicas": self.decode, **engine},
             "objectives": objectives.model_dump(),
         }
+        if self.kv_offload:
+            spec["engine"] = {"kvOffload": {"memory": self.kv_offload}}
         if self.prefill:
             spec["prefill"] = {"replicas": self.prefill, **engine}
         return parse(InferencePool, {"metadata": {"name": _pool_name(model)}, "spec": spec}, "the planned pool")
+
+    def shrunk_to(self, engines: int) -> "Candidate":
+        """A deployment of at most so many engines, in the nearest proportions."""
+        if self.engines <= engines:
+            return self
+        prefill = min(max(round(self.prefill * engines / self.engines), 1), engines - 1) if self.prefill else 0
+        return replace(self, prefill=prefill, decode=engines - prefill)
+
+    def times_the_size_of(self, other: "Candidate") -> float:
+        """By the role that grew least, which may be the one that limits both."""
+        decode_ratio = self.decode / other.decode
+        return min(decode_ratio, self.prefill / other.prefill) if other.prefill else decode_ratio
 
 
 def _pool_name(model: str) -> str:
@@ -97,12 +116,13 @@ def plan(
     gpus: int | None = None,
     rate: float | None = None,
     topologies: Sequence[Topology] = TOPOLOGIES,
+    kv_offload: str | None = None,
     progress: Progress | None = None,
 ) -> Plan:
     """The most traffic that `gpus` can serve, or else the fewest GPUs that serve `rate`."""
     if gpus:
         _check_budget(gpus, profiles, topologies)
-    searches = [_Search(workload, objectives, profile, progress or Progress()) for profile in profiles]
+    searches = [_Search(workload, objectives, profile, kv_offload, progress or Progress()) for profile in profiles]
     merit: Callable[[Candidate], Any] = _discounted_rate if gpus else _fewest_gpus_then_rate
     finalists: dict[Topology, Candidate] = {}
     for topology in topologies:
@@ -148,6 +168,7 @@ class _Search:
     workload: Workload
     objectives: Objectives
     profile: Profile
+    kv_offload: str | None
     progress: Progress
     tried: dict[tuple[int, int], Candidate] = field(default_factory=dict)  # by engines, then prefill engines
 
@@ -155,21 +176,11 @@ class _Search:
         requests = _requests(self.workload)
         self._requests = requests
         self._longest_tokens = max(request.input_tokens + request.output_tokens for request in requests)
-        step = self.profile.step
-        prefill_seconds = 0.0
-        decode_seconds = 0.0
-        for request in requests:
-            prompt = request.input_tokens
-            output = request.output_tokens
-            uncached = prompt
-            if request.after is not None and request.is_follow_up:
-                uncached = max(1, prompt - requests[request.after].input_tokens)
-            prefill_seconds += step.seconds(prefill_tokens=uncached, prefill_pairs=uncached * (prompt - uncached / 2))
-            decode_seconds += step.seconds(decoding=output, context_tokens=output * (prompt + output / 2))
-        # The engine time that a request needs when batches are full. It only says where to begin.
-        useful_share_of_step = max(0.1, 1 - step.seconds() / self.objectives.tpot)
-        self._prefill_seconds = prefill_seconds / len(requests)
-        self._engine_seconds = self._prefill_seconds + decode_seconds / len(requests) / useful_share_of_step
+        self._work = estimate_work(requests, self.profile, self.objectives)
+        requests_per_engine = self._work.likely_rate_per_engine * SUSTAINED_SECONDS
+        self._most_simulated = max(_FEWEST_ENGINES_TO_SCALE_FROM, int(_MOST_REQUESTS_IN_A_RUN / requests_per_engine))
+        self._found: dict[Candidate, Capacity] = {}
+        self._failed_at: dict[Candidate, float] = {}  # zero where no rate will do
 
     def best_of(self, engines: int, topology: Topology) -> Candidate | None:
         """Climbs from the split that the work suggests, in ever smaller strides."""
@@ -232,7 +243,7 @@ class _Search:
             leader = max(splits, key=lambda each: each.rate / each.gpus)
             share = leader.prefill / leader.engines
         else:
-            share = self._prefill_seconds / self._engine_seconds
+            share = self._work.prefill_seconds / self._work.seconds
         return min(max(round(share * engines), 1), engines - 1)
 
     def _better_neighbour(self, best: Candidate, stride: int) -> Candidate | None:
@@ -248,63 +259,61 @@ class _Search:
 
     def _rate_per_engine(self) -> float:
         rates = [each.rate / each.engines for each in self.tried.values() if each.rate]
-        return max(rates, default=0.8 / self._engine_seconds)
-
-    def _steady_seconds(self, tpot: float) -> float:
-        """A shorter run would let queues and batches hide an overload."""
-        seconds = 0.0
-        conversations = 0
-        for request in self._requests:
-            pause_seconds = request.at if request.is_follow_up else 0
-            seconds += request.output_tokens * tpot + pause_seconds
-            if not request.is_follow_up:
-                conversations += 1
-        conversation_seconds = seconds / conversations
-        return max(10 * self.objectives.ttft, 2 * conversation_seconds)
+        return max(rates, default=self._work.likely_rate_per_engine)
 
     def _requests_for(self, engines: int) -> list[Request]:
-        """As the workload says. If it is generated and gives no size, enough to keep this many engines steady."""
+        """As the workload says. If it is generated and gives no size, enough that a run repeats it about once."""
         if self.workload.trace or self.workload.requests or self.workload.duration:
             return self._requests
-        rate = engines / self._engine_seconds
-        count = round(2 * rate * self._steady_seconds(self.objectives.tpot))
+        count = round(engines * self._work.likely_rate_per_engine * SUSTAINED_SECONDS / 2)
         count = min(max(count, _FEWEST_GENERATED_REQUESTS), _MOST_GENERATED_REQUESTS)
         return _requests(self.workload.changed(requests=count))
 
     def _try(self, engines: int, prefill: int, to_beat: float = 0) -> Candidate:
         if (engines, prefill) not in self.tried:
-            self.tried[engines, prefill] = self._simulate(Candidate(self.profile, prefill, engines - prefill), to_beat)
+            candidate = Candidate(self.profile, prefill, engines - prefill, self.kv_offload)
+            self.tried[engines, prefill] = self._measured(candidate, to_beat)
         return self.tried[engines, prefill]
 
-    def _simulate(self, candidate: Candidate, to_beat: float) -> Candidate:
+    def _measured(self, candidate: Candidate, to_beat: float) -> Candidate:
+        simulated = candidate.shrunk_to(self._most_simulated)
+        scale = candidate.times_the_size_of(simulated)
+        found = self._capacity(simulated, to_beat / scale)
+        if not found:
+            return replace(candidate, below=to_beat or None)
+        warnings = list(found.run.warnings)
+        if simulated != candidate:
+            warnings.append(f"To save time, {simulated} was simulated, and its rate multiplied by {scale:.3g}.")
+        return replace(
+            candidate,
+            rate=found.rate * scale,
+            summary=found.summary,
+            handoff_share=found.run.handoff_share,
+            warnings=tuple(warnings),
+        )
+
+    def _capacity(self, candidate: Candidate, at_least: float) -> Capacity | None:
+        """Large deployments that shrink to the same one share its runs."""
+        if candidate in self._found or at_least >= self._failed_at.get(candidate, math.inf):
+            return self._found.get(candidate)
         self.progress.stage(f"Simulating {candidate} ({self.profile.name})")
-        requests = self._requests_for(candidate.engines)
         guess = None
         if any(each.rate for each in self.tried.values()):
             guess = candidate.engines * self._rate_per_engine()
         found = capacity(
             candidate.pool(self.objectives),
-            requests,
+            self._requests_for(candidate.engines),
             self.profile,
             seed=self.workload.seed,
             guess=guess,
-            at_least=to_beat or None,
+            at_least=at_least or None,
             tolerance=_TOLERANCE,
         )
-        if not found:
-            return replace(candidate, below=to_beat or None)
-        handoff_share = 1 - found.run.served_whole.total() / len(requests) if candidate.prefill else 0
-        tpot = found.summary.tpot_seconds.p50 if found.summary.tpot_seconds else 0
-        too_brief = len(requests) / found.rate < self._steady_seconds(tpot)
-        rate = min(found.rate, _served_rate(found.run)) if too_brief else found.rate
-        return replace(candidate, rate=rate, summary=found.summary, handoff_share=handoff_share, too_brief=too_brief)
-
-
-def _served_rate(run: Run) -> float:
-    """Requests finished per second. Those of a brief run may arrive far faster than they are served."""
-    ends = sorted(record.finished_at or 0 for record in run.records)
-    last = len(ends) * 9 // 10  # the slowest tenth would count time in which the pool is nearly idle
-    return (last + 1) / ends[last]
+        if found:
+            self._found[candidate] = found
+        else:
+            self._failed_at[candidate] = at_least
+        return found
 
 
 def _requests(workload: Workload) -> list[Request]:

@@ -11,7 +11,7 @@ from baton_core.pool.scheduling import Objectives
 from baton_core.schema import Schema
 
 CAPACITY_ATTAINMENT = 0.9
-CAPACITY_TAIL_FACTOR = 5
+CAPACITY_TAIL_FACTOR = 10
 
 
 @dataclass(slots=True)
@@ -127,8 +127,8 @@ class Summary(Schema):
 
     @property
     def within_capacity(self) -> bool:
-        """90% of requests met both objectives, p99 TTFT was at most five times its objective, and none failed."""
-        tail_seconds = self.ttft_seconds.p99 if self.ttft_seconds else 0
+        """90% of requests met both objectives, no TTFT was above ten times its objective, and none failed."""
+        tail_seconds = self.ttft_seconds.max if self.ttft_seconds else 0
         return (
             not self.failed
             and self.attainment >= CAPACITY_ATTAINMENT

@@ -14,6 +14,8 @@ spec:
   prefill: {replicas: 1, dataParallel: 2}
   decode: {replicas: 1}
 """
+# Ten minutes at capacity are quick to simulate only if they have few requests.
+SLOW = ["--profile", "h100-llama-70b", "--input-tokens", "30000", "--output-tokens", "10"]
 
 
 @pytest.fixture
@@ -39,13 +41,13 @@ def test_a_trace_gives_tables_of_latency_and_of_each_rank(run, tmp_path):
 
 
 def test_json_has_the_flags_values_and_the_capacity(run):
-    result = run("--json", "--capacity", "--policy", "kv-cost", "--ttft", "200ms", "--requests", 60, "--seed", 3)
+    result = run("--json", "--capacity", "--policy", "kv-cost", "--ttft", "6s", "--seed", 3, "--requests", 20, *SLOW)
     found = json.loads(result.stdout)
 
     assert (found["formatVersion"], found["policy"], found["seed"]) == (1, "kv-cost", 3)
-    assert found["summary"]["objectives"]["ttft"] == "200ms"
-    assert found["capacityPerSecond"] > 10
-    assert sum(engine["requests"] for engine in found["engines"]) == 120
+    assert found["summary"]["objectives"]["ttft"] == "6s"
+    assert found["capacityPerSecond"] == pytest.approx(found["summary"]["requests"] / 600, rel=0.1)
+    assert found["handoffShare"] == 1
     assert all(engine["meanKvUsage"] <= engine["peakKvUsage"] for engine in found["engines"])
     assert found["warnings"][0] in result.stderr
 
@@ -69,7 +71,7 @@ def test_an_autoscaled_pool_shows_its_decisions_and_a_plot(run, tmp_path):
         (["--plot", "run.doc"], ".svg"),
         (["--plot", "missing/run.svg"], "there is no folder missing"),
         (["--capacity", "--concurrency", "2"], "rate"),
-        (["--capacity", "--ttft", "1ms", "--requests", "5"], "at no rate"),
+        (["--capacity", "--ttft", "1ms", "--requests", "5", *SLOW], "at no rate"),
     ],
 )
 def test_a_mistake_is_named(run, arguments, message):

@@ -6,10 +6,19 @@ from click.testing import CliRunner
 from baton.main import main
 from baton_core.documents import to_yaml
 from baton_core.pool.spec import load_pool
+from baton_lab import planner
+from baton_lab.simulator import sustained
 from baton_lab.timing import load_profile
 
 LONG_PROMPTS = "--input-tokens 16000 --output-tokens 10 --ttft 2s --requests 80"
-LONG_ANSWERS = "--input-tokens 200 --output-tokens 2000 --ttft 1s --tpot 6ms --requests 150"
+LONG_ANSWERS = "--input-tokens 200 --output-tokens 600 --ttft 1s --tpot 5ms --requests 50"
+
+
+@pytest.fixture(autouse=True)
+def short_runs(monkeypatch):
+    """A plan takes dozens of runs. That each lasts ten minutes is tested in simulator/test_search.py."""
+    monkeypatch.setattr(sustained, "SUSTAINED_SECONDS", 5)
+    monkeypatch.setattr(sustained, "WINDOW_IN_TTFT_BOUNDS", 0)
 
 
 def run(args):
@@ -38,7 +47,7 @@ def test_it_says_when_disaggregation_does_not_pay_and_writes_the_pool(tmp_path):
     assert "Disaggregation does not pay here" in result.stdout
     assert (pool.spec.topology, pool.spec.counts()) == ("Aggregated", {"prefill": 0, "decode": 2})
     assert (pool.metadata.name, pool.spec.model.name) == ("llm-7b-chat-v1-5", "org/7B-Chat_v1.5")
-    assert pool.spec.objectives.tpot == 0.006
+    assert pool.spec.objectives.tpot == 0.005
 
 
 def test_disaggregation_pays_when_prefills_would_stall_the_streams():
@@ -73,6 +82,7 @@ def test_it_chooses_among_profiles_by_what_they_serve_on_the_same_gpus(tmp_path)
         ("--rate nan", "must be above zero"),
         ("--gpus 2 --profile h100-llama-70b", "needs 4 GPUs"),
         ("--gpus 100000", "at most 256 engines"),
+        ("--gpus 2 --kv-offload lots", "kvOffload.memory"),
         ("--gpus 2 --requests 1", "too small to plan for"),
         ("--gpus 2 -o missing/pool.yaml", "there is no folder missing"),
         ("--gpus 2 --requests 20 --tpot 1ms", "an idle engine has a TTFT of 34 ms and a TPOT of 4.5 ms"),
@@ -86,8 +96,11 @@ def test_a_plan_that_cannot_be_made_says_why(args, message):
     assert message in result.stderr
 
 
-def test_a_workload_too_short_to_fill_the_pool_is_not_credited_with_an_endless_rate():
-    found = plan("--gpus 2 --topology Aggregated --workload chat --requests 60")
+def test_a_large_pool_is_credited_by_the_role_that_grew_least_from_the_one_simulated(monkeypatch):
+    monkeypatch.setattr(planner, "_FEWEST_ENGINES_TO_SCALE_FROM", 2)
+    monkeypatch.setattr(planner, "_MOST_REQUESTS_IN_A_RUN", 1)
+    small, large = (plan(f"--gpus {gpus} --topology Disaggregated {LONG_PROMPTS}") for gpus in (2, 6))
 
-    assert found["best"]["capacityPerSecond"] < 10
-    assert "too short" in found["warnings"][0]
+    assert (large["best"]["prefill"], large["best"]["decode"]) == (3, 3)
+    assert large["best"]["capacityPerSecond"] == pytest.approx(3 * small["best"]["capacityPerSecond"])
+    assert "1 prefill + 1 decode was simulated" in large["warnings"][-1]

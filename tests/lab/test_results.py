@@ -32,10 +32,9 @@ def test_a_summary_counts_only_served_requests_in_rates_and_all_in_attainment():
 @pytest.mark.parametrize(
     ("others", "within"),
     [
-        ([record(ttft=5)] * 10, True),
         ([record(tpot=0.2)] * 11, False),
-        ([record(ttft=60)], True),
-        ([record(ttft=5.1)] * 2, False),
+        ([record(ttft=10)] * 10, True),
+        ([record(ttft=10.1)], False),
         ([record(error="refused")], False),
     ],
 )

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     type=click.Choice(["Disaggregated", "Aggregated"], case_sensitive=False),
     help="Search only this one.  [default: both]",
 )
+@click.option("--kv-offload", metavar="SIZE", help="Give each engine a KV tier in CPU memory, such as 256Gi.")
 @click.option("--model", metavar="NAME", help="The model in the manifest.  [default: the profile's]")
 @click.option(
     "-o",
@@ -47,6 +48,7 @@ def command(
     tpot: str | None,
     profile_names: tuple[str, ...],
     topology: "Topology | None",
+    kv_offload: str | None,
     model: str | None,
     output: Path | None,
     as_json: bool,
@@ -54,7 +56,7 @@ def command(
     """Search splits of prefill and decode engines, and aggregated serving, in the simulator.
 
     It says which wins and by how much, and writes its manifest. The exit status is 1 if none meets the objectives.
-    Without --requests, a generated workload is made long enough to reach a steady state.
+    A capacity is a rate that the pool keeps up for ten simulated minutes.
 
     \b
     baton plan --trace trace.jsonl.gz --gpus 8 --ttft 3s --tpot 50ms -o pool.yaml
@@ -77,13 +79,22 @@ def command(
     for profile in profiles:
         if not (model or profile.model):
             raise click.UsageError(f"the profile {profile.name} names no model, so give --model")
-        Candidate(profile, 0, 1).pool(objectives, model)  # refuses a bad name before the search
+        Candidate(profile, 0, 1, kv_offload).pool(objectives, model)  # refuses a bad name or size before the search
     if output:
         check_writable(output)
 
     with TerminalProgress() as progress:
         topologies = [topology] if topology else TOPOLOGIES
-        found = plan(workload, objectives, profiles, gpus=gpus, rate=rate, topologies=topologies, progress=progress)
+        found = plan(
+            workload,
+            objectives,
+            profiles,
+            gpus=gpus,
+            rate=rate,
+            topologies=topologies,
+            kv_offload=kv_offload,
+            progress=progress,
+        )
     pool = found.best.pool(objectives, model)
     if output:
         write_text(output, manifest_text(found, pool))

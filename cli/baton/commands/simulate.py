@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     may_be_zero=True,
     help="How long an added engine takes to start.  [default: the profile's]",
 )
-@click.option("--capacity", "find_capacity", is_flag=True, help="Find the highest rate that meets the objectives.")
+@click.option("--capacity", "find_capacity", is_flag=True, help="Find the highest rate kept up for ten minutes.")
 @click.option(
     "--plot",
     type=click.Path(dir_okay=False, path_type=Path),

@@ -23,11 +23,7 @@ def manifest_text(plan: Plan, pool: InferencePool) -> str:
 
 def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, compared: bool, as_json: bool) -> None:
     verdict = _verdict(plan) if compared else None
-    warnings = []
-    if plan.best.too_brief:
-        warnings.append(
-            "The workload is too short to keep this pool steady, so the rates are rough. Give more requests."
-        )
+    warnings = list(plan.best.warnings)
     print_warnings(warnings)
     if as_json:
         document = {

@@ -24,7 +24,8 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
     profile = experiment.profile.name
     console.print(Text(f"Simulated with the {policy} policy and the {profile} profile\n", style="bold"))
     if outcome.capacity:
-        console.print(f"[bold]Capacity[/]    {outcome.capacity:,.2f} requests/s")
+        handoffs = f"{run.handoff_share:.0%} of them on two engines"
+        console.print(f"[bold]Capacity[/]    {outcome.capacity:,.2f} requests/s, {handoffs}")
     console.print(summary_view(outcome.summary), "", _engine_table(run), "")
     if run.served_whole:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in run.served_whole.most_common())
@@ -44,6 +45,7 @@ def _document(outcome: Outcome) -> dict[str, Any]:
         "capacityPerSecond": outcome.capacity,
         "summary": outcome.summary.model_dump(mode="json"),
         "engines": [engine.model_dump(mode="json") for engine in run.engines],
+        "handoffShare": run.handoff_share,
         "servedWhole": run.served_whole,
         "migrations": run.migrations,
         "gpuHours": run.gpu_hours,

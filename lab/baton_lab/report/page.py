@@ -152,7 +152,7 @@ def _frontier_chart(series: Series, leaders: list[Point]) -> Chart:
     return Chart(
         "Throughput against speed per user",
         "Up and to the right is better. The band is the frontier, which no point beats on both. At a hollow point, "
-        "under 90% of requests met the objectives, p99 TTFT was over five times its objective, or a request failed.",
+        "under 90% of requests met the objectives, a TTFT was over ten times its objective, or a request failed.",
         Axis("tokens/s per user", [_speed(point) for point in points], _tick),
         Axis(unit, [_throughput(point) for point in points], _tick),
         [Line([dot(point) for point in leaders], None), *lines],

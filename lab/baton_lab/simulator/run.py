@@ -35,3 +35,8 @@ class SimulatedRun(Run):
     gpu_hours: float = 0
     gave_up: bool = False
     """It was stopped early, so some records are unfinished."""
+
+    @property
+    def handoff_share(self) -> float:
+        """The share of requests that used two engines."""
+        return sum(record.prefill is not None for record in self.records) / max(1, len(self.records))

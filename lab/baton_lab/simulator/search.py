@@ -4,23 +4,27 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from baton_core.pool.scheduling import Objectives
+from baton_core.errors import InputError
 from baton_core.pool.spec import InferencePool
-from baton_lab.results import CAPACITY_ATTAINMENT, CAPACITY_TAIL_FACTOR, Record, Summary, summarize
+from baton_lab.results import Summary
 from baton_lab.simulator.run import SimulatedRun
-from baton_lab.simulator.simulation import simulate
+from baton_lab.simulator.sustained import Trial, sustain, window_at
+from baton_lab.simulator.work import estimate_work
 from baton_lab.timing import Profile
-from baton_lab.workloads import Request, at_rate
+from baton_lab.workloads import Request
+from baton_lab.workloads.request import MAX_REQUESTS
 
-_WIDEST_RATIO = 200  # how far from its first guess the search goes
-_MAX_STEP_RATIO = 4  # between one rate and the next
-_MIN_SERVED_SHARE = 0.6  # below this share of the offered rate, most of a run comes after its last arrival
+_WIDEST_RATIO = 200  # how far below its first guess the search goes
+_MAX_STEP_RATIO = 2  # between one rate and the next
+_FEWEST_REQUESTS = 300
+_MIN_OFFERED_SHARE = 0.93  # of the rate that was aimed at; chance and bursts explain a smaller shortfall
 
 
 class Capacity(NamedTuple):
     rate: float
     """Requests per second."""
     run: SimulatedRun
+    """Its records leave the warm-up out, and its other figures do not."""
     summary: Summary
 
 
@@ -36,86 +40,65 @@ def capacity(
     tolerance: float = 0.02,
     on_attempt: Callable[[float], object] = lambda rate: None,
 ) -> Capacity | None:
-    """The highest rate that is `Summary.within_capacity`, to within `tolerance`, and the run at that rate.
+    """The highest rate that the pool keeps up for ten minutes, to within `tolerance`, and the run at that rate.
 
-    None means that no rate is. When choosing among pools, pass the best rate so far as `at_least`: a pool that cannot
-    reach it then costs one short run, and gives None.
+    None means that no rate will do. When choosing among pools, pass the best rate so far as `at_least`: a pool that
+    cannot reach it then costs one short run, and gives None.
     """
+    if not requests:
+        raise InputError("the workload has no requests")
 
-    def attempt(rate: float) -> Capacity | None:
+    def attempt(rate: float) -> Trial | None:
         on_attempt(rate)
-        run = simulate(
-            pool,
-            at_rate(requests, rate),
-            profile,
-            seed=seed,
-            routers=routers,
-            give_up=_EarlyStop(pool.spec.objectives, len(requests)),
-        )
-        if run.gave_up:
-            return None
-        summary = summarize(run.records, pool.spec.objectives, run.gaps)
-        return Capacity(rate, run, summary) if summary.within_capacity else None
+        trial = sustain(pool, requests, profile, rate, seed=seed, routers=routers)
+        return None if trial.failure else trial
 
-    start = at_least or guess or _rough_rate(pool, requests, profile)
-    step = 1 + 2 * tolerance if at_least or guess else 1.3
-    # Go down until a rate holds, then up until one fails, and bisect between the two.
-    best = attempt(start)
-    high = start
+    ceiling = MAX_REQUESTS / window_at(math.inf, requests, pool.spec.objectives).end
+    start = min(ceiling, at_least or guess or _likely_rate(pool, requests, profile))
+    step = 1 + tolerance if at_least or guess else 1.15
+    # Go down until a rate holds, or up until one fails, and bisect between the two.
+    high = math.inf
+    rate = start
+    best = attempt(rate)
     while not best:
-        if at_least or high < start / _WIDEST_RATIO:
+        if at_least or rate < start / _WIDEST_RATIO:
             return None
-        best = attempt(high / step)
-        if not best:
-            high /= step
-            step = min(_MAX_STEP_RATIO, step * step)
-    while high == best.rate:
-        high *= step
-        if high > start * _WIDEST_RATIO:
-            best.run.warnings.append("The workload is too short to fill the pool, even when it all arrives at once.")
-            return best
-        best = attempt(high) or best
+        high = rate
+        rate /= step
         step = min(_MAX_STEP_RATIO, step * step)
-    while high > best.rate * (1 + tolerance) + 1e-9:
-        middle = math.sqrt(best.rate * high)
-        found = attempt(middle)
-        if found:
-            best = found
+        best = attempt(rate)
+    while rate < ceiling and high > rate * (1 + tolerance) + 1e-9:
+        higher = min(ceiling, rate * step) if high == math.inf else math.sqrt(rate * high)
+        step = min(_MAX_STEP_RATIO, step * step)
+        trial = attempt(higher)
+        if trial:
+            best = trial
+            rate = higher
         else:
-            high = middle
-    if best.summary.requests_per_second < _MIN_SERVED_SHARE * best.rate:
+            high = higher
+    if rate == ceiling:
+        best.run.warnings.append(f"The pool may keep up more, but a run has at most {MAX_REQUESTS:,} requests.")
+    if len(requests) < min(_FEWEST_REQUESTS, best.summary.requests):
         best.run.warnings.append(
-            f"The run served only {best.summary.requests_per_second:.3g} requests/s on average, so it is too short to "
-            "show that the pool can keep up this rate. Give it more requests."
+            f"The workload is too short to have the peaks of real traffic: the run repeats its {len(requests)} "
+            "requests. Give it more."
         )
-    return best
+    found = _credited(best)
+    return None if at_least and found.rate < at_least else found
 
 
-class _EarlyStop:
-    """Tells, from the requests that have ended, when a run can no longer be within capacity."""
-
-    def __init__(self, objectives: Objectives, requests: int) -> None:
-        self._objectives = objectives
-        self._requests = requests
-        self._missed = 0
-        self._far_too_late = 0
-
-    def __call__(self, record: Record) -> bool:
-        if record.meets(self._objectives):
-            return False
-        self._missed += 1
-        if (record.ttft_seconds or 0) > CAPACITY_TAIL_FACTOR * self._objectives.ttft:
-            self._far_too_late += 1
-        best_attainment = (self._requests - self._missed) / self._requests
-        return not record.ok or best_attainment < CAPACITY_ATTAINMENT or self._far_too_late > self._requests / 100
+def _credited(trial: Trial) -> Capacity:
+    """Conversations that outlast the warm-up send less than the rate aimed at, and only what they send is served."""
+    offered = trial.summary.requests / trial.window.seconds
+    if offered >= _MIN_OFFERED_SHARE * trial.rate:
+        return Capacity(trial.rate, trial.run, trial.summary)
+    trial.run.warnings.append(
+        f"The workload was played at {trial.rate:.3g} requests/s, but its long conversations or quiet stretches sent "
+        f"only {offered:.3g}, so that is the capacity given."
+    )
+    return Capacity(offered, trial.run, trial.summary)
 
 
-def _rough_rate(pool: InferencePool, requests: Sequence[Request], profile: Profile) -> float:
-    """The rate at which uncached requests would use 60% of the engines' time."""
-    seconds = 0.0
-    for request in requests:
-        prompt = request.input_tokens
-        output = request.output_tokens
-        seconds += profile.step.seconds(prompt, prompt * prompt / 2, output, output * (prompt + output / 2))
+def _likely_rate(pool: InferencePool, requests: Sequence[Request], profile: Profile) -> float:
     ranks = sum(count * pool.spec.role(role).data_parallel for role, count in pool.spec.counts().items())
-    return 0.6 * ranks * len(requests) / seconds if seconds and ranks else 1.0
+    return max(1, ranks) * estimate_work(requests, profile, pool.spec.objectives).likely_rate_per_engine

@@ -46,12 +46,14 @@ def simulate(
     startup_seconds: float | None = None,
     prefill_profile: Profile | None = None,
     give_up: Callable[[Record], bool] | None = None,
+    on_send: Callable[[Record], object] | None = None,
     on_progress: Callable[[int], object] | None = None,
 ) -> SimulatedRun:
     """Plays `requests` against the pool, whose first engines are ready from the start.
 
-    `routers` defaults to the pool's number and `startup_seconds` to the profile's. `give_up` sees each request
-    as it ends, and may stop the run. `on_progress` is told now and then how many more requests have ended.
+    `routers` defaults to the pool's number and `startup_seconds` to the profile's. `on_send` sees each request
+    as it is sent. `give_up` sees each as it ends, and may stop the run. `on_progress` is told now and then how many
+    more requests have ended.
     """
     counts = pool.spec.counts()
     if not controller and not any(counts.values()):
@@ -59,7 +61,7 @@ def simulate(
     if routers is None:
         routers = max(1, counts["decode"]) if pool.spec.router.mode == "Sidecar" else pool.spec.router.replicas
     profiles: dict[Role, Profile] = {"prefill": prefill_profile or profile, "decode": profile}
-    simulation = _Simulation(pool, requests, profiles, seed, routers, give_up, on_progress)
+    simulation = _Simulation(pool, requests, profiles, seed, routers, give_up, on_send, on_progress)
     simulation.servers.resize(counts, 0)
     if controller:
         if startup_seconds is None:
@@ -84,12 +86,14 @@ class _Simulation:
         seed: int,
         routers: int,
         give_up: Callable[[Record], bool] | None,
+        on_send: Callable[[Record], object] | None,
         on_progress: Callable[[int], object] | None,
     ) -> None:
         spec = pool.spec
         self._requests = requests
         self._profiles = profiles
         self._give_up = give_up
+        self._on_send = on_send
         self._on_progress = on_progress
         self._clock = Clock()
         self._run = SimulatedRun()
@@ -167,6 +171,8 @@ class _Simulation:
         request = self._arrivals.request(index)
         record = Record(self._clock.now, request.input_tokens)
         self._records[index] = record
+        if self._on_send:
+            self._on_send(record)
         if request.input_tokens + request.output_tokens > self._max_tokens:
             record.error = f"the request is longer than the engine's limit of {self._max_tokens:,} tokens"
             record.finished_at = self._clock.now

@@ -6,9 +6,9 @@ from baton_core.errors import InputError
 from baton_core.pool.scheduling import PolicyName
 from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
-from baton_lab.simulator import capacity, simulate
+from baton_lab.simulator import simulate
 from baton_lab.timing import load_profile
-from baton_lab.workloads import Request, Workload, at_rate
+from baton_lab.workloads import Request, Workload
 from baton_router.scheduling import Scheduler
 from benchmarks.scenarios import BASELINES, CONDITIONAL_BASELINES
 
@@ -128,21 +128,6 @@ def test_requests_that_wait_in_a_full_engine_can_move():
 
     assert run.migrations == 1
     assert all(record.ok for record in run.records)
-
-
-def test_capacity_is_the_rate_above_which_the_objectives_are_missed():
-    requests, tight = workload(requests=200, input_tokens="1000-9000"), pool(objectives={"ttft": "1s"})
-    found = capacity(tight, requests, H200, tolerance=0.1)
-
-    assert found.summary.within_capacity
-    faster = simulate(tight, at_rate(requests, found.rate * 1.3), H200)
-    assert not summarize(faster.records, tight.spec.objectives).within_capacity
-    assert capacity(tight, requests, H200, at_least=found.rate * 1.3) is None
-
-
-def test_capacity_says_when_no_rate_will_do_or_the_workload_is_too_short():
-    assert capacity(pool(objectives={"ttft": "1ms"}), workload(requests=5), H200) is None
-    assert "too short" in capacity(pool(), workload(requests=5), H200).run.warnings[0]
 
 
 def attainment(requests, prefill, decode, **router):
