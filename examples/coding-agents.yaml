@@ -18,6 +18,8 @@ spec:
       - --enable-tokenizer-info-endpoint  # for lm-eval
     rdma:  # a long conversation's KV cache is gigabytes, which takes seconds over TCP
       resource: rdma/ib  # as `kubectl describe node` lists it
+    kvOffload:  # a conversation that the GPUs had to evict is reloaded from CPU memory, not computed again
+      memory: 128Gi  # for each engine, on top of its `memory` below
   # With two GPUs, an engine has room to keep many conversations in its prefix cache between their turns.
   prefill: {replicas: 2, tensorParallel: 2, maxBatchedTokens: 16384, cpu: 8, memory: 64Gi}
   decode: {replicas: 2, tensorParallel: 2, maxSequences: 64, cpu: 8, memory: 64Gi}

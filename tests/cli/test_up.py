@@ -19,7 +19,7 @@ from baton.runner.machine import Ports
 from baton_core.errors import BatonError
 from baton_core.pool.spec import InferencePool
 from e2e.engines.running import baton_up
-from tests.core.pools import manifest
+from tests.core.pools import manifest, tier
 
 CPU = {"device": "CPU"}
 NEVER_READY = 'sleep 600 &\necho "$$ $!" >"$0.new.$$" && mv "$0.new.$$" "$0.pids.$$"\nwait'
@@ -166,6 +166,18 @@ def test_what_this_machine_cannot_do_is_refused_before_anything_starts(monkeypat
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     with pytest.raises(BatonError, match=message):
         Runner(pool_of(**spec), **options).start()
+
+
+@pytest.mark.parametrize(
+    ("engine", "warning"),
+    [(CPU | tier("1Gi"), "vLLM's CPU build has no offload tier"), (tier("1Pi"), "need 2097152.0 GiB of /dev/shm")],
+)
+def test_a_tier_that_cannot_work_here_is_named_before_the_engines_start(monkeypatch, tmp_path, engine, warning):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    events = []
+    with pytest.raises(BatonError, match="exited"):
+        Runner(pool_of(engine=engine), vllm="false", log_dir=tmp_path, on_event=events.append).start()
+    assert warning in events[0]
 
 
 def test_a_port_in_use_is_named():

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from baton.main import main
-from tests.core.pools import BAD, GOOD, manifest
+from tests.core.pools import BAD, GOOD, manifest, tier
 
 EXAMPLES = sorted(
     path
@@ -76,6 +76,21 @@ def test_what_is_not_pinned_gets_a_warning(validate, spec, warned):
     result = validate(manifest(**spec))
     assert result.exit_code == 0
     assert [line.split(": ")[2] for line in result.stderr.splitlines()] == warned
+
+
+@pytest.mark.parametrize(
+    ("spec", "warning"),
+    [
+        ({"engine": tier("1Gi") | {"device": "CPU"}}, "spec.engine.kvOffload: vLLM's CPU build has no offload tier"),
+        ({"engine": tier("1Gi"), "decode": {"nodes": 2, "tensorParallel": 2}}, "spec.decode.nodes: a rank spans pods"),
+        ({"engine": {"args": ["--kv-offloading-size=8"]}}, "spec.engine.args: --kv-offloading-size is taken as"),
+        ({"prefill": {"args": ["--kv-offloading-size=8Gi"]}}, "spec.prefill.args: --kv-offloading-size needs a number"),
+        ({"engine": {"args": ["--kv-offloading-size=8", "--kv-offloading-backend=lmcache"]}}, "LMCache's server"),
+    ],
+)
+def test_a_tier_that_may_surprise_gets_one_warning(validate, spec, warning):
+    [line] = validate(manifest(model={"revision": "12fd25f7"}, **spec)).stderr.splitlines()
+    assert warning in line
 
 
 def test_one_bad_file_does_not_hide_the_others(validate):

@@ -14,6 +14,10 @@ def _scaled(mode="Deployment", spec=None, **autoscaling):
     return manifest(router={"mode": mode}, autoscaling={"maxReplicas": 8} | autoscaling, **spec or {})
 
 
+def tier(memory):
+    return {"kvOffload": {"memory": memory}}
+
+
 SIDECAR = {"mode": "Sidecar"}
 EXPANDABLE = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "max_split_size_mb:64,expandable_segments:True"}]
 CLASHES = [
@@ -94,6 +98,17 @@ BAD = {
         manifest(engine={"env": [{"name": "A", "value": "b", "valueFrom": {"fieldRef": {"fieldPath": "c"}}}]}),
     ),
     "memory that moves": ("spec.decode.env", manifest(decode={"env": EXPANDABLE})),
+    "memory that moves under a tier": (
+        "spec.decode.env",
+        manifest(topology="Aggregated", engine=tier("64Gi"), decode={"env": EXPANDABLE}),
+    ),
+    "tier of no size": ("spec.engine.kvOffload.memory", manifest(engine={"kvOffload": {}})),
+    **{
+        f"tier of {memory!r}": ("spec.engine.kvOffload.memory", manifest(engine=tier(memory)))
+        for memory in (256, "256", "256m", "256GB", -1)
+    },
+    "tier set twice": ("spec.engine.args", _args("--kv_offloading_size=8", engine=tier("64Gi"))),
+    "tier and a role's backend": ("spec.decode.args", _args("--kv-offloading-b", part="decode", engine=tier("64Gi"))),
     "sidecar by default size": ("spec.router.mode", manifest(router=SIDECAR)),
     "sidecar at 3:1": ("spec.router.mode", manifest(router=SIDECAR, ratio="agentic", replicas=6)),
     "sidecar with prefill engines only": ("spec.router.mode", manifest(router=SIDECAR, decode={"replicas": 0})),
@@ -145,6 +160,9 @@ GOOD = {
     "tuning for one role": _args("--all2all-backend=deepep_low_latency", "-cc.mode=3", part="decode"),
     "memory that stays": _args("--enable-cumem-allocator", decode={"env": EXPANDABLE}),
     "memory that moves with no transfer": manifest(topology="Aggregated", decode={"env": EXPANDABLE}),
+    **{f"tier of {memory!r}": manifest(engine=tier(memory)) for memory in ("256Gi", "1.5T", 2**36, "9000000", 0, "0")},
+    "tier by vLLM's flag": _args("--kv-offloading-size", "64", part="prefill"),
+    "offload flags that vLLM will refuse": _args("--kv-offloading-size=64Gi", "--kv-offloading-backend"),
     "overlay": manifest(engine={"podTemplate": {"spec": {"containers": [{"name": "vllm", "tty": True}]}}}),
     "sidecar": manifest(router=SIDECAR, decode={"replicas": 2}),
     "sidecar at 3:1": manifest(router=SIDECAR, ratio="3:1", replicas=7),

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from baton_core.pool import names
+from baton_core.pool.spec import PoolSpec
 from baton_operator import loops
 from baton_operator.app import watch_settings
 from baton_operator.cluster import ApiError
@@ -68,6 +69,22 @@ async def test_upgrading_baton_restarts_no_engine_and_the_next_rollout_takes_its
     await cluster.settle()
     assert "baton:1" not in str(cluster.objects)
     assert "vllm:next" not in str(cluster.objects)
+
+
+async def test_pods_that_were_given_vllms_offload_flag_keep_it_until_the_next_rollout(monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.setattr(PoolSpec, "offload_flags", lambda *_: None)
+        cluster = await running(engine={"args": ["--kv-offloading-size=64"]}, decode={"memory": "96Gi"})
+    before = cluster.uids()
+    cluster.start_operator(Installation("baton:2"))
+    await cluster.settle(4)
+    assert cluster.uids() == before
+    assert "MultiConnector" not in str(cluster.objects)
+    cluster.change(model={"revision": "v2"})
+    await cluster.settle()
+    for pod in ("p-prefill-0", "p-decode-0"):
+        assert "MultiConnector" in str(cluster.pods()[pod])
+        assert "--kv-offloading-size" not in str(cluster.pods()[pod])
 
 
 async def test_a_pool_keeps_its_default_image_until_a_rollout_to_another_has_ended():

@@ -398,6 +398,10 @@ spec:
                     - memory
                     type: object
                     description: Keep KV cache that no longer fits on the GPUs in CPU memory, and reload it instead of computing it again.
+                    x-kubernetes-validations:
+                    - rule: "type(self.memory) == int ? self.memory == 0 || self.memory >= 1000000 : self.memory.matches('^(0|[0-9]{7,}|[0-9]{4,}(k|Ki)|[.0-9]+[MGTPE]i?)$')"
+                      message: 'is too small for a tier: give it a unit, as in 256Gi, or make it 0 for none'
+                      fieldPath: .memory
                 type: object
                 description: What the engines of both roles share.
                 default:
@@ -1246,14 +1250,14 @@ spec:
             - rule: "!has(self.decode.gpuMemoryFraction) || !has(self.decode.args) || !self.decode.args.exists(a, (a.matches(r'^-[-\\w]') && ' --gpu-memory-utilization --device-memory-utilization'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0))"
               message: '--gpu-memory-utilization clashes with spec.decode.gpuMemoryFraction: keep one of them'
               fieldPath: .decode.args
-            - rule: self.topology == 'Aggregated' || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.engine.env) || !self.engine.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
-              message: 'expandable_segments:True moves memory that NIXL has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
+            - rule: self.topology == 'Aggregated' && !has(self.engine.kvOffload) || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.engine.env) || !self.engine.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
+              message: 'expandable_segments:True moves memory that a KV connector has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
               fieldPath: .engine.env
-            - rule: self.topology == 'Aggregated' || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.prefill.env) || !self.prefill.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
-              message: 'expandable_segments:True moves memory that NIXL has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
+            - rule: self.topology == 'Aggregated' && !has(self.engine.kvOffload) || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.prefill.env) || !self.prefill.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
+              message: 'expandable_segments:True moves memory that a KV connector has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
               fieldPath: .prefill.env
-            - rule: self.topology == 'Aggregated' || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.decode.env) || !self.decode.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
-              message: 'expandable_segments:True moves memory that NIXL has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
+            - rule: self.topology == 'Aggregated' && !has(self.engine.kvOffload) || has(self.engine.args) && '--enable-cumem-allocator' in self.engine.args || !has(self.decode.env) || !self.decode.env.exists(v, v.name == 'PYTORCH_CUDA_ALLOC_CONF' && has(v.value) && v.value.contains('expandable_segments:True'))
+              message: 'expandable_segments:True moves memory that a KV connector has registered: remove it, or add --enable-cumem-allocator to spec.engine.args'
               fieldPath: .decode.env
             - rule: "!has(self.autoscaling) || !has(self.autoscaling.prefill.maxReplicas) || (self.topology == 'Aggregated' ? 0 : self.autoscaling.prefill.minReplicas) <= self.autoscaling.prefill.maxReplicas"
               message: is below the role's minReplicas
@@ -1276,6 +1280,15 @@ spec:
             - rule: '!has(self.autoscaling) || self.autoscaling.recommendOnly || !has(oldSelf.autoscaling) || oldSelf.autoscaling.recommendOnly || !has(self.replicas) || has(oldSelf.replicas) && self.replicas == oldSelf.replicas'
               message: "spec.autoscaling sets this pool's size: remove it, or set recommendOnly, to use kubectl scale, an HPA or KEDA"
               fieldPath: .replicas
+            - rule: "!has(self.engine.kvOffload) || !has(self.engine.args) || !self.engine.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-offloading-size --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0))"
+              message: '--kv-offloading-size clashes with spec.engine.kvOffload: keep one of them'
+              fieldPath: .engine.args
+            - rule: "!has(self.engine.kvOffload) || !has(self.prefill.args) || !self.prefill.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-offloading-size --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0))"
+              message: '--kv-offloading-size clashes with spec.engine.kvOffload: keep one of them'
+              fieldPath: .prefill.args
+            - rule: "!has(self.engine.kvOffload) || !has(self.decode.args) || !self.decode.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-offloading-size --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0))"
+              message: '--kv-offloading-size clashes with spec.engine.kvOffload: keep one of them'
+              fieldPath: .decode.args
           status:
             properties:
               observedGeneration:

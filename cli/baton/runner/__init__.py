@@ -126,6 +126,9 @@ class Runner:
             raise BatonError(f"cannot write logs to {self.log_dir}: {error.strerror}") from None
         for field in layout.ignored_fields(self._spec):
             self._on_event(f"{field} has no effect on this machine")
+        warning = layout.offload_warning(self._spec)
+        if warning:
+            self._on_event(warning)
         self._on_event(f"logs are in {self.log_dir}")
 
     def _wait_for_discovery(self) -> None:

@@ -1,6 +1,7 @@
 """Turns a pool into the processes that serve it on this machine."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
@@ -12,10 +13,12 @@ from baton.runner.process import Process
 from baton_core.pool.kubernetes import Volume
 from baton_core.pool.names import ROLES, ROUTER, Role
 from baton_core.pool.router_config import router_settings
+from baton_core.pool.rules import kv_offload
 from baton_core.pool.spec import PoolSpec
 from baton_core.vllm import launch
 
 _BATON = [sys.executable, "-P", "-m", "baton"]
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 def engine_processes(
@@ -77,6 +80,23 @@ def ignored_fields(spec: PoolSpec) -> list[str]:
         "spec.model.weights": spec.model.weights and not _directory(spec.model.weights),
     }
     return [name for name, value in fields.items() if value]
+
+
+def offload_warning(spec: PoolSpec) -> str | None:
+    """Why the engines' offload tiers will not work here. vLLM finds out only once it has loaded the model."""
+    ranks = {role: count * spec.role(role).data_parallel for role, count in spec.counts().items()}
+    needed_bytes = sum(count * spec.offload_bytes(role) for role, count in ranks.items())
+    if spec.engine.simulate or not needed_bytes:
+        return None
+    if spec.engine.device == "CPU":
+        return f"{kv_offload.NOT_ON_CPUS}: remove it, or use --simulate"
+    free_bytes = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
+    if needed_bytes <= free_bytes:
+        return None
+    return (
+        f"spec.engine.kvOffload: the engines need {needed_bytes / 2**30:.1f} GiB of {_SHARED_MEMORY} in all,"
+        f" but it has {free_bytes / 2**30:.1f} GiB free"
+    )
 
 
 def _location(spec: PoolSpec, role: Role, ports: Ports) -> launch.Location:

@@ -261,8 +261,12 @@ class PoolSpec(Schema):
             return 0
         if self.engine.kv_offload:
             return parse_bytes(self.engine.kv_offload.memory) // self.role(role).data_parallel
-        asked = offload.read_flags(self.args(role))
+        asked = self.offload_flags(role)
         return asked.rank_bytes if asked else 0
+
+    def offload_flags(self, role: Role) -> offload.OffloadFlags | None:
+        """What vLLM's offload flags in `args` ask for. Baton does that itself, instead of passing them on."""
+        return offload.read_flags(self.args(role))
 
     def counts(self) -> dict[Role, int]:
         """The engines of each role that the spec asks for, before any autoscaling."""

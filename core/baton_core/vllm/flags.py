@@ -41,13 +41,12 @@ def given(args: Iterable[str], flags: str) -> bool:
 
 def select(args: Iterable[str], flags: str) -> list[list[str]]:
     """Each use of these flags, with the values that follow it."""
-    uses: list[list[str]] = []
-    for arg in args:
-        if uses and not re.match(_NAME, arg, re.ASCII):
-            uses[-1].append(arg)
-        else:
-            uses.append([arg])
-    return [use for use in uses if names(use[0], flags)]
+    return [use for use in _uses(args) if names(use[0], flags)]
+
+
+def without(args: Iterable[str], flags: str) -> list[str]:
+    """The arguments that `select` leaves."""
+    return [arg for use in _uses(args) if not names(use[0], flags) for arg in use]
 
 
 def value(args: Iterable[str], flag: str) -> str | None:
@@ -56,3 +55,13 @@ def value(args: Iterable[str], flag: str) -> str | None:
     if not uses:
         return None
     return uses[-1][1] if len(uses[-1]) > 1 else uses[-1][0].partition("=")[2]
+
+
+def _uses(args: Iterable[str]) -> list[list[str]]:
+    uses: list[list[str]] = []
+    for arg in args:
+        if uses and not re.match(_NAME, arg, re.ASCII):
+            uses[-1].append(arg)
+        else:
+            uses.append([arg])
+    return uses

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from baton_core.pool.kubernetes import EnvVar
 from baton_core.pool.names import ENGINE_PORTS, SIDE_CHANNEL_PORT, Role
 from baton_core.pool.spec import PoolSpec
-from baton_core.vllm import flags
+from baton_core.vllm import flags, offload
 
 VLLM_VERSION = "0.32.0"
 DEFAULT_IMAGES = {"GPU": f"vllm/vllm-openai:v{VLLM_VERSION}", "CPU": f"vllm/vllm-openai-cpu:v{VLLM_VERSION}"}
@@ -81,7 +81,7 @@ def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
         "--max-num-seqs": own.max_sequences,
         "--max-num-batched-tokens": own.max_batched_tokens,
         "--gpu-memory-utilization": own.gpu_memory_fraction,
-        "--kv-transfer-config": spec.disaggregated and _kv_transfer_config(spec, role),
+        "--kv-transfer-config": _kv_transfer_config(spec, role),
         "--enable-prompt-tokens-details": True,
         "--shutdown-timeout": math.ceil(spec.drain_timeout),
         **_cpu_options(spec, role),
@@ -94,7 +94,9 @@ def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
             args += [flag, str(value)]
     if model.adapters:
         args += ["--lora-modules", *(f"{adapter.name}={adapter.path}" for adapter in model.adapters), "--enable-lora"]
-    return [*args, *spec.engine.args, *own.args]
+    if spec.offload_flags(role):
+        return [*args, *flags.without(spec.args(role), offload.FLAGS)]
+    return [*args, *spec.args(role)]
 
 
 def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
@@ -124,22 +126,47 @@ def engine_env(spec: PoolSpec, role: Role, location: Location) -> list[EnvVar]:
     return list({variable.name: variable for variable in variables}.values())
 
 
-def _kv_transfer_config(spec: PoolSpec, role: Role) -> str:
-    config = {
+def _kv_transfer_config(spec: PoolSpec, role: Role) -> str | None:
+    config = _offload_connector(spec, role)
+    if spec.disaggregated:
+        nixl = _nixl_connector(spec, role)
+        # The first connector with a hit does the whole load. Ahead of NIXL, the tier would preempt a handoff.
+        config = _multi_connector(nixl, config) if config else nixl
+    return json.dumps(config, separators=(",", ":")) if config else None
+
+
+def _nixl_connector(spec: PoolSpec, role: Role) -> dict[str, object]:
+    config: dict[str, object] = {
         "kv_connector": "NixlConnector",
         "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
         "kv_load_failure_policy": "fail",  # `recompute` would hide a broken transfer from the router
     }
     if spec.engine.device == "CPU":
         config["kv_buffer_device"] = "cpu"
-    return json.dumps(config, separators=(",", ":"))
+    return config
+
+
+def _offload_connector(spec: PoolSpec, role: Role) -> dict[str, object] | None:
+    asked = spec.offload_flags(role)
+    if asked and asked.lmcache:
+        return {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}
+    rank_bytes = spec.offload_bytes(role)
+    if not rank_bytes:
+        return None
+    size = {"cpu_bytes_to_use": rank_bytes}
+    return {"kv_connector": "OffloadingConnector", "kv_role": "kv_both", "kv_connector_extra_config": size}
+
+
+def _multi_connector(nixl: dict[str, object], second: dict[str, object]) -> dict[str, object]:
+    """vLLM reads the role and the failure policy from the top level, and each child reads only its own settings."""
+    return nixl | {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [nixl, second]}}
 
 
 def _cpu_options(spec: PoolSpec, role: Role) -> dict[str, object]:
     if spec.engine.device != "CPU" or spec.engine.simulate:
         return {}
     own = spec.role(role)
-    args = [*spec.engine.args, *own.args]
+    args = spec.args(role)
     sized = own.gpu_memory_fraction or flags.given(args, "--kv-cache-memory-bytes --gpu-memory-utilization")
     return {
         "--enforce-eager": not flags.given(args, "--enforce-eager --no-enforce-eager"),  # else it needs a C++ compiler

@@ -20,7 +20,7 @@ class OffloadFlags:
 
 
 def read_flags(args: Sequence[str]) -> OffloadFlags | None:
-    """None if the flags do not turn offload on: there is no size, or vLLM will refuse them and say why."""
+    """None if there is no size, or if the flags cannot be read. They are then left for vLLM to judge."""
     ambiguous = any(flags.names(arg, SIZE_FLAG) and flags.names(arg, BACKEND_FLAG) for arg in args)
     backend = flags.value(args, BACKEND_FLAG)
     if ambiguous or backend not in (None, "native", "lmcache"):

@@ -213,7 +213,9 @@ def _transfer_facts(page: bytes) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     moved_bytes = total(page, "vllm:nixl_bytes_transferred_sum")
     seconds = total(page, "vllm:nixl_xfer_time_seconds_sum")
-    tokens = total(page, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer")
+    external_tokens = total(page, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer") or 0
+    reloaded_tokens = total(page, "vllm:prompt_tokens_cached_by_source_total", source="host") or 0
+    tokens = external_tokens - reloaded_tokens  # vLLM counts the offload tier's hits as external too
     if moved_bytes and seconds and tokens:
         facts["kv_bytes_per_token"] = round(moved_bytes / tokens)
         facts["transfer_gigabytes_per_second"] = float(f"{moved_bytes / seconds / 1e9:.3g}")

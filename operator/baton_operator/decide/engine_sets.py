@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from baton_core.pool.names import ROLES, Role
-from baton_core.pool.spec import InferencePool
+from baton_core.pool.spec import InferencePool, PoolSpec
 from baton_operator.decide.rollout import EngineState, RoleState
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
@@ -110,10 +110,11 @@ def _wanted_template(
     pods: Sequence[Pod],
 ) -> Object:
     """Pods that run Baton's image keep the one that they have until something else about them changes."""
-    template = pod_template(pool, role, image, installation)
     existing = [pod.manifest for pod in pods]
     if stateful_set:
         existing.insert(0, stateful_set["spec"]["template"])
+    pool = _as_deployed(pool, role, image, installation, existing)
+    template = pod_template(pool, role, image, installation)
     unchanged = [each for each in existing if template_hash(each) == template_hash(template)]
     if not unchanged:
         return template
@@ -121,3 +122,21 @@ def _wanted_template(
     if baton_image == installation.image:
         return template
     return pod_template(pool, role, image, dataclasses.replace(installation, image=baton_image))
+
+
+class _SpecThatPassesFlagsOn(PoolSpec):
+    """A spec as the first release read it, to which vLLM's offload flags were arguments like any other."""
+
+    def offload_flags(self, role: Role) -> None:
+        return None
+
+
+def _as_deployed(
+    pool: InferencePool, role: Role, image: str, installation: Installation, existing: Sequence[Object]
+) -> InferencePool:
+    """Pods that were given the offload flags keep them until something else changes, so an upgrade restarts none."""
+    if not pool.spec.offload_flags(role):
+        return pool
+    earlier = pool.model_copy(update={"spec": _SpecThatPassesFlagsOn.model_construct(**dict(pool.spec))})
+    earlier_hash = template_hash(pod_template(earlier, role, image, installation))
+    return earlier if earlier_hash in map(template_hash, existing) else pool

@@ -16,6 +16,7 @@ from baton_core.pool.names import Role
 from baton_core.pool.pods import NODES_LABEL
 from baton_core.pool.revision import revision
 from baton_core.pool.spec import InferencePool, PoolSpec
+from baton_core.quantities import format_bytes, parse_bytes
 from baton_core.vllm import launch
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
@@ -146,19 +147,37 @@ def _uses_gpus(spec: PoolSpec) -> bool:
 def _resources(spec: PoolSpec, role: Role) -> Object:
     own = spec.role(role)
     rdma = spec.engine.rdma
-    limits = pods.present(memory=own.memory)
+    limits = pods.present(memory=own.memory and _plus_tier(own.memory, spec, role))
     if _uses_gpus(spec):
         limits[GPU] = str(own.gpus // own.nodes)
     if rdma and rdma.resource:
         limits[rdma.resource] = str(rdma.count)
     # CPU has no limit: throttling the engine's busy threads shows directly in the time per token.
-    return pods.present(requests=pods.present(cpu=own.cpu) | limits, limits=limits)
+    requests = pods.present(cpu=own.cpu) | limits
+    tier_bytes = _tier_bytes(spec, role)
+    if tier_bytes and not own.memory:
+        requests["memory"] = format_bytes(tier_bytes)  # with no limit, since what else the engine needs is not known
+    return pods.present(requests=requests, limits=limits)
+
+
+def _tier_bytes(spec: PoolSpec, role: Role) -> int:
+    """What the offload tier takes of one pod's /dev/shm. Each pod of a rank maps and pins the rank's whole tier."""
+    if spec.engine.simulate:
+        return 0
+    own = spec.role(role)
+    return spec.offload_bytes(role) * math.ceil(own.data_parallel / own.nodes)
+
+
+def _plus_tier(quantity: str, spec: PoolSpec, role: Role) -> str:
+    tier_bytes = _tier_bytes(spec, role)
+    return format_bytes(parse_bytes(quantity) + tier_bytes) if tier_bytes else quantity
 
 
 def _volumes(pool: InferencePool, role: Role) -> tuple[list[Object], list[Object]]:
     model = pool.spec.model
+    shared_memory = _plus_tier(pool.spec.role(role).shared_memory, pool.spec, role)
     volumes: list[Object] = [
-        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": pool.spec.role(role).shared_memory}},
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
         {"name": "hooks", "configMap": {"name": identity.child_name(pool, _ENGINES_SUFFIX)}},
     ]
     mounts: list[Object] = [

@@ -11,6 +11,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.manifests import render
+from tests.core.pools import tier
 
 EXAMPLES = [
     path
@@ -196,3 +197,21 @@ def test_the_network_policy_opens_engines_to_each_other_and_only_http_to_routers
     assert operator["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "system"}
     assert [port["port"] for port in http["ports"]] == [8100, 8200]
     assert "NetworkPolicy/p-engines" not in objects()
+
+
+@pytest.mark.parametrize(
+    ("settings", "decode", "shared_memory", "requested", "limit"),
+    [
+        (tier("256Gi"), {"memory": "64Gi"}, "272Gi", "320Gi", "320Gi"),
+        (tier("256Gi"), {"sharedMemory": "512Mi"}, "262656Mi", "256Gi", None),
+        (tier("256Gi"), {"memory": "64Gi", "nodes": 2, "dataParallel": 8}, "144Gi", "192Gi", "192Gi"),
+        (tier("256Gi"), {"memory": "64Gi", "nodes": 2, "tensorParallel": 8}, "272Gi", "320Gi", "320Gi"),
+        ({"args": ["--kv-offloading-size=32"]}, {"memory": "64Gi", "dataParallel": 2}, "80Gi", "128Gi", "128Gi"),
+        (tier("256Gi") | {"simulate": True}, {"memory": "0.5Gi"}, "16Gi", "0.5Gi", "0.5Gi"),
+    ],
+)
+def test_a_pod_has_room_for_its_part_of_the_tier(settings, decode, shared_memory, requested, limit):
+    pod = template(engine=settings, decode=decode)["spec"]
+    resources = named(pod["containers"])["vllm"]["resources"]
+    assert named(pod["volumes"])["shm"]["emptyDir"]["sizeLimit"] == shared_memory
+    assert (resources["requests"]["memory"], resources["limits"].get("memory")) == (requested, limit)

@@ -51,11 +51,11 @@ def _arguments() -> Iterator[Rule]:
         for message, refused in REFUSED_FLAGS.items():
             yield _refuse(part, refused, message)
     for field, spellings in _MODEL_FLAGS.items():
-        yield _set_once("model", field, "engine", spellings)
+        yield set_once("model", field, "engine", spellings)
     for role in ROLES:
         yield _refuse(role, flags.SHARED, "both roles must agree on this flag: move it to spec.engine.args")
         for field, spellings in _ROLE_FLAGS.items():
-            yield from (_set_once(role, field, part, spellings) for part in ("engine", role))
+            yield from (set_once(role, field, part, spellings) for part in ("engine", role))
 
 
 def _refuse(part: str, refused: str, message: str) -> Rule:
@@ -63,7 +63,7 @@ def _refuse(part: str, refused: str, message: str) -> Rule:
     return Rule(f"spec.{part}.args.*", "", message, cel, lambda arg: not flags.names(arg, refused))
 
 
-def _set_once(owner: str, field: str, part: str, spellings: str) -> Rule:
+def set_once(owner: str, field: str, part: str, spellings: str) -> Rule:
     path = f"{owner}.{to_camel(field)}"
     return Rule(
         "spec",
@@ -103,12 +103,13 @@ def _fixed_memory(part: str) -> Rule:
     return Rule(
         "spec",
         f"{part}.env",
-        f"{value} moves memory that NIXL has registered: remove it, or add {allocator} to spec.engine.args",
-        f"self.topology == 'Aggregated' || has(self.engine.args) && '{allocator}' in self.engine.args"
+        f"{value} moves memory that a KV connector has registered: remove it, or add {allocator} to spec.engine.args",
+        "self.topology == 'Aggregated' && !has(self.engine.kvOffload)"
+        f" || has(self.engine.args) && '{allocator}' in self.engine.args"
         f" || !has(self.{part}.env)"
         f" || !self.{part}.env.exists(v, v.name == '{name}' && has(v.value) && v.value.contains('{value}'))",
         lambda spec: (
-            not spec.disaggregated
+            not (spec.disaggregated or spec.engine.kv_offload)
             or allocator in spec.engine.args
             or not any(each.name == name and value in (each.value or "") for each in getattr(spec, part).env)
         ),
