@@ -1,113 +1,126 @@
-"""Turns the kept capacity results into the table and the plot of docs/results.md, and prints them in full."""
+"""Turns the kept capacity results into the tables and the plot of docs/results.md."""
 
-from collections.abc import Iterator, Mapping
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from baton_lab.results import format_seconds
-from benchmarks.scenarios import BASELINES, ENGINES, SCENARIOS, Scenario
+from baton_lab.results import format_number, format_seconds
+from benchmarks.scenarios import ENGINES, SCENARIOS, Scenario
 
-Rows = Mapping[str, Mapping[str, Any]]
+BASELINE = "baseline"
+LATENCY = "latency"
+BOUND = "shared_cache_rate"
+
+Row = Sequence[Mapping[str, Any]]  # the figures of each seed
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_ORDER = (
-    "latency",
-    "latency, two routers",
-    *BASELINES,
-    "best baseline",
-    "latency, aggregated",
-    "best baseline, aggregated",
-)
 
 
-def write_report(results: Mapping[str, Rows]) -> None:
-    measured = [(each, results[each.name]) for each in SCENARIOS if "latency" in results.get(each.name, {})]
+class Measured(NamedTuple):
+    scenario: Scenario
+    baseline: Row
+    latency: Row
+    bound: float
+
+    @property
+    def ratios(self) -> list[float]:
+        """A seed gives both the same requests."""
+        return [ours["rate"] / theirs["rate"] for ours, theirs in zip(self.latency, self.baseline, strict=False)]
+
+
+def write_report(results: Mapping[str, Mapping[str, Any]]) -> None:
+    measured = []
+    for scenario in SCENARIOS:
+        rows = results.get(scenario.name, {})
+        if BASELINE in rows:
+            measured.append(Measured(scenario, rows[BASELINE], rows.get(LATENCY, []), rows[BOUND]))
+    _rewrite("summary", _summary(measured))
+    _rewrite("details", _details(measured))
+    _plot(measured)
+
+
+def _rewrite(marker: str, lines: Iterator[str]) -> None:
     page = _DOCS / "results.md"
-    before, start_marker, rest = page.read_text().partition("<!-- summary -->\n")
+    before, start_marker, rest = page.read_text().partition(f"<!-- {marker} -->\n")
     after = rest[rest.index("<!-- end -->") :]
-    table = "".join(f"{line}\n" for line in _summary(measured))
-    page.write_text(before + start_marker + table + after)
-    print(*_details(measured), sep="\n")
-    _plot([(scenario, rows) for scenario, rows in measured if scenario.in_full])
+    page.write_text(before + start_marker + "".join(f"{line}\n" for line in lines) + after)
 
 
-def _summary(measured: list[tuple[Scenario, Rows]]) -> Iterator[str]:
-    yield (
-        "| Workload | Profile | TTFT, TPOT | `latency` | Best baseline, split | Best baseline, aggregated "
-        "| Ratio to split | Ratio to the better |"
-    )
-    yield "|---|---|---|--:|--:|--:|--:|--:|"
-    for scenario, rows in measured:
-        rate = rows["latency"]["rate"]
-        split = _best(rows, *BASELINES, "best baseline")
-        aggregated = _best(rows, "best baseline, aggregated")
-        # Until aggregated pools have been measured, the best baseline is not known.
-        overall = None
-        if "best baseline, aggregated" in rows:
-            overall = _best(rows, *BASELINES, "best baseline", "best baseline, aggregated")
+def _summary(measured: list[Measured]) -> Iterator[str]:
+    yield "| Workload | TTFT, TPOT | Best baseline | `latency` | Ratio | On two engines | One shared cache |"
+    yield "|---|---|--:|--:|--:|--:|--:|"
+    for each in measured:
         cells = (
-            scenario.title,
-            f"`{scenario.profile}`",
-            f"{scenario.ttft}, {scenario.tpot}",
-            f"{rate:.1f}",
-            _named(split),
-            _named(aggregated),
-            _ratio(rate, split),
-            _ratio(rate, overall),
+            _title(each.scenario),
+            f"{each.scenario.ttft}, {each.scenario.tpot}",
+            _with_range(_values(each.baseline, "rate")),
+            _with_range(_values(each.latency, "rate")),
+            _with_range(each.ratios),
+            f"{_mean(each.latency, 'handoff_share'):.0%}" if each.latency else "-",
+            format_number(each.bound),
         )
         yield f"| {' | '.join(cells)} |"
 
 
-def _ratio(rate: float, baseline: Mapping[str, Any] | None) -> str:
-    return f"{rate / baseline['rate']:.2f}" if baseline else "-"
+def _details(measured: list[Measured]) -> Iterator[str]:
+    yield "| Workload | Policy and split | On two engines | Cache hits | p99 TTFT | Longest TTFT | p99 token gap |"
+    yield "|---|---|--:|--:|--:|--:|--:|"
+    for each in measured:
+        for row in filter(None, (each.baseline, each.latency)):
+            cells = (
+                _title(each.scenario) if row is each.baseline else "",
+                " or ".join(dict.fromkeys(map(_setup, row))),
+                f"{_mean(row, 'handoff_share'):.0%}",
+                f"{_mean(row, 'cache_hit_ratio'):.0%}",
+                format_seconds(_mean(row, "ttft_p99_seconds")),
+                format_seconds(max(_values(row, "ttft_max_seconds"))),
+                format_seconds(_mean(row, "gap_p99_seconds")),
+            )
+            yield f"| {' | '.join(cells)} |"
 
 
-def _best(rows: Rows, *names: str) -> Mapping[str, Any] | None:
-    found = [rows[name] for name in names if name in rows and rows[name]["rate"]]
-    return max(found, key=lambda row: row["rate"], default=None)
+def _title(scenario: Scenario) -> str:
+    return f"{scenario.title}, {scenario.profile.rpartition('-')[2].upper()}"
 
 
-def _named(row: Mapping[str, Any] | None) -> str:
-    return f"{row['rate']:.1f} (`{row['policy']}`)" if row else "-"
+def _setup(figures: Mapping[str, Any]) -> str:
+    prefill = figures["prefill"]
+    split = f"{prefill}:{ENGINES - prefill}" if prefill else "aggregated"
+    return f"`{figures['policy']}` {split}" + (", always split" if figures["disaggregate"] == "always" else "")
 
 
-def _details(measured: list[tuple[Scenario, Rows]]) -> Iterator[str]:
-    for scenario, rows in measured:
-        headings = "P:D | Requests/s | p99 TTFT | p99 token gap | Cache hits | Whole"
-        yield f"| {scenario.title}, `{scenario.profile}` | {headings} |"
-        yield "|---|--:|--:|--:|--:|--:|--:|"
-        for name in [name for name in _ORDER if name in rows]:
-            row = rows[name]
-            if not row["rate"]:
-                yield f"| {name} | - | none | - | - | - | - |"
-                continue
-            label = name if row["policy"] in name else f"{name} ({row['policy']})"
-            if row["disaggregate"] == "always":
-                label += ", always split"
-            times = " | ".join(format_seconds(row[key]) for key in ("ttft_p99_seconds", "gap_p99_seconds"))
-            shares = f"{row['cache_hit_ratio']:.0%} | {row['whole_share']:.0%}"
-            yield f"| {label} | {row['prefill']}:{ENGINES - row['prefill']} | {row['rate']:.1f} | {times} | {shares} |"
-        yield ""
+def _values(row: Row, name: str) -> list[float]:
+    return [figures[name] for figures in row]
 
 
-def _colour(name: str) -> str:
-    if "aggregated" in name:
-        return "#bbbbbb"
-    return "#d9730d" if "latency" in name else "#2a6fbb"
+def _mean(row: Row, name: str) -> float:
+    return statistics.fmean(_values(row, name))
 
 
-def _plot(measured: list[tuple[Scenario, Rows]]) -> None:
-    figure = Figure(figsize=(10, 6.5), layout="constrained")
-    figure.suptitle(f"Capacity of {ENGINES} H200 engines, in requests per second (simulated)")
-    for axes, (scenario, rows) in zip(figure.subplots(2, 2).flat, measured, strict=False):
-        names = [name for name in reversed(_ORDER) if name in rows]
-        bars = axes.barh(names, [rows[name]["rate"] for name in names], color=[_colour(name) for name in names])
-        axes.bar_label(bars, fmt="%.1f", padding=3)
-        axes.set(title=scenario.title, xticks=[])
-        axes.margins(x=0.15)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+def _with_range(values: list[float]) -> str:
+    if not values:
+        return "-"
+    return f"{format_number(statistics.fmean(values))} ({format_number(min(values))} to {format_number(max(values))})"
+
+
+def _plot(measured: list[Measured]) -> None:
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    axes.set_title(f"Capacity of {ENGINES} engines under latency, over the best baseline's (simulated, three seeds)")
+    for each in reversed(measured):
+        ratios = each.ratios
+        if not ratios:
+            continue
+        mean = statistics.fmean(ratios)
+        spread = [[max(0, mean - min(ratios))], [max(0, max(ratios) - mean)]]
+        bars = axes.barh(_title(each.scenario), mean, xerr=spread, color="#d9730d", capsize=3)
+        axes.bar_label(bars, fmt="%.2f", padding=4)
+    axes.axvline(1, color="#2a6fbb")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
     with rc_context({"svg.hashsalt": "baton", "svg.fonttype": "none"}):
         figure.savefig(_DOCS / "images" / "capacity.svg", metadata={"Date": None})

@@ -19,7 +19,7 @@ from baton_core.pool.spec import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.results import Run, format_seconds, summarize
 from baton_lab.simulator import capacity, simulate
-from baton_lab.timing import Profile, load_profile
+from baton_lab.timing import DEFAULT_PROFILE, Profile, load_profile
 from baton_lab.workloads import Request, at_rate
 from benchmarks.scenarios import SCENARIOS
 
@@ -27,7 +27,7 @@ _ATTAINMENT = 0.75
 _SEEDS = 20
 _ALLOWED_GAP = 0.05
 _HEADINGS = ("Run", "Attainment", "Failed", "Cache hits", "TTFT p50", "TTFT p90", "TPOT p50", "TPOT p90")
-_SCENARIOS = {scenario.name: scenario for scenario in SCENARIOS if scenario.in_full}
+_SCENARIOS = {scenario.name: scenario for scenario in SCENARIOS if scenario.profile == DEFAULT_PROFILE}
 
 
 @click.command(help=__doc__)

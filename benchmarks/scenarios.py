@@ -9,6 +9,7 @@ from baton_core.pool.spec import InferencePool
 from baton_lab.workloads import Request, Workload, between, load_trace
 
 ENGINES = 8
+SEEDS = 3
 BASELINES = ("kv-cost", "sticky", "load", "cache-aware", "queue-depth", "round-robin")
 CONDITIONAL_BASELINES = ("load", "sticky", "kv-cost")  # under `disaggregate: auto`, they serve some requests whole
 
@@ -19,7 +20,14 @@ _H200 = "h200-llama-8b"
 _70B = "h100-llama-70b"
 # Shorter conversations than the preset's, so that new ones keep arriving for twice as long as one lasts.
 _AGENTS = Workload().changed(preset="agent", turns="3-9", output_tokens="50-200", pause="500ms", requests=6000)
-_CHECK_REQUESTS = 2000
+
+
+class Guess(NamedTuple):
+    """Where a search begins. A good one saves time."""
+
+    policy: str
+    prefill: int
+    rate: float
 
 
 class Scenario(NamedTuple):
@@ -29,22 +37,13 @@ class Scenario(NamedTuple):
     profile: str
     ttft: str
     tpot: str
-    baseline_prefill: int  # where the search for a baseline's best split begins
-    latency_prefill: int
+    likely_baseline: Guess
+    likely_latency: Guess
 
-    @property
-    def in_full(self) -> bool:
-        """Whether every policy gets a row. The other profile only checks that the constants carry over."""
-        return self.profile == _H200
-
-    def requests(self, traces: Path, half: int) -> list[Request]:
-        """The first (0) or second (1) half of the trace's time. Generated traffic has a seed for each."""
-        requests = self._half(traces, half)
-        return requests if self.in_full else requests[:_CHECK_REQUESTS]
-
-    def _half(self, traces: Path, half: int) -> list[Request]:
+    def requests(self, traces: Path, half: int, seed: int = 0) -> list[Request]:
+        """The first (0) or second (1) half of the trace's time. Each half and seed generates other traffic."""
         if self.trace is None:
-            return _AGENTS.changed(seed=half).build()
+            return _AGENTS.changed(seed=2 * seed + half).build()
         path = next(traces.glob(self.trace), None)
         if not path:
             raise click.ClickException(f"{traces} has no file like {self.trace}; docs/results.md says where it is")
@@ -69,12 +68,63 @@ class Scenario(NamedTuple):
 
 
 SCENARIOS = (
-    Scenario("mooncake", "Mooncake conversation", _MOONCAKE, _H200, "3s", "50ms", 5, 4),
-    Scenario("azure-conversation", "Azure conversation", _AZURE_CONVERSATION, _H200, "1s", "50ms", 5, 4),
-    Scenario("azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", 6, 6),
-    Scenario("agents", "Agent conversations", None, _H200, "1s", "50ms", 5, 1),
-    Scenario("mooncake-70b", "Mooncake conversation", _MOONCAKE, _70B, "15s", "80ms", 5, 4),
-    Scenario("azure-conversation-70b", "Azure conversation", _AZURE_CONVERSATION, _70B, "2s", "80ms", 4, 4),
-    Scenario("azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", 6, 6),
-    Scenario("agents-70b", "Agent conversations", None, _70B, "2s", "80ms", 5, 1),
+    Scenario(
+        "mooncake",
+        "Mooncake conversation",
+        _MOONCAKE,
+        _H200,
+        "3s",
+        "50ms",
+        Guess("sticky", 0, 16),
+        Guess("latency", 4, 17.5),
+    ),
+    Scenario(
+        "azure-conversation",
+        "Azure conversation",
+        _AZURE_CONVERSATION,
+        _H200,
+        "1s",
+        "50ms",
+        Guess("kv-cost", 0, 190),
+        Guess("latency", 4, 215),
+    ),
+    Scenario(
+        "azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", Guess("kv-cost", 6, 76), Guess("latency", 6, 110)
+    ),
+    Scenario(
+        "agents", "Agent conversations", None, _H200, "1s", "50ms", Guess("sticky", 0, 98), Guess("latency", 0, 105)
+    ),
+    Scenario(
+        "mooncake-70b",
+        "Mooncake conversation",
+        _MOONCAKE,
+        _70B,
+        "15s",
+        "80ms",
+        Guess("kv-cost", 5, 1.9),
+        Guess("latency", 4, 2.1),
+    ),
+    Scenario(
+        "azure-conversation-70b",
+        "Azure conversation",
+        _AZURE_CONVERSATION,
+        _70B,
+        "2s",
+        "80ms",
+        Guess("kv-cost", 5, 31),
+        Guess("latency", 4, 31),
+    ),
+    Scenario(
+        "azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", Guess("kv-cost", 7, 8), Guess("latency", 7, 14)
+    ),
+    Scenario(
+        "agents-70b",
+        "Agent conversations",
+        None,
+        _70B,
+        "2s",
+        "80ms",
+        Guess("sticky", 4, 10.5),
+        Guess("latency", 4, 10.5),
+    ),
 )

@@ -21,6 +21,7 @@ from baton_lab.workloads import Request, at_rate, with_fresh_prefixes
 SUSTAINED_SECONDS = 600.0
 _LONGEST_SECONDS = 3600.0  # of a warm-up, and of a window that a lax objective has stretched
 _WARM_SHARE = 0.95  # of the full load, which the warm-up waits for
+_SEED_STRIDE = 0.381966  # of a round; the golden section, which spreads any few seeds' beginnings evenly
 # A queue that grows throughout must reach the bound on TTFT early in the window, however lax the objective is.
 WINDOW_IN_TTFT_BOUNDS = 10
 
@@ -54,19 +55,22 @@ def _warm_up_seconds(requests: Sequence[Request], objectives: Objectives) -> flo
     return sorted(ends)[int(_WARM_SHARE * len(ends))]
 
 
-def repeated(requests: Sequence[Request], rate: float, seconds: float) -> list[Request]:
-    """The conversations that begin within `seconds`, when the workload goes round at this rate with fresh prefixes."""
+def repeated(requests: Sequence[Request], rate: float, seconds: float, skipped_share: float = 0) -> list[Request]:
+    """The conversations that begin within `seconds`, when the workload goes round at this rate with fresh prefixes.
+
+    The run begins `skipped_share` of the way through the first round.
+    """
     first_round = at_rate(requests, rate)
     first_start = min(request.at for request in first_round if request.after is None)
     round_seconds = len(requests) / rate
     played: list[Request] = []
-    for number in range(math.ceil(seconds / round_seconds)):
-        shift_seconds = number * round_seconds - first_start
+    for number in range(math.ceil(seconds / round_seconds + skipped_share)):
+        shift_seconds = (number - skipped_share) * round_seconds - first_start
         new_index: dict[int | None, int] = {}
         for index, request in enumerate(with_fresh_prefixes(first_round, number) if number else first_round):
             if request.after in new_index:
                 played.append(replace(request, after=new_index[request.after]))
-            elif request.after is None and request.at + shift_seconds < seconds:
+            elif request.after is None and 0 <= request.at + shift_seconds < seconds:
                 played.append(replace(request, at=request.at + shift_seconds))
             else:
                 continue
@@ -94,10 +98,13 @@ def sustain(
     routers: int | None = None,
     stop_early: bool = True,
 ) -> Trial:
-    """Plays the workload at this rate until the window's requests have ended, or until the pool has failed."""
+    """Plays the workload at this rate until the window's requests have ended, or until the pool has failed.
+
+    The seed also says where in the workload the run begins.
+    """
     objectives = pool.spec.objectives
     window = window_at(rate, requests, objectives)
-    played = repeated(requests, rate, window.end)
+    played = repeated(requests, rate, window.end, skipped_share=seed * _SEED_STRIDE % 1)
     judge = _Judge(objectives, window, len(played))
 
     def is_decided(record: Record) -> bool:

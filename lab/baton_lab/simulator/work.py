@@ -1,5 +1,6 @@
 """Estimates the engine time that a workload needs, which tells a search where to begin."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,18 +22,22 @@ class Work(NamedTuple):
         return _LIKELY_UTILIZATION / self.seconds
 
 
-def estimate_work(requests: Sequence[Request], profile: Profile, objectives: Objectives) -> Work:
-    """With full batches, and with each conversation's last prompt cached."""
+def estimate_work(
+    requests: Sequence[Request], profile: Profile, objectives: Objectives, cached_tokens: Sequence[int] = ()
+) -> Work:
+    """With full batches, and with each conversation's last turn cached, or each request's `cached_tokens` if more."""
     step = profile.step
     base_seconds = step.seconds()
     prefill_seconds = 0.0
     decode_seconds = 0.0
-    for request in requests:
+    for request, known_cached in itertools.zip_longest(requests, cached_tokens):
         prompt = request.input_tokens
         output = request.output_tokens
-        uncached = prompt
+        cached = known_cached or 0
         if request.after is not None and request.is_follow_up:
-            uncached = max(1, prompt - requests[request.after].input_tokens)
+            last_turn = requests[request.after]
+            cached = max(cached, last_turn.input_tokens + last_turn.output_tokens)
+        uncached = max(1, prompt - cached)
         prefill_seconds += step.seconds(prefill_tokens=uncached, prefill_pairs=uncached * (prompt - uncached / 2))
         prefill_seconds -= base_seconds * max(0, 1 - uncached / profile.max_batched_tokens)
         decode_seconds += step.seconds(decoding=output, context_tokens=output * (prompt + output / 2))
