@@ -56,7 +56,7 @@ class Router:
         self._config = load()
         settings = self._config.settings
         self.scheduler = Scheduler(settings, settings, time.monotonic, random.Random())
-        self.endpoints = Endpoints(self.scheduler, settings.scrape_interval)
+        self.endpoints = Endpoints(self.scheduler, self.settings)
         self.metrics = Metrics(Gauges(self.scheduler, self.endpoints))
         self._reporter = Reporter(self.metrics, self.settings)
         self._queue = RequestQueue(self.scheduler, self.endpoints, self.settings)
@@ -161,7 +161,6 @@ class Router:
         logging.getLogger("baton_router").setLevel(settings.log_level.upper())
         self.scheduler.configure(settings, settings, wake_seconds=settings.wake_timeout)
         self._keys.replace(config.client_keys)
-        self.endpoints.scrape_seconds = settings.scrape_interval
         self.endpoints.authorization = b"authorization: Bearer %b\r\n" % config.engine_key if config.engine_key else b""
         if not settings.pool:
             self.endpoints.replace(listed_endpoints(settings))

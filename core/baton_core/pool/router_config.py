@@ -20,6 +20,8 @@ def router_settings(spec: PoolSpec, **location: Any) -> RouterSettings:
     settings["parsers"] = bool(settings["toolCallParser"] or settings["reasoningParser"])
     settings["prefillOffloadBytes"] = spec.offload_bytes("prefill")
     settings["decodeOffloadBytes"] = spec.offload_bytes("decode")
+    for role in spec.roles:
+        settings[f"{role}TensorParallel"] = spec.role(role).tensor_parallel
     if spec.autoscaling and spec.autoscaling.sleeps:
         settings["wakeTimeout"] = Seconds(spec.autoscaling.wake_timeout)
     if not spec.disaggregated:

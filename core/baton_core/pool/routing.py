@@ -19,8 +19,10 @@ LATER_SETTINGS = frozenset(
         "aliases",
         "corsOrigins",
         "decodeOffloadBytes",
+        "decodeTensorParallel",
         "keepAliveWhileQueued",
         "prefillOffloadBytes",
+        "prefillTensorParallel",
         "reasoningParser",
         "toolCallParser",
     }
@@ -76,6 +78,10 @@ class RouterSettings(Routing, Objectives):
     """The KV tier in CPU memory of each data-parallel rank of a prefill engine, such as 64Gi."""
     decode_offload_bytes: Bytes = 0
     """The same for a decode engine."""
+    prefill_tensor_parallel: int = Field(1, ge=1)
+    """The workers of a prefill engine. Its metrics add up the times of copies that they make side by side."""
+    decode_tensor_parallel: int = Field(1, ge=1)
+    """The workers of a decode engine."""
     wake_timeout: Duration | None = None
     """The pool scales from zero: with no engine, a request waits this long for one instead of getting 503."""
     api_keys_file: Path | None = None
@@ -91,6 +97,9 @@ class RouterSettings(Routing, Objectives):
 
     def offload_bytes(self, role: Role) -> int:
         return self.prefill_offload_bytes if role == "prefill" else self.decode_offload_bytes
+
+    def tensor_parallel(self, role: Role) -> int:
+        return self.prefill_tensor_parallel if role == "prefill" else self.decode_tensor_parallel
 
     @property
     def named_parsers(self) -> Parsers | None:

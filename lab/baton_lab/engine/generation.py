@@ -172,6 +172,7 @@ class Generation:
                 self._claim = await Claim.open(
                     self._transfer_params, self._digest, self._settings.revision, self._faults
                 )
+                self._claim.keep_renewing(self._rank, self._settings.lease_seconds)
         except MisuseError as error:
             self._on_misuse(str(error))
             raise ApiError(500, f"Misuse of the handoff (docs/vllm.md, section 1), {error}") from None
@@ -225,7 +226,7 @@ class Generation:
             if self._error:
                 self._woken.set()
         else:
-            self._rank.metrics.pulled(self._sequences[0])
+            self._rank.metrics.pulled(self._sequences[0], self._transfer_params["tp_size"])
         self._claim.close(notify=True)
 
     def _expired(self) -> None:

@@ -18,7 +18,6 @@ class Link:
     def __init__(self) -> None:
         self.transfers: dict[Sequence, Transfer] = {}
         # Totals of those that have ended.
-        self.ended = 0
         self.tokens = 0
         self.busy_seconds = 0.0
         self.elapsed_seconds = 0.0  # with the waits behind other transfers
@@ -35,7 +34,7 @@ class Link:
         ended = [sequence for sequence, transfer in self.transfers.items() if transfer.ends_at <= now]
         for sequence in ended:
             transfer = self.transfers.pop(sequence)
-            self.ended += 1
+            sequence.loaded_at = transfer.ends_at
             self.tokens += transfer.tokens
             self.busy_seconds += transfer.ends_at - transfer.started_at
             self.elapsed_seconds += transfer.ends_at - transfer.asked_at

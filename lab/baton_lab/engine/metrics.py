@@ -51,20 +51,22 @@ class Histogram:
 class Metrics:
     """One rank's figures."""
 
-    def __init__(self, model: EngineModel) -> None:
+    def __init__(self, model: EngineModel, workers: int) -> None:
         self.failed_transfers = 0
         self.late_notifications = 0
         self.asleep = False
         self.outcomes = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
         self._model = model
+        self._workers = workers
         self._external_queries = 0
         self._histograms = {name: Histogram(bounds) for name, bounds in _HISTOGRAMS.items()}
 
-    def pulled(self, sequence: Sequence) -> None:
-        profile = self._model.profile
+    def pulled(self, sequence: Sequence, source_workers: int) -> None:
+        shares = max(self._workers, source_workers)
+        size_bytes = sequence.pulled_tokens * self._model.profile.kv_bytes_per_token
         self._external_queries += sequence.pulled_tokens
-        self._histograms["nixl_xfer_time_seconds"].observe(profile.transfer_seconds(sequence.pulled_tokens))
-        self._histograms["nixl_bytes_transferred"].observe(sequence.pulled_tokens * profile.kv_bytes_per_token)
+        self._histograms["nixl_xfer_time_seconds"].observe(sequence.loaded_at - sequence.admitted_at, shares)
+        self._histograms["nixl_bytes_transferred"].observe(size_bytes / shares, shares)
 
     def started(self, sequence: Sequence) -> None:
         self._histograms["time_to_first_token_seconds"].observe(sequence.first_token_at - sequence.added_at)
@@ -90,6 +92,8 @@ class Metrics:
         model = self._model
         totals = model.totals
         computed = totals.computed_tokens
+        on_gpu = totals.cached_tokens - totals.reloaded_tokens
+        loaded = totals.pulled_tokens + totals.reloaded_tokens
         successes = [
             ("request_success_total", f',finished_reason="{reason}"', count) for reason, count in self.outcomes.items()
         ]
@@ -105,20 +109,24 @@ class Metrics:
             ("kv_cache_usage_perc", "", model.cache.used_tokens / model.cache.capacity_tokens),
             ("num_preemptions_total", "", totals.preemptions),
             ("prefix_cache_queries_total", "", totals.prompt_tokens),
-            ("prefix_cache_hits_total", "", totals.cached_tokens),
-            ("external_prefix_cache_queries_total", "", self._external_queries),
-            ("external_prefix_cache_hits_total", "", totals.pulled_tokens),
+            ("prefix_cache_hits_total", "", on_gpu),
+            ("external_prefix_cache_queries_total", "", self._external_queries + totals.reloaded_tokens),
+            ("external_prefix_cache_hits_total", "", loaded),
             ("prompt_tokens_total", "", totals.prompt_tokens),
             ("prompt_tokens_cached_total", "", totals.prompt_tokens - computed),
             ("prompt_tokens_by_source_total", ',source="local_compute"', computed),
-            ("prompt_tokens_by_source_total", ',source="local_cache_hit"', totals.cached_tokens),
-            ("prompt_tokens_by_source_total", ',source="external_kv_transfer"', totals.pulled_tokens),
+            ("prompt_tokens_by_source_total", ',source="local_cache_hit"', on_gpu),
+            ("prompt_tokens_by_source_total", ',source="external_kv_transfer"', loaded),
+            ("prompt_tokens_cached_by_source_total", ',source="device"', on_gpu),
+            ("prompt_tokens_cached_by_source_total", ',source="host"', totals.reloaded_tokens),
+            ("prompt_tokens_cached_by_source_total", ',source="p2p"', totals.pulled_tokens),
             ("generation_tokens_total", "", totals.generated_tokens),
             *successes,
             ("nixl_num_failed_transfers_total", "", self.failed_transfers),
             ("nixl_num_failed_notifications_total", "", 0),
             ("nixl_num_kv_expired_reqs_total", "", totals.expired_leases),
             ("nixl_num_notifications_after_expiry_total", "", self.late_notifications),
+            *self._offload_counters(),
         ]:
             kind = "counter" if name.endswith("_total") else "gauge"
             yield name, kind, "", labels, value
@@ -133,6 +141,17 @@ class Metrics:
         gaps.sum = totals.token_gap_seconds
         for name, histogram in self._histograms.items():
             yield from histogram.lines(name)
+
+    def _offload_counters(self) -> list[tuple[str, str, float]]:
+        model = self._model
+        if not model.tier:
+            return []
+        token_bytes = model.profile.kv_bytes_per_token
+        return [
+            ("kv_offload_load_bytes_total", "", model.reloads.tokens * token_bytes),
+            ("kv_offload_load_time_total", "", model.reloads.busy_seconds * self._workers),
+            ("kv_offload_store_bytes_total", "", model.tier.saved_blocks * model.cache.block_tokens * token_bytes),
+        ]
 
     def _queue_seconds(self, sequence: Sequence) -> float:
         return sequence.admitted_at - sequence.added_at - self._model.profile.request_ms / 1000

@@ -13,6 +13,7 @@ class OffloadTier:
 
     def __init__(self, capacity_tokens: int, block_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
+        self.saved_blocks = 0  # since the engine started
         self._capacity_blocks = capacity_tokens // block_tokens
         self._blocks: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
 
@@ -26,8 +27,10 @@ class OffloadTier:
     def save(self, blocks: Sequence[int]) -> None:
         """A prompt's tail is evicted before its head, without which the tail is of no use."""
         saved = self._blocks
+        before = len(saved)
         for block in reversed(blocks):
             saved[block] = None
             saved.move_to_end(block)
+        self.saved_blocks += len(saved) - before
         for _ in range(len(saved) - self._capacity_blocks):
             saved.popitem(last=False)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 _ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "decode"}
 # vLLM's handshake compares only the first three, but engines that differ in any of them must not be paired.
 _REVISION_FLAGS = ("dtype", "kv-cache-dtype", "revision", "quantization", "tokenizer", "chat-template")
+_EXTRA_CONFIG = "kv_connector_extra_config"
 _SUFFIXES = {"": 1, "k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 
 
@@ -37,6 +38,7 @@ def read_args(args: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--lora-modules", nargs="+", default=[], type=_adapter_name)
     parser.add_argument("--kv-transfer-config", type=_json_object, default={})
     parser.add_argument("--data-parallel-size", type=_count, default=1)
+    parser.add_argument("--tensor-parallel-size", type=_count, default=1)
     parser.add_argument("--max-model-len", type=_count, default=131_072)
     parser.add_argument("--max-num-seqs", type=_count)
     parser.add_argument("--max-num-batched-tokens", type=_count)
@@ -56,8 +58,9 @@ def read_args(args: Sequence[str]) -> argparse.Namespace:
 
 
 def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], profile: Profile) -> SimulatedServer:
-    connector = args.kv_transfer_config
-    if connector and connector.get("kv_role") not in _ROLES:
+    connectors = _connectors(args.kv_transfer_config)
+    nixl = connectors.get("NixlConnector", {})
+    if nixl and nixl.get("kv_role") not in _ROLES:
         raise InputError(f"--kv-transfer-config: kv_role must be one of {', '.join(_ROLES)}")
     limits = {
         "max_sequences": args.max_num_seqs,
@@ -66,21 +69,22 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
     }
     names = args.served_model_name or [model]
     revision = [model, *(getattr(args, name.replace("-", "_")) for name in _REVISION_FLAGS)]
-    extra_config = connector.get("kv_connector_extra_config", {})
     return SimulatedServer(
-        _ROLES[connector["kv_role"]] if connector else None,
+        _ROLES[nixl["kv_role"]] if nixl else None,
         model=names[0],
         aliases=tuple(names[1:]),
         adapters=tuple(args.lora_modules),
         revision=json.dumps(revision),
         profile=profile.model_copy(update={name: limit for name, limit in limits.items() if limit}),
         ranks=args.data_parallel_size,
+        workers=args.tensor_parallel_size,
+        offload_bytes=_offload_bytes(connectors.get("OffloadingConnector")),
         max_length=args.max_model_len,
         block_tokens=args.block_size,
         prefix_caching=args.enable_prefix_caching,
         report_cached_tokens=args.enable_prompt_tokens_details,
-        lease_seconds=float(extra_config.get("kv_lease_duration", LEASE_SECONDS)),
-        recompute=connector.get("kv_load_failure_policy") == "recompute",
+        lease_seconds=float(nixl.get(_EXTRA_CONFIG, {}).get("kv_lease_duration", LEASE_SECONDS)),
+        recompute=args.kv_transfer_config.get("kv_load_failure_policy") == "recompute",
         host=args.host,
         port=args.port,
         side_channel_host=env.get("VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1"),
@@ -122,6 +126,25 @@ async def serve(server: SimulatedServer, args: argparse.Namespace, startup_secon
     await stopped
     await server.shut_down(args.shutdown_timeout)
     await server.close()
+
+
+def _connectors(config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each connector's own config, by its name."""
+    if config.get("kv_connector") != "MultiConnector":
+        return {config.get("kv_connector", "NixlConnector"): config}
+    try:
+        return {child["kv_connector"]: child for child in config[_EXTRA_CONFIG]["connectors"]}
+    except (KeyError, TypeError):
+        raise InputError("--kv-transfer-config: MultiConnector needs connectors, each with a kv_connector") from None
+
+
+def _offload_bytes(config: dict[str, Any] | None) -> int:
+    if config is None:
+        return 0
+    try:
+        return _count(str(int(config[_EXTRA_CONFIG]["cpu_bytes_to_use"])))
+    except (KeyError, TypeError, ValueError, argparse.ArgumentTypeError):
+        raise InputError("--kv-transfer-config: OffloadingConnector needs cpu_bytes_to_use, above zero") from None
 
 
 def _count(text: str) -> int:

@@ -34,9 +34,12 @@ class Rank:
 
     def __init__(self, settings: Settings) -> None:
         self.model = EngineModel(
-            settings.profile, block_tokens=settings.block_tokens, lease_seconds=settings.lease_seconds
+            settings.profile,
+            block_tokens=settings.block_tokens,
+            lease_seconds=settings.lease_seconds,
+            offload_bytes=settings.offload_bytes,
         )
-        self.metrics = Metrics(self.model)
+        self.metrics = Metrics(self.model, settings.workers)
         self._profile = settings.profile
         self._stop_causes: set[StopCause] = set()
         self._streams: dict[Sequence, int] = {}  # the tokens of which each has been told
@@ -48,6 +51,10 @@ class Rank:
     @property
     def now(self) -> float:
         return time.monotonic() - self._origin if self._stopped_at is None else self._stopped_at
+
+    @property
+    def stopped(self) -> bool:
+        return bool(self._stop_causes)
 
     @property
     def dead(self) -> bool:

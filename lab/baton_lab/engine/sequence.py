@@ -29,6 +29,7 @@ class Sequence:
     pulled_tokens: int = 0
     added_at: float = math.nan
     admitted_at: float = math.nan
+    loaded_at: float = math.nan  # when its KV cache arrived, if it pulled or reloaded any
     first_token_at: float = math.nan
     finished_at: float = math.nan
 

@@ -33,6 +33,8 @@ class Settings:
     revision: str = ""  # KV cache moves only between engines that agree on it
     profile: Profile = field(default_factory=steady_profile)
     ranks: int = 1
+    workers: int = 1  # of each rank; they change only how metrics count, since the profile has the timings
+    offload_bytes: int = 0  # each rank's tier in CPU memory
     max_length: int = 131_072
     block_tokens: int = 16
     prefix_caching: bool = True

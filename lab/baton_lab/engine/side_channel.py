@@ -5,7 +5,7 @@ prompt of the engine that pulls it (docs/vllm.md, section 1). A handshake is lin
 
     puller: {"params": ..., "revision": ..., "prompt": a digest, or null to release the lease unread}
     source: {"port": its HTTP port}, or {"failure": why}, or {"misuse": which rule}
-    puller: an empty line, once the transfer has ended. Until then, the source keeps renewing the lease.
+    puller: heartbeats while it runs, each of which renews the lease, and an empty line once the transfer has ended
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from baton_lab.engine.settings import Faults, Settings
 
 HANDSHAKE_SECONDS = 5.0
 _LONGEST_LINE_BYTES = 1 << 24
+_HEARTBEAT = b"heartbeat\n"
 _GREETING = b"\xff" + bytes(8) + b"\x7f"  # ZeroMQ's, by which `baton doctor` knows a side channel
 
 
@@ -86,7 +87,7 @@ class SideChannel:
             "remote_request_id": f"{reply_id}-{secrets.token_hex(4)}",
             "remote_host": self._port.host,
             "remote_port": self._port.number,
-            "tp_size": self._settings.profile.gpus,
+            "tp_size": self._settings.workers,
             "dcp_size": 1,
             "pp_size": 1,
             "remote_num_tokens": sequence.prompt_tokens,
@@ -144,12 +145,11 @@ class SideChannel:
 
     async def _transfer(self, lease: _Lease, reader: asyncio.StreamReader) -> bool:
         """Whether the puller gave notice. If it dies instead, the lease is left to expire."""
-        seconds = self._settings.lease_seconds
-        while True:
-            self._rank.model.renew(lease.sequence, self._rank.now, seconds * 2 / 3)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds / 6):
-                    return bool(await reader.readline())
+        line = _HEARTBEAT
+        while line == _HEARTBEAT:
+            self._rank.model.renew(lease.sequence, self._rank.now, self._settings.lease_seconds * 2 / 3)
+            line = await reader.readline()
+        return bool(line)
 
 
 class Claim:
@@ -186,6 +186,14 @@ class Claim:
     @property
     def broken(self) -> bool:
         return self._reader.at_eof() or self._reader.exception() is not None
+
+    def keep_renewing(self, rank: Rank, lease_seconds: float) -> None:
+        """Until it is closed. As in vLLM, an engine that has stalled or sleeps sends no heartbeats."""
+        if self._writer.is_closing():
+            return
+        if not rank.stopped:
+            self._writer.write(_HEARTBEAT)
+        asyncio.get_running_loop().call_later(lease_seconds / 6, self.keep_renewing, rank, lease_seconds)
 
     def close(self, *, notify: bool) -> None:
         if notify and not self._writer.is_closing():

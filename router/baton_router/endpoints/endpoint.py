@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Literal, cast
 
+from baton_router.endpoints.copies import CopyMeter
 from baton_router.endpoints.info import EndpointInfo
 from baton_router.endpoints.model_length import ModelLength
 from baton_router.http.client import ConnectionPool, LocalError, NoAnswerError, TransportError
@@ -32,6 +33,13 @@ class Rank(Engine):
     index: int = field(kw_only=True)
     header: bytes = field(kw_only=True)
     meter: PaceMeter = field(default_factory=PaceMeter, init=False)
+    copies: CopyMeter = field(default_factory=CopyMeter, init=False)
+    # Not zero while it only waits for KV cache: the longest that this should take. vLLM shows nothing until it ends.
+    loading_seconds: float = field(default=0, init=False)
+
+    @property
+    def expired_leases(self) -> float | None:
+        return self.copies.latest.expired_leases if self.copies.latest else None
 
     @property
     def is_running(self) -> bool:

@@ -1,8 +1,10 @@
 """Polls one server: reads its metrics, checks its health, and probes it while it is ejected."""
 
 import time
+from collections.abc import Callable
 
-from baton_core.vllm.metrics import Prefills, Sample, read_page
+from baton_core.pool.routing import RouterSettings
+from baton_core.vllm.metrics import Copies, Prefills, Sample, read_page
 from baton_router.endpoints.endpoint import EJECTED, PROBE_SECONDS, Endpoint
 from baton_router.endpoints.outliers import OutlierDetector
 from baton_router.endpoints.probes import Answer, probe
@@ -15,13 +17,23 @@ _METRICS_LAG_SECONDS = 5.0  # by when a reply that has ended shows in the counte
 _SPEED_PROBE_SECONDS = 15.0
 _MOST_SPEED_PROBES = 8  # with speculative decoding, one has too few steps to be measured
 _LONGEST_PROBE_TOKENS = 16_384
+# A pull is given the longer of two times: that at this speed, and this multiple of what earlier pulls suggest.
+_SLOWEST_PULL_TOKENS_PER_SECOND = 2000.0  # a 70B model's KV cache at 5 Gbit/s
+_PULL_MARGIN = 2.0
 
 
 class Monitor:
-    def __init__(self, endpoint: Endpoint, scheduler: Scheduler, outliers: OutlierDetector) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        scheduler: Scheduler,
+        outliers: OutlierDetector,
+        settings: Callable[[], RouterSettings],
+    ) -> None:
         self._endpoint = endpoint
         self._scheduler = scheduler
         self._outliers = outliers
+        self._settings = settings
         self._samples: dict[int, Sample] = {}  # from the last page that had any
         self._counted_at = 0.0  # when its metrics last showed progress
         self._asleep = False
@@ -118,21 +130,35 @@ class Monitor:
 
     def _take(self, page: bytes) -> None:
         endpoint = self._endpoint
-        samples, prefills = read_page(page)
+        samples, prefills, copies = read_page(page)
         self._asleep = any(sample.asleep for sample in samples.values())
         if page:
             self._follow_ranks(samples)
         now = time.monotonic()
         for index, sample in samples.items():
-            if _progress(sample) != _progress(self._samples.get(index)):
+            rank = endpoint.ranks[index]
+            has_copied = rank.copies.latest is not None and rank.copies.latest != copies[index]
+            if has_copied or _progress(sample) != _progress(self._samples.get(index)):
                 endpoint.progress_at[index] = now
                 self._counted_at = now
-            self._scheduler.observe(endpoint.ranks[index], sample)
+            rank.loading_seconds = self._loading_seconds(sample, copies[index])
+            self._scheduler.observe(rank, rank.copies.complete(sample, copies[index], rank.role, self._settings()))
+        if not samples:
+            for rank in endpoint.ranks.values():
+                rank.copies.latest = None
         self._samples = samples or self._samples
         self._measure(samples, prefills, now)
         has_counter = any(sample.generated_tokens is not None for sample in samples.values())
         is_frozen = endpoint.served_at > self._counted_at + _METRICS_LAG_SECONDS
         endpoint.counts_progress = has_counter and not is_frozen
+
+    def _loading_seconds(self, sample: Sample, copies: Copies) -> float:
+        if sample.running or not copies.loading:
+            return 0
+        # Pulls share the link, so one may take as long as all together. Room for them is taken before they begin.
+        tokens = (sample.kv_usage or 0) * (sample.kv_capacity_tokens or 0)
+        expected_seconds = self._scheduler.speeds.transfer_seconds(tokens)
+        return max(tokens / _SLOWEST_PULL_TOKENS_PER_SECOND, _PULL_MARGIN * expected_seconds)
 
     def _follow_ranks(self, samples: dict[int, Sample]) -> None:
         endpoint = self._endpoint

@@ -2,10 +2,11 @@
 
 import asyncio
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from urllib.parse import urlsplit
 
+from baton_core.pool.routing import RouterSettings
 from baton_router.background import BackgroundTask
 from baton_router.endpoints.endpoint import Endpoint, Rank
 from baton_router.endpoints.info import EndpointInfo, keep_names
@@ -19,13 +20,13 @@ _NAMED_IN_ERRORS = 4
 
 
 class Endpoints:
-    def __init__(self, scheduler: Scheduler, scrape_seconds: float) -> None:
-        self.scrape_seconds = scrape_seconds
+    def __init__(self, scheduler: Scheduler, settings: Callable[[], RouterSettings]) -> None:
         self.authorization = b""  # the header line that carries the router's key, if it has one
         self.by_name: dict[str, Endpoint] = {}
         self.synced = False  # discovery has reported, and each server has been asked once how it is
         self.outliers = OutlierDetector(self)
         self._scheduler = scheduler
+        self._settings = settings
         self._pollers: dict[Endpoint, BackgroundTask] = {}
         self._unpolled: set[Endpoint] = set()
 
@@ -83,7 +84,7 @@ class Endpoints:
         endpoint = Endpoint(info, self._scheduler)
         self.by_name[info.name] = endpoint
         self._unpolled.add(endpoint)
-        monitor = Monitor(endpoint, self._scheduler, self.outliers)
+        monitor = Monitor(endpoint, self._scheduler, self.outliers, self._settings)
         self._pollers[endpoint] = BackgroundTask(f"polling engine {info.name}", partial(self._poll, endpoint, monitor))
 
     def _remove(self, endpoint: Endpoint) -> None:
@@ -103,7 +104,7 @@ class Endpoints:
             self._unpolled.discard(endpoint)
             self._note_synced()
         # The jitter spreads the scrapes of a large pool over the interval.
-        await asyncio.sleep(self.scrape_seconds * random.uniform(0.9, 1.1))
+        await asyncio.sleep(self._settings().scrape_interval * random.uniform(0.9, 1.1))
 
 
 def _why_unusable(endpoint: Endpoint) -> str:

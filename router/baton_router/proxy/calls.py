@@ -63,6 +63,7 @@ class Call:
         self.source = source
         self.exchange: Exchange | None = None
         self._heard_at = time.monotonic()
+        self._expired_leases = source.expired_leases if source else None
 
     async def send(
         self, path: str, body: Body | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
@@ -140,7 +141,11 @@ class Call:
             self._heard_at = now
         quiet_seconds = now - self._heard_at
         idle_seconds = min(quiet_seconds, now - endpoint.progress_at[self.rank.index])
-        engine_stalled = idle_seconds > stall_seconds
+        engine_stalled = idle_seconds > stall_seconds + self.rank.loading_seconds
+        is_pulling = self._is_pulling()
+        if engine_stalled and is_pulling:
+            exchange.close(_LateError("transfer", f"did not finish pulling the KV cache in {quiet_seconds:.0f} s"))
+            return
         # A scrape may show the stream's own last tokens, so only later progress shows that the engine works on others.
         is_left_behind = replaceable and idle_seconds < quiet_seconds / 2
         stream_stalled = quiet_seconds > stall_seconds and flowing and (is_left_behind or not endpoint.counts_progress)
@@ -151,9 +156,16 @@ class Call:
             exchange.close(_LateError("stall", f"made no progress for {quiet_seconds:.0f} s"))
             return
         # An engine that pulls after the lease has run out writes wrong text (docs/vllm.md, rule 2).
-        unclaimed_seconds = quiet_seconds if streamed and not exchange.status else idle_seconds
-        if self.source and unclaimed_seconds > HEARTBEAT_SECONDS:
+        is_unanswered = streamed and not exchange.status
+        unclaimed_seconds = quiet_seconds if is_unanswered else idle_seconds
+        if self.source and unclaimed_seconds > HEARTBEAT_SECONDS and (is_unanswered or not is_pulling):
             exchange.close(_LateError("lease", "did not take up the handoff in time"))
+
+    def _is_pulling(self) -> bool:
+        """An engine that froze in a pull looks the same as one that waits for it, but lets the lease expire."""
+        if not (self.source and self.rank.loading_seconds):
+            return False
+        return self._expired_leases is not None and self.source.expired_leases == self._expired_leases
 
     async def diagnose(self, cause: Cause, problem: str, quote: str = "") -> AttemptError:
         """Find out whether a failure was a crash, a failed transfer, or just what it seemed."""

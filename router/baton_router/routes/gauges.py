@@ -23,6 +23,7 @@ class Gauges(Collector):
         yield GaugeMetricFamily("baton_queued_requests", "Requests waiting in the router.", self._scheduler.queued)
         yield self._in_flight()
         yield self._engines()
+        yield self._copy_speeds()
         demand = self._scheduler.demand()
         for figure in FIGURES:
             family = CounterMetricFamily if figure.kind == "counter" else GaugeMetricFamily
@@ -32,6 +33,15 @@ class Gauges(Collector):
         gauge = GaugeMetricFamily("baton_engine_in_flight", "This router's requests.", labels=["engine", "role"])
         for rank in self._endpoints.ranks:
             gauge.add_metric([rank.name, rank.role], rank.in_flight)
+        return gauge
+
+    def _copy_speeds(self) -> Metric:
+        text = "The measured speed at which KV cache reaches a request, from another engine or from CPU memory."
+        gauge = GaugeMetricFamily("baton_kv_load_tokens_per_second", text, labels=["source"])
+        speeds = self._scheduler.speeds
+        for source, speed in (("transfer", speeds.transfer), ("offload", speeds.reload)):
+            if speed.tokens_per_second is not None:
+                gauge.add_metric([source], speed.tokens_per_second)
         return gauge
 
     def _engines(self) -> Metric:

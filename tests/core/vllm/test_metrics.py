@@ -4,14 +4,32 @@ from pathlib import Path
 import pytest
 
 from baton_core.prometheus import total
-from baton_core.vllm.metrics import Prefills, Sample, read_page, read_samples
+from baton_core.vllm.metrics import Copies, Prefills, Sample, read_page, read_samples
 
 PAGE = (Path(__file__).parents[3] / "benchmarks/router/metrics.txt").read_bytes()
 
 
 def test_a_real_page_gives_every_figure():
-    assert read_samples(PAGE) == {0: Sample(0, 0, 0, 8672, 96, 13, 96, 91, 73.6679106319998, 1798192657.29)}
+    assert read_samples(PAGE) == {
+        0: Sample(
+            running=0,
+            waiting=0,
+            kv_usage=0,
+            kv_capacity_tokens=8672,
+            generated_tokens=96,
+            computed_prompt_tokens=13,
+            steps=96,
+            token_gaps=91,
+            token_gap_seconds=73.6679106319998,
+            started_at=1798192657.29,
+        )
+    }
     assert total(PAGE, "vllm:prompt_tokens_by_source_total", source="external_kv_transfer") == 780
+
+
+def test_a_real_page_says_what_the_engine_has_pulled():
+    copies = Copies(38_338_560, 0.44215000000000004, peer_tokens=780, loaded_tokens=780, expired_leases=0)
+    assert read_page(PAGE).copies == {0: copies}
 
 
 def test_ranks_are_kept_apart_and_what_is_missing_is_unknown():

@@ -49,6 +49,8 @@ def test_roles_share_a_revision_that_changes_with_the_weights():
         (["--fault", "start"], 1, "failed to start"),
         (["--max-model-len", "long"], 1, "--max-model-len: 'long' is not a number"),
         (["--kv-transfer-config", "{"], 1, "--kv-transfer-config: must be a JSON object"),
+        (["--kv-transfer-config", '{"kv_connector": "MultiConnector"}'], 1, "MultiConnector needs connectors"),
+        (["--kv-transfer-config", '{"kv_connector": "OffloadingConnector"}'], 1, "needs cpu_bytes_to_use"),
         (["--profile", "h9000"], 1, "neither a file nor a built-in profile"),
         (["--step-time", "5"], 2, "not a duration"),
     ],

@@ -185,7 +185,7 @@ async def test_a_prefill_that_outlasts_the_stall_deadline_is_neither_retried_nor
 async def test_a_handoff_that_decode_does_not_take_up_in_time_is_never_used(monkeypatch):
     monkeypatch.setattr(calls, "HEARTBEAT_SECONDS", 0.5)
     body = body_for(CHAT, LONG, max_tokens=20)
-    async with pool_of(engine={"lease_seconds": 3}) as pool:
+    async with pool_of(engine=paced(1e-6, request_ms=1) | {"lease_seconds": 3}) as pool:
         pool["decode-0"].stall()
         reply = await pool.stream(CHAT, body)
         pool["decode-0"].resume()
