@@ -11,7 +11,7 @@ from baton_lab.measurement import Point, Results
 from baton_lab.progress import Progress
 from baton_lab.report.files import RESULTS, write_requests, write_results
 from baton_lab.results import Record, Run
-from baton_lab.workloads import Request, Workload, closed_loop
+from baton_lab.workloads import Request, Workload, closed_loop, request_count
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Bench:
 
         try:
             for number in range(1, self.rounds + 1):
-                progress.stage(point.name + (f", round {number}" if self.rounds > 1 else ""), len(requests))
+                progress.stage(point.name + (f", round {number}" if self.rounds > 1 else ""), request_count(requests))
                 runs.append(Run(warnings=["Stopped early: the requests that were still open are left out."]))
                 runs[-1] = await run_load(targets, requests, on_record=on_record)
         finally:

@@ -9,7 +9,7 @@ from baton_lab.progress import Progress
 from baton_lab.results import Summary, summarize
 from baton_lab.simulator import SimulatedRun, capacity, simulate
 from baton_lab.timing import Profile
-from baton_lab.workloads import Request
+from baton_lab.workloads import Request, request_count
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Experiment:
 
     def play(self, startup_seconds: float | None, progress: Progress) -> Outcome:
         controller = AutoscalingController(self.pool.spec) if self.pool.spec.autoscaling else None
-        progress.stage("Simulating", len(self.requests))
+        progress.stage("Simulating", request_count(self.requests))
         run = simulate(
             self.pool,
             self.requests,

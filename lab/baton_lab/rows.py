@@ -29,13 +29,14 @@ def normalize(name: str) -> str:
 class Row(NamedTuple):
     place: str  # such as "line 3"
     fields: dict[str, Any]  # by their normalized names
+    names: tuple[str, ...]  # as they were written
     has_decimal_commas: bool = False
 
     @classmethod
     def from_json(cls, place: str, item: object) -> "Row":
         if not isinstance(item, dict):
             raise InputError(f"{place}: expected an object with named fields")
-        return cls(place, {normalize(name): value for name, value in item.items()})
+        return cls(place, {normalize(name): value for name, value in item.items()}, tuple(item))
 
     def get(self, *names: str) -> Any:
         """The first of these fields that has a value."""
@@ -75,17 +76,18 @@ class Row(NamedTuple):
         raise InputError(f"{self.place}: {problem}") from None
 
 
-def csv_rows(lines: Iterable[str], columns: Sequence[str]) -> Iterator[Row]:
-    """The rows under the header that has these columns. Titles above it, empty rows and its repeats are passed over."""
+def csv_rows(lines: Iterable[str], *choices: Sequence[str]) -> Iterator[Row]:
+    """The rows under a header with one of these sets of columns. Titles, empty rows and its repeats are passed over."""
     lines = iter(lines)
     top = list(itertools.islice(lines, _HEADER_WITHIN_LINES))
-    start = _find_header(top, columns)
+    start, columns = _find_header(top, choices)
     delimiter = max(_DELIMITERS, key=top[start].count)
     # Without `strict`, a quote that is never closed would silently swallow the rows after it.
     reader = csv.reader(itertools.chain(top[start:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     place = f"line {start + 1}"
     try:
-        header = [normalize(name) for name in next(reader)]
+        names = tuple(next(reader))
+        header = [normalize(name) for name in names]
         for column in columns:
             if header.count(normalize(column)) != 1:
                 raise InputError(f"{place}: the header needs one column named {column}")
@@ -95,17 +97,23 @@ def csv_rows(lines: Iterable[str], columns: Sequence[str]) -> Iterator[Row]:
                 raise InputError(f"{place}: has {len(cells)} cells, but the header has {len(header)}")
             repeats_header = all(normalize(cell) == name for cell, name in zip(cells, header, strict=False))
             if "".join(cells).strip() and not repeats_header:
-                yield Row(place, dict(zip(header, cells, strict=False)), has_decimal_commas=delimiter == ";")
+                yield Row(place, dict(zip(header, cells, strict=False)), names, has_decimal_commas=delimiter == ";")
             place = f"line {start + reader.line_num + 1}"
     except csv.Error as error:
         raise InputError(f"{place}: not valid CSV: {error}") from None
 
 
-def _find_header(lines: list[str], columns: Sequence[str]) -> int:
-    """The first of the lines that name the most columns."""
-    wanted = set(map(normalize, columns))
-    names = (re.split(f"[{_DELIMITERS}]", line[:_LONGEST_HEADER_CHARACTERS]) for line in lines)
-    found = [len(wanted.intersection(map(normalize, each))) for each in names]
-    if not any(found):
-        raise NoHeaderError(f"found no header. It needs the columns {', '.join(columns)}")
-    return found.index(max(found))
+def _find_header(lines: list[str], choices: Sequence[Sequence[str]]) -> tuple[int, Sequence[str]]:
+    """The first of the lines that name the most columns of one choice, and that choice."""
+    best = None
+    most = 0
+    for number, line in enumerate(lines):
+        names = set(map(normalize, re.split(f"[{_DELIMITERS}]", line[:_LONGEST_HEADER_CHARACTERS])))
+        for columns in choices:
+            found = len(names.intersection(map(normalize, columns)))
+            if found > most:
+                best = (number, columns)
+                most = found
+    if best is None:
+        raise NoHeaderError(f"found no header. It needs the columns {', '.join(choices[0])}")
+    return best

@@ -16,11 +16,14 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 @contextmanager
 def open_text(path: Path, errors: str = "strict") -> Iterator[TextIO]:
+    with path.open("rb") as file, decoded(file, errors) as text:
+        yield text
+
+
+def decoded(file: io.BufferedReader, errors: str = "strict") -> TextIO:
     """UTF-8 or UTF-16, plain or gzipped. The content tells which, and never the name."""
-    with path.open("rb") as file:
-        content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-        with io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors) as text:
-            yield text
+    content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+    return io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors)
 
 
 @contextmanager

@@ -42,6 +42,8 @@ class RunState(msgspec.Struct):
     finished: int = 0
     failed: int = 0
     run: Run | None = None
+    keeps_time: bool = False
+    """The first release's agent leaves this out. It would play a timed loop once, and ignore a later turn's time."""
 
 
 def token_hash(token: str) -> str:
@@ -60,7 +62,7 @@ class Agent:
         self._target = target
         self._expected_hash = expected_hash
         self._run_number = 0
-        self._state = RunState()
+        self._state = RunState(keeps_time=True)
         self._task: asyncio.Task[Run] | None = None
 
     def application(self) -> Starlette:
@@ -75,7 +77,7 @@ class Agent:
             raise HTTPException(403)
         if asked.number != self._run_number or not self._task:
             self._run_number = asked.number
-            self._state = RunState()
+            self._state = RunState(keeps_time=True)
             self._task = asyncio.create_task(run_load(self._target, asked.requests, on_record=self._count))
         if self._task.done():
             self._state.run = self._task.result()

@@ -16,7 +16,7 @@ from baton_lab.results import CAPACITY_ATTAINMENT, CAPACITY_TAIL_FACTOR, Record,
 from baton_lab.simulator.run import SimulatedRun
 from baton_lab.simulator.simulation import simulate
 from baton_lab.timing import Profile
-from baton_lab.workloads import Request, at_rate, with_fresh_prefixes
+from baton_lab.workloads import Request, arrival_rate, at_rate, with_fresh_prefixes
 
 SUSTAINED_SECONDS = 600.0
 _LONGEST_SECONDS = 3600.0  # of a warm-up, and of a window that a lax objective has stretched
@@ -39,18 +39,19 @@ class Window(NamedTuple):
 
 def window_at(rate: float, requests: Sequence[Request], objectives: Objectives) -> Window:
     """It has room for the whole workload, so that a quiet stretch cannot stand for the rest."""
-    start = min(_warm_up_seconds(requests, objectives), _LONGEST_SECONDS)
+    start = min(_warm_up_seconds(rate, requests, objectives), _LONGEST_SECONDS)
     to_show_growth = min(WINDOW_IN_TTFT_BOUNDS * CAPACITY_TAIL_FACTOR * objectives.ttft, _LONGEST_SECONDS)
     return Window(start, start + max(SUSTAINED_SECONDS, to_show_growth, len(requests) / rate))
 
 
-def _warm_up_seconds(requests: Sequence[Request], objectives: Objectives) -> float:
+def _warm_up_seconds(rate: float, requests: Sequence[Request], objectives: Objectives) -> float:
     """How long after its conversation began nearly every request has ended, at the speed of the TPOT objective."""
+    stretch = (arrival_rate(requests) or 0) / rate
     ends: list[float] = []
     for request in requests:
         seconds = request.output_tokens * objectives.tpot
         if request.after is not None and request.is_follow_up:
-            seconds += ends[request.after] + request.at
+            seconds += max(ends[request.after] + request.at, request.not_before * stretch)
         ends.append(seconds)
     return sorted(ends)[int(_WARM_SHARE * len(ends))]
 

@@ -152,6 +152,8 @@ class _ClusterDeployment:
                 body = msgspec.to_builtins(asked)
                 content = await self._cluster.proxy(self._namespace, f"{self._name}-load", agent.PORT, "/", body=body)
                 state = msgspec.json.decode(content, type=agent.RunState)
+                if not state.keeps_time and any(request.until or request.not_before for request in requests):
+                    raise BatonError("the pool's image is too old a Baton for a timed loop, or for turns with times")
                 progress.advance(state.finished - reported.finished, state.failed - reported.failed)
                 if state.run:
                     return state.run

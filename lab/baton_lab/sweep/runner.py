@@ -17,6 +17,7 @@ from baton_lab.report.files import RESULTS, write, write_requests, write_results
 from baton_lab.sweep.deployer import Deployer, Deployment, TeardownError
 from baton_lab.sweep.grid import Grid, Trial, check_traces
 from baton_lab.text_files import errors_naming
+from baton_lab.workloads import request_count, trace_files
 
 _POINT = "point.json"
 _SLUG_CHARACTERS = 100
@@ -28,7 +29,7 @@ class Sweep:
         self._deployer = deployer
         self._folder = folder
         traces = {trial.point.workload.trace for trial in grid.trials}
-        self._trace_digests = {trace: _file_digest(trace) if trace else "" for trace in traces}
+        self._trace_digests = {trace: _trace_digest(trace) if trace else "" for trace in traces}
         self._trials = [self._with_folder(trial) for trial in grid.trials]
         self._points = [self._saved_point(trial) for trial in self._trials]
 
@@ -95,7 +96,7 @@ class Sweep:
         await deployment.play(warmup, seed, Progress())
         runs = []
         for number in range(rounds):
-            progress.stage(title + (f", round {number + 1}" if rounds > 1 else ""), len(requests))
+            progress.stage(title + (f", round {number + 1}" if rounds > 1 else ""), request_count(requests))
             runs.append(await deployment.play(requests, seed + number, progress))
         write_requests(self._point_folder(point), [(point, runs)], pool.spec.objectives)
         return point.model_copy(update={"gpus": deployment.gpus}).measured(runs, pool.spec.objectives)
@@ -141,6 +142,10 @@ class Sweep:
     def _point_folder(self, point: Point) -> Path:
         assert point.folder
         return self._folder / point.folder
+
+
+def _trace_digest(trace: Path) -> str:
+    return "".join(map(_file_digest, trace_files(trace)))
 
 
 def _file_digest(path: Path) -> str:

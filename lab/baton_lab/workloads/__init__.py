@@ -6,13 +6,13 @@ from baton_lab.workloads.arrivals import (
     at_rate,
     between,
     closed_loop,
+    request_count,
     timed_loop,
     with_fresh_prefixes,
 )
 from baton_lab.workloads.prompts import messages, prompt
 from baton_lab.workloads.request import ANY, BLOCK_TOKENS, Message, Part, Request
-from baton_lab.workloads.sessions import load_sessions, session_files
-from baton_lab.workloads.traces import load_trace
+from baton_lab.workloads.traces import load_sessions, load_trace, session_files, trace_files
 from baton_lab.workloads.workload import Workload
 
 __all__ = [
@@ -31,7 +31,9 @@ __all__ = [
     "load_trace",
     "messages",
     "prompt",
+    "request_count",
     "session_files",
     "timed_loop",
+    "trace_files",
     "with_fresh_prefixes",
 ]

@@ -25,6 +25,9 @@ class Arrivals:
         self._next_turn = {request.after: index for index, request in enumerate(requests) if request.is_follow_up}
         self._rounds = 1 + max((request.round for request in requests), default=0)
         self._repeated: dict[int, Request] = {}
+        self._began_at: dict[
+            int, float
+        ] = {}  # for each open request that waited for another, when its conversation did
         self._waiting = self._conversations_to_take_up()
         self._unfinished = sum(request.after is None for request in requests)
 
@@ -53,15 +56,17 @@ class Arrivals:
 
     def finished(self, index: int, now: float, ok: bool = True) -> tuple[float, int] | None:
         """The request, if any, that is set off by this one's end. Call it once for each request, failed ones too."""
+        began_at = self._began_at.pop(index, self.request(index).at)
         following = self.next_turn(index)
         if following is None:
             following = next(self._waiting, None)
         if following is not None:
             request = self.request(following)
-            if request.until is None:
-                return now + request.at, following
-            due = now + (request.at if ok else max(request.at, _PAUSE_AFTER_FAILURE_SECONDS))
-            if due < request.until:
+            due = max(now + request.at, began_at + request.not_before)
+            if request.until is not None and not ok:
+                due = max(due, now + _PAUSE_AFTER_FAILURE_SECONDS)
+            if request.until is None or due < request.until:
+                self._began_at[following] = began_at if request.is_follow_up else due
                 return due, following
         self._unfinished -= 1
         return None
@@ -87,6 +92,11 @@ def arrival_times(rate: float, cv: float, rng: random.Random) -> Iterator[float]
         now += rng.gammavariate(cv**-2, cv**2 / rate) if cv > 1e-6 else 1 / rate
 
 
+def request_count(requests: Sequence[Request]) -> int | None:
+    """How many requests a run will send, or None for a timed loop, where that depends on the server."""
+    return len(requests) if all(request.until is None for request in requests) else None
+
+
 def arrival_rate(requests: Sequence[Request]) -> float | None:
     """Requests per second, later turns included, or None where they have no times of their own."""
     times = [request.at for request in requests if request.after is None]
@@ -97,13 +107,21 @@ def arrival_rate(requests: Sequence[Request]) -> float | None:
 
 
 def at_rate(requests: Sequence[Request], rate: float) -> list[Request]:
-    """The same traffic with time compressed or stretched. More conversations start, but each keeps its own pauses."""
+    """The same traffic with time compressed or stretched. Recorded times move, but pauses keep their length."""
     recorded = arrival_rate(requests)
     if recorded is None:
         raise InputError(
             "these requests have no arrival times to compress: give the workload a rate, not a concurrency"
         )
-    return [replace(each, at=each.at * recorded / rate) if each.after is None else each for each in requests]
+    scaled = []
+    for request in requests:
+        if request.after is None:
+            scaled.append(replace(request, at=request.at * recorded / rate))
+        elif request.not_before:
+            scaled.append(replace(request, not_before=request.not_before * recorded / rate))
+        else:
+            scaled.append(request)
+    return scaled
 
 
 def retimed(requests: Sequence[Request], rate: float, cv: float, rng: random.Random) -> list[Request]:
@@ -167,11 +185,13 @@ def timed_loop(requests: Sequence[Request], concurrency: int, seconds: float) ->
 
 
 def between(requests: Sequence[Request], start_seconds: float, end_seconds: float) -> list[Request]:
-    """The conversations that begin in this stretch of time, which becomes the start of the run."""
+    """The conversations that begin in this stretch of time, which becomes the run, less turns recorded after it."""
     kept: list[Request] = []
     new_index: dict[int | None, int] = {}
+    began_at: dict[int | None, float] = {}
     for index, request in enumerate(requests):
-        if request.after in new_index:
+        began_at[index] = began_at[request.after] if request.is_follow_up else request.at
+        if request.after in new_index and began_at[index] + request.not_before < end_seconds:
             kept.append(replace(request, after=new_index[request.after]))
         elif not request.is_follow_up and start_seconds <= request.at < end_seconds:
             kept.append(replace(request, at=request.at - start_seconds))

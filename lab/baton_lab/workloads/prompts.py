@@ -33,20 +33,14 @@ def messages(request: Request, salt: str = "") -> list[Message]:
     """The prompt as a chat. The server's chat template adds a few tokens to it."""
     if not request.text:
         return [Message("user", prompt(request, salt))]
-    chat = list(request.text)
-    if request.round and request.system_parts < len(chat):
-        chat[request.system_parts] = _tagged(chat[request.system_parts], _round_salt(request, salt))
-    if salt:
-        chat[0] = _tagged(chat[0], salt)
-    return chat
+    first, *rest = request.text
+    salt = _round_salt(request, salt)
+    tag = f"{_words(Part(0, _TAG_TOKENS), salt).strip()}\n" if salt else ""
+    return [Message(first.role, tag + first.content), *rest]
 
 
 def _round_salt(request: Request, salt: str) -> str:
     return f"{salt}/round {request.round}" if request.round else salt
-
-
-def _tagged(message: Message, salt: str) -> Message:
-    return Message(message.role, f"{_words(Part(0, _TAG_TOKENS), salt).strip()}\n{message.content}")
 
 
 def _words(part: Part, salt: str) -> str:

@@ -8,6 +8,8 @@ generator derives words from them, so both see the same shared prefixes.
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import xxhash
+
 BLOCK_TOKENS = 256
 BYTES_PER_TOKEN = 4
 MAX_TOKENS = 10_000_000
@@ -15,6 +17,11 @@ MAX_REQUESTS = 2_000_000
 
 # As `Request.after`: wait for whichever user of a closed loop is free first.
 ANY = -1
+
+
+def text_id(text: str) -> int:
+    """An id for a part that is the same in every process."""
+    return xxhash.xxh3_64_intdigest(text.encode())
 
 
 class Part(NamedTuple):
@@ -45,6 +52,8 @@ class Request:
     """The index of the turn that this one follows, or `ANY`."""
     text: tuple[Message, ...] = ()
     """The recorded conversation, where the trace has one."""
+    not_before: float = 0
+    """For a later turn with a recorded time: the least seconds from the start of its conversation."""
     system_parts: int = 0
     """How many of the first parts are a system prompt, which is the same in every round."""
     round: int = 0

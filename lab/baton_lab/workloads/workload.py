@@ -28,8 +28,7 @@ from baton_lab.workloads.arrivals import (
     timed_loop,
 )
 from baton_lab.workloads.request import MAX_REQUESTS, MAX_TOKENS, Part, Request
-from baton_lab.workloads.sessions import load_sessions, session_files
-from baton_lab.workloads.traces import load_trace
+from baton_lab.workloads.traces import read_trace
 
 DEFAULT_RATE = 1.0
 _DEFAULT_REQUESTS = 100
@@ -89,7 +88,7 @@ class Workload(Schema):
     model_config = ConfigDict(allow_inf_nan=False)
 
     trace: Path | None = None
-    """A Mooncake, Azure or ShareGPT file. Without one, requests are generated."""
+    """A file of recorded requests, or a folder of coding-agent sessions. Without one, requests are generated."""
     preset: Literal["chat", "agent", "coding-agent"] | None = None
     """Defaults for the lengths, prefixes and turns."""
 
@@ -171,14 +170,10 @@ class Workload(Schema):
         return requests
 
     def _recorded(self, trace: Path) -> list[Request]:
-        if trace.is_dir():
-            files = session_files(trace)
-            if self.seed:
-                random.Random(self.seed).shuffle(files)
-            requests = load_sessions(files, self.max_length)[: self.requests]
-        else:
-            requests = load_trace(trace, self.requests)
-        return self._timed(requests, has_times=not (requests[0].text or trace.is_dir()))
+        found = read_trace(
+            trace, self.requests, max_length=self.max_length, users=self.concurrency or 1, seed=self.seed
+        )
+        return self._timed(found.requests, found.has_times)
 
     def _timed(self, requests: list[Request], has_times: bool) -> list[Request]:
         if self.concurrency:

@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer
 from baton_core.errors import BatonError, InputError
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.load import Target, agent, run_load, served_model
-from baton_lab.workloads import Workload
+from baton_lab.workloads import Workload, timed_loop
 
 
 def requests(**fields):
@@ -61,6 +61,18 @@ async def test_no_request_is_sent_before_its_time(server):
 async def test_a_closed_loop_never_has_more_open_than_its_users(server):
     records = (await run_load(Target(server.url, "sim"), requests(concurrency=3, requests=30))).records
     assert max(sum(each.arrived_at <= at.arrived_at < each.finished_at for each in records) for at in records) == 3
+
+
+async def test_a_timed_loop_goes_round_with_fresh_prefixes_until_its_time(server):
+    load = asyncio.create_task(run_load(Target(server.url, "sim"), timed_loop(requests(prefix_tokens=32), 1, 3600)))
+    await until(lambda: len(server.received) > 8)
+    load.cancel()
+    await asyncio.wait([load])
+    prompts = [json.loads(request.data)["prompt"] for request in server.received]
+    assert (len({prompt[:128] for prompt in prompts}), len(set(prompts))) == (1, len(prompts))
+
+    run = await run_load(Target(server.url, "sim"), timed_loop(requests(), 2, 1e-9))
+    assert len(run.records) == 2
 
 
 async def test_conversations_are_shared_among_endpoints_and_stay_on_theirs(server):

@@ -8,7 +8,7 @@ from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
 from baton_lab.simulator import simulate
 from baton_lab.timing import load_profile
-from baton_lab.workloads import Request, Workload
+from baton_lab.workloads import Request, Workload, timed_loop
 from baton_router.scheduling import Scheduler
 from benchmarks.scenarios import BASELINES, CONDITIONAL_BASELINES
 
@@ -45,6 +45,20 @@ def test_a_lone_request_takes_the_profiles_times():
     assert record.ttft_seconds == pytest.approx(H200.prefill_seconds(8000) + handoff, rel=0.01)
     assert record.tpot_seconds == pytest.approx(H200.step.seconds(0, 0, 1, 8050), rel=0.01)
     assert (record.arrived_at, record.prefill, record.decode) == (5.0, "prefill-0", "decode-0")
+
+
+def test_a_timed_loop_records_the_requests_that_started_and_repeats_none_from_the_cache():
+    session = workload(input_tokens=2048, prefix_tokens=512, output_tokens=100, requests=1)
+    records = simulate(pool(None), timed_loop(session, 1, 3), H200).records
+
+    assert all(record.ok for record in records)
+    assert records[-1].arrived_at < 3 <= records[-1].finished_at
+    assert {record.cached_tokens for record in records[1:]} == {512}
+
+
+def test_a_timed_loop_ends_when_every_request_is_refused():
+    records = simulate(pool(model={"maxLength": 100}), workload(concurrency=2, duration="3s"), H200).records
+    assert [record.ok for record in records] == [False] * 6
 
 
 def test_a_seed_gives_the_same_run_and_every_token_is_generated_once():

@@ -15,6 +15,7 @@ from baton_lab.results import Record, Run
 from baton_lab.sweep import cluster as cluster_module
 from baton_lab.sweep.cluster import ClusterDeployer
 from baton_lab.sweep.deployer import TeardownError
+from baton_lab.workloads import Workload
 from baton_operator.cluster import ApiError
 from tests.operator.memory_cluster import condition, run_well
 
@@ -94,6 +95,12 @@ async def test_the_pool_is_a_private_copy_and_outages_of_the_api_server_are_ridd
         assert (pool["metadata"]["name"], pool["spec"]["router"]) == ("base-sweep-abcdef", {})
         assert cluster.objects["Pod"]["spec"]["containers"][0]["image"] == "baton:1"
     assert cluster.objects == {}
+
+
+async def test_a_timed_loop_is_not_left_to_an_agent_that_would_ignore_the_time(deploy):
+    async with deploy(ScriptedCluster()) as deployment:
+        with pytest.raises(BatonError, match="too old"):
+            await deployment.play(Workload(concurrency=1, duration="1m").build(), 0, Progress())
 
 
 async def test_a_pool_whose_engine_crashes_fails_at_once_and_leaves_its_logs(deploy, tmp_path):

@@ -112,6 +112,18 @@ async def test_only_points_whose_inputs_changed_are_measured_again(sweep, tmp_pa
     assert len(deployer.events) == 4
 
 
+async def test_a_change_to_one_session_of_a_folder_is_measured_again(sweep, tmp_path):
+    (tmp_path / "sessions").mkdir()
+    deployments = []
+    for tokens in (5, 5, 6):
+        session = f'{{"block_size": 64, "requests": [{{"in": {tokens}, "out": 5}}]}}'
+        (tmp_path / "sessions/a.json").write_text(session)
+        deployer = ScriptedDeployer()
+        await sweep(deployer, workload={"trace": "sessions"})
+        deployments.append(len(deployer.events))
+    assert deployments == [4, 0, 4]
+
+
 async def test_it_stops_when_a_pool_cannot_be_removed(sweep):
     with pytest.raises(TeardownError):
         await sweep(deployer := ScriptedDeployer(stuck=1))

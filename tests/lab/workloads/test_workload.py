@@ -1,4 +1,3 @@
-import heapq
 import itertools
 import os
 import statistics
@@ -9,20 +8,8 @@ from hypothesis import strategies as st
 
 from baton_core.documents import parse
 from baton_core.errors import InputError
-from baton_lab.workloads import Arrivals, Part, Request, Workload, arrival_rate, at_rate, between, prompt
-
-
-def play(requests, seconds_each):
-    """The (start, end) of each request, on a server that takes `seconds_each(index)`."""
-    arrivals, spans = Arrivals(requests), {}
-    due = [(at + seconds_each(index), at, index) for at, index in arrivals.scheduled()]
-    heapq.heapify(due)
-    while due:
-        end, start, index = heapq.heappop(due)
-        spans[index] = start, end
-        if following := arrivals.finished(index, end):
-            heapq.heappush(due, (following[0] + seconds_each(following[1]), *following))
-    return [spans[index] for index in range(len(requests))]
+from baton_lab.workloads import Part, Request, Workload, arrival_rate, at_rate, between, prompt
+from tests.lab.workloads.playing import play
 
 
 @pytest.mark.parametrize("cv", [0, 0.5, 1, 2])

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from baton_core.errors import InputError
-from baton_lab.workloads import Workload, load_trace, messages
+from baton_lab.workloads import Workload, messages
+from tests.lab.workloads.playing import shapes
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-16 23:59:59.5000000,374,44
@@ -28,20 +29,6 @@ CHATS = [
     {"conversations": []},
     {"messages": [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]},
 ]
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(content, **options):
-        path = tmp_path / "trace"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_trace(path, **options)
-
-    return load
-
-
-def shapes(requests):
-    return [(request.at, request.input_tokens, request.output_tokens, request.after) for request in requests]
 
 
 @pytest.mark.parametrize(
