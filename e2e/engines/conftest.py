@@ -8,6 +8,7 @@ import pytest
 from baton_core.documents import read_document
 from e2e.engines.adapter import write_adapter
 from e2e.engines.running import baton_up
+from e2e.engines.stand_in import write_vllm
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -38,8 +39,14 @@ def vllm():
 
 
 @pytest.fixture(scope="session")
-def pool(request, tmp_path_factory):
-    """examples/cpu.yaml with a second decode engine, a LoRA adapter and vLLM's optional routes, as a RunningPool."""
+def tier_folder(tmp_path_factory):
+    """The stand-in for `pool`'s offload tier is idle until a test makes this folder."""
+    return tmp_path_factory.mktemp("tier") / "blocks"
+
+
+@pytest.fixture(scope="session")
+def pool(request, tmp_path_factory, tier_folder):
+    """examples/cpu.yaml with a second decode engine, an adapter, a tier and vLLM's optional routes: a RunningPool."""
     manifest = read_document(ROOT / "examples/cpu.yaml")
     spec = manifest["spec"]
     spec["decode"]["replicas"] = 2
@@ -48,8 +55,11 @@ def pool(request, tmp_path_factory):
     spec["engine"]["args"] += ["--enable-scale-out", "--enable-tokenizer-info-endpoint"]
     spec["engine"]["env"].append({"name": "VLLM_SERVER_DEV_MODE", "value": "1"})  # for /sleep
     spec["engine"]["env"].append({"name": "VLLM_ENABLE_RESPONSES_API_STORE", "value": "1"})
-    simulate = request.config.getoption("--simulate", default=False)
-    options = ["--simulate"] if simulate else ["--vllm", request.getfixturevalue("vllm")]
+    if request.config.getoption("--simulate", default=False):
+        options = ["--simulate"]
+    else:
+        spec["engine"]["kvOffload"] = {"memory": "1Gi"}
+        options = ["--vllm", write_vllm(request.getfixturevalue("vllm"), tmp_path_factory.mktemp("bin"), tier_folder)]
     with baton_up(manifest, tmp_path_factory.mktemp("pool"), *options) as running:
         yield running
 

@@ -82,10 +82,15 @@ def prompt_tokens(engine, source):
     return engine.metric("prompt_tokens_by_source_total", source=source)
 
 
+def pulled_tokens(engine):
+    """By NIXL. The source `external_kv_transfer` counts the offload tier's too."""
+    return engine.metric("prompt_tokens_cached_by_source_total", source="p2p")
+
+
 def test_drained_streams_move_with_their_kv_cache_and_read_as_unbroken(pool, unbroken):
     target = pool.engines["decode-1"]
     pulls, computed = target.metric("nixl_bytes_transferred_count"), prompt_tokens(target, "local_compute")
-    pulled = prompt_tokens(target, "external_kv_transfer")
+    pulled = pulled_tokens(target)
     streams = start_on_one_engine(pool)
     set_drained(pool, "decode-0", True)
     try:
@@ -93,7 +98,7 @@ def test_drained_streams_move_with_their_kv_cache_and_read_as_unbroken(pool, unb
     finally:
         set_drained(pool, "decode-0", False)
     pool.wait_for(lambda: target.metric("nixl_bytes_transferred_count") == pulls + len(CASES), "the transfers", 30)
-    assert prompt_tokens(target, "external_kv_transfer") - pulled > 150
+    assert pulled_tokens(target) - pulled > 150
     assert prompt_tokens(target, "local_compute") - computed <= len(CASES)
     pool.wait_for(lambda: not pool.engines["decode-0"].metric("kv_cache_usage_perc"), "the source to be empty", 20)
 

@@ -7,7 +7,7 @@ import pytest
 
 from baton_core.pool.rules.arguments import REFUSED_FLAGS
 from baton_core.pool.spec import InferencePool, load_pool
-from baton_core.vllm import flags, launch
+from baton_core.vllm import flags, launch, offload
 from tests.cli.test_validate import EXAMPLES
 from tests.core.pools import manifest
 from tests.core.vllm.test_launch import pod_arguments
@@ -64,7 +64,9 @@ def test_the_mixture_of_experts_example_spans_two_pods(vllm_says):
     assert [worker[name] for name in names] == [2, 1, True, 16, True, "deepep_low_latency"]
 
 
-@pytest.mark.parametrize("listed", [*REFUSED_FLAGS.values(), flags.SHARED], ids=lambda listed: listed.split()[0])
+@pytest.mark.parametrize(
+    "listed", [*REFUSED_FLAGS.values(), flags.SHARED, offload.FLAGS], ids=lambda listed: listed.split()[0]
+)
 def test_validation_knows_every_form_of_a_flag_and_catches_no_other(vllm_says, listed):
     settings = vllm_says[0]
     meant = {settings[flag] for flag in listed.split()}

@@ -1,6 +1,7 @@
 """A request's whole path under `baton up`: the official client, the router, and the KV cache from engine to engine."""
 
 import json
+import shutil
 import uuid
 
 import httpx
@@ -15,15 +16,16 @@ QUESTION = [
     {"role": "user", "content": "Explain, in a few plain sentences, how the runners in a relay race work together."}
 ]
 MODEL_LENGTH = 2048  # in examples/cpu.yaml
-PULLED = {"name": "prompt_tokens_by_source_total", "source": "external_kv_transfer"}
+PULLED = {"name": "prompt_tokens_cached_by_source_total", "source": "p2p"}  # by NIXL, and by no other connector
+LOADED = {"name": "prompt_tokens_by_source_total", "source": "external_kv_transfer"}  # by any connector
 
 
-def stream(url, model):
-    """The greedy reply's pieces, usage and headers. A fresh salt keeps every cache out of it."""
+def stream(url, model, messages=QUESTION):
+    """The greedy reply's pieces, usage and headers. A fresh salt keeps the prefix caches out of it."""
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         chunks = client.chat.completions.create(
             model=model,
-            messages=QUESTION,
+            messages=messages,
             temperature=0,
             max_tokens=16,
             stream=True,
@@ -53,6 +55,35 @@ def test_a_streamed_reply_equals_one_engines_and_its_kv_cache_moved(pool, name):
     assert decode.metric(**PULLED) - tokens_before >= usage.prompt_tokens - 1
     assert len(pieces) > 5
     assert "".join(pieces) == "".join(stream(decode.url, model)[0])
+
+
+def test_a_handoff_works_beside_a_second_connector_that_stores_and_reloads(pool, tier_folder, request):
+    if request.config.getoption("--simulate", default=False):
+        pytest.skip("the stand-in for the tier runs in real engines only")
+    # The reply depends on the start of the prompt, which is the part that is reloaded.
+    story = "The password is marmalade. " + "The runners wait by the track. " * 8 + "What is the password?"
+    messages = [{"role": "user", "content": story}]
+    prefill = pool.engines["prefill-0"]
+    expected = "".join(stream(prefill.url, pool.model, messages)[0])
+    assert "marmalade" in expected
+
+    def hand_off():
+        """The tokens that the prefill engine reloaded. The engines share a folder, so NIXL must win over a hit."""
+        pulled = {engine.name: engine.metric(**PULLED) for engine in pool.engines.values()}
+        loaded = prefill.metric(**LOADED)
+        pieces, usage, headers = stream(pool.url, pool.model, messages)
+        decode = pool.engines[headers["x-baton-decode"]]
+        assert "".join(pieces) == expected
+        assert decode.metric(**PULLED) - pulled[decode.name] >= usage.prompt_tokens - 1
+        return prefill.metric(**LOADED) - loaded
+
+    tier_folder.mkdir()
+    try:
+        assert hand_off() == 0
+        assert hand_off() >= 64
+    finally:
+        shutil.rmtree(tier_folder)
+    pool.wait_for(lambda: not prefill.metric("kv_cache_usage_perc"), "the leases to end", seconds=20)
 
 
 def test_an_adapter_is_served_by_its_name(pool):
