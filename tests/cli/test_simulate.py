@@ -40,6 +40,21 @@ def test_a_trace_gives_tables_of_latency_and_of_each_rank(run, tmp_path):
     assert "Simulating" in result.stderr
 
 
+def test_the_hits_of_a_tier_in_cpu_memory_have_a_column(run, tmp_path):
+    # Eleven prompts overflow the GPU, and then the first comes again.
+    rows = [
+        {"timestamp": n * 20_000, "input_length": 102_400, "output_length": 2, "hash_ids": [*range(first, first + 200)]}
+        for n, first in enumerate([*range(0, 2200, 200), 0])
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pool = POOL.partition("  prefill")[0] + "  topology: Aggregated\n  engine: {kvOffload: {memory: 256Gi}}\n"
+
+    [engine] = json.loads(run("--trace", tmp_path / "trace.jsonl", "--json", pool=pool).stdout)["engines"]
+    assert engine["offloadHitRatio"] == engine["cacheHitRatio"] == pytest.approx(1 / 12, rel=0.01)
+    table = run("--trace", tmp_path / "trace.jsonl", pool=pool).stdout
+    assert "CPU" in table and table.count(" 8%") == 2 and "…" not in table
+
+
 def test_json_has_the_flags_values_and_the_capacity(run):
     result = run("--json", "--capacity", "--policy", "kv-cost", "--ttft", "6s", "--seed", 3, "--requests", 20, *SLOW)
     found = json.loads(result.stdout)

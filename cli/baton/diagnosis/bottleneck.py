@@ -7,10 +7,13 @@ from typing import Literal
 
 from baton.diagnosis.load import EngineLoad, PoolLoad
 from baton_lab.results import format_seconds
+from baton_router.scheduling.candidates import SLOW_LINK
 
 _FULL_KV = 0.9
 _SPARE_KV = 0.4
 _NOTICEABLE_TRANSFER_SECONDS = 0.1
+_FIX_THE_LINK = "Run `baton doctor`, which tells TCP from RDMA, and see spec.engine.rdma."
+SLOW_LINK_CHANGE = f"{_FIX_THE_LINK} If the link cannot be faster, use topology: Aggregated."
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,9 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
     on_prefill = _prefill_symptoms(load, prefill)
     on_decode = _decode_symptoms(load, decode)
     symptoms = " ".join(on_prefill + on_decode)
+    # Serving whole loads the engines in ways that look like a want of either role.
+    if load.window_seconds and load.served_whole.get(SLOW_LINK, 0) > load.handoffs:
+        return Verdict("transfer", f"{slow_link_cause(load)} {symptoms}".strip(), SLOW_LINK_CHANGE)
     if on_prefill and on_decode:
         return Verdict("both", symptoms, "Add engines to both roles. `baton plan` finds the split.")
     if on_decode:
@@ -42,7 +48,7 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
         return Verdict("decode", symptoms, f"{more}, or give each more KV room (gpuMemoryFraction, tensorParallel).")
     slow = _slow_transfers(load, prefill, decode)
     if slow:
-        return Verdict("transfer", slow, "Run `baton doctor`, which tells TCP from RDMA, and see spec.engine.rdma.")
+        return Verdict("transfer", slow, _FIX_THE_LINK)
     if on_prefill:
         spare = len(decode) > 1 and _mean(engine.kv_usage for engine in decode) < _SPARE_KV
         more = "Move an engine from decode to prefill" if spare else "Add prefill engines"
@@ -52,6 +58,13 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
         return Verdict("prefill", reason, "More engines would not help. Raise prefill.tensorParallel.")
     busy = load.window_seconds or _sum(engine.running for engine in ready)
     return Verdict(None, "Nothing queues, and no objective is missed." if busy else "The pool is idle.")
+
+
+def slow_link_cause(load: PoolLoad) -> str:
+    cause = "Requests are served whole because moving their KV cache would take longer than computing it."
+    if not load.transfer_tokens_per_second:
+        return cause
+    return f"{cause} The link carries {load.transfer_tokens_per_second:,.0f} tokens a second."
 
 
 def _prefill_symptoms(load: PoolLoad, prefill: list[EngineLoad]) -> list[str]:

@@ -1,11 +1,13 @@
 """What each engine is doing, from two snapshots of its metrics."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import fmean
 
 from baton.diagnosis.snapshot import EngineStatus, Snapshot
 from baton_core.demand import add_up, read_demand
 from baton_core.pool.names import Role
-from baton_core.prometheus import total
+from baton_core.prometheus import series, total
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,9 @@ class PoolLoad:
     ttft_seconds: float | None
     tpot_seconds: float | None
     objectives: dict[str, float]
+    handoffs: float = 0
+    served_whole: dict[str, float] = field(default_factory=dict)  # requests by reason, the most common first
+    transfer_tokens_per_second: float | None = None  # as the routers have learnt it
 
 
 def pool_load(before: Snapshot, now: Snapshot) -> PoolLoad:
@@ -69,7 +74,28 @@ def _load(before: Snapshot | None, now: Snapshot) -> PoolLoad:
         ttft_seconds=_ratio(router_increase("baton_ttft_seconds_sum"), router_increase("baton_ttft_seconds_count")),
         tpot_seconds=_ratio(router_increase("baton_tpot_seconds_sum"), router_increase("baton_tpot_seconds_count")),
         objectives=now.objectives,
+        handoffs=router_increase("baton_handoffs_total"),
+        served_whole=_served_whole(before, now),
+        transfer_tokens_per_second=_transfer_speed(now),
     )
+
+
+def _served_whole(before: Snapshot | None, now: Snapshot) -> dict[str, float]:
+    def by_reason(page: bytes) -> dict[str, float]:
+        return {labels.get("reason", ""): count for labels, count in series(page, "baton_fallbacks_total")}
+
+    counts: Counter[str] = Counter()
+    for router, page in now.router_metrics.items():
+        earlier = by_reason(before.router_metrics.get(router, b"")) if before else {}
+        for reason, count in by_reason(page).items():
+            counts[reason] += round(_increase(earlier.get(reason), count) or 0)
+    return {reason: count for reason, count in counts.most_common() if count}
+
+
+def _transfer_speed(now: Snapshot) -> float | None:
+    speeds = [total(page, "baton_kv_load_tokens_per_second", source="transfer") for page in now.router_metrics.values()]
+    known = [speed for speed in speeds if speed]
+    return fmean(known) if known else None
 
 
 def _engine_load(engine: EngineStatus, before: Snapshot | None, now: Snapshot) -> EngineLoad:

@@ -9,11 +9,12 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
-from baton.diagnosis.bottleneck import Verdict
+from baton.diagnosis.bottleneck import SLOW_LINK_CHANGE, Verdict, slow_link_cause
 from baton.diagnosis.findings import Finding, Outcome, listed
 from baton.diagnosis.load import EngineLoad, PoolLoad
 from baton_core.schema import format_duration
 from baton_lab.results import format_seconds
+from baton_router.scheduling.candidates import SLOW_LINK
 
 _STYLES: dict[Outcome, str] = {"passed": "green", "warning": "yellow", "failed": "bold red", "not checked": "cyan"}
 
@@ -40,6 +41,7 @@ def status_view(title: str, load: PoolLoad, verdict: Verdict, *, live: bool = Fa
         "",
         f"Means {period}: TTFT {format_seconds(load.ttft_seconds)}, TPOT {format_seconds(load.tpot_seconds)}",
         means,
+        *_served_whole(load, verdict),
     )
     advice = f"{verdict.reason}\n{verdict.change or ''}".strip()
     conclusion = Text.assemble((f"Bottleneck: {verdict.bottleneck or 'none'}. ", "bold"), advice)
@@ -84,6 +86,16 @@ def _table(words: list[str], figures: list[str]) -> Table:
     for heading in figures:
         table.add_column(heading, justify="right", no_wrap=True)
     return table
+
+
+def _served_whole(load: PoolLoad, verdict: Verdict) -> list[Text]:
+    if not load.served_whole:
+        return []
+    reasons = ", ".join(f"{count:,.0f} {reason}" for reason, count in load.served_whole.items())
+    lines = [Text(f"Handed off: {load.handoffs:,.0f}. Served whole: {reasons}")]
+    if SLOW_LINK in load.served_whole and verdict.change != SLOW_LINK_CHANGE:
+        lines.append(Text(f"{slow_link_cause(load)} {SLOW_LINK_CHANGE}", style="yellow"))
+    return lines
 
 
 def _means(engine: EngineLoad) -> list[str]:

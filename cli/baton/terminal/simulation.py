@@ -10,6 +10,7 @@ from baton.terminal.printing import print_json, print_warnings
 from baton.terminal.summary import summary_view
 from baton_lab.experiment import Outcome
 from baton_lab.simulator import SimulatedRun
+from baton_router.scheduling.candidates import SLOW_LINK
 
 
 def print_outcome(outcome: Outcome, as_json: bool) -> None:
@@ -30,6 +31,9 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
     if run.served_whole:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in run.served_whole.most_common())
         console.print(f"Served whole: {reasons}")
+    if run.served_whole[SLOW_LINK]:
+        speed = experiment.profile.transfer_gigabytes_per_second
+        console.print(f"{SLOW_LINK}: at {speed:g} GB/s, moving their KV cache would take longer than computing it")
     console.print(f"{run.migrations:,} migrations, {run.gpu_hours:,.2f} GPU-hours")
     for seconds, decision in outcome.decisions:
         console.print(Text(f"{seconds:>7,.0f} s  {decision}"))
@@ -55,12 +59,15 @@ def _document(outcome: Outcome) -> dict[str, Any]:
 
 
 def _engine_table(run: SimulatedRun) -> Table:
-    table = Table("Engine", box=None, pad_edge=False)
+    has_tier = any(engine.offload_hit_ratio is not None for engine in run.engines)
+    # With the tier's column, only narrower gaps fit 80 columns.
+    table = Table("Engine", box=None, pad_edge=False, collapse_padding=has_tier)
     for heading in (
         "Requests",
         "Busy",
         "Prompt tokens",
         "Cache hits",
+        *(["From CPU"] if has_tier else []),
         "Output tokens",
         "Mean KV",
         "Peak KV",
@@ -74,6 +81,7 @@ def _engine_table(run: SimulatedRun) -> Table:
             f"{engine.busy_share:.0%}",
             f"{engine.computed_tokens:,}",
             "-" if engine.cache_hit_ratio is None else f"{engine.cache_hit_ratio:.0%}",
+            *([f"{engine.offload_hit_ratio or 0:.0%}"] if has_tier else []),
             f"{engine.generated_tokens:,}",
             f"{engine.mean_kv_usage:.0%}",
             f"{engine.peak_kv_usage:.0%}",

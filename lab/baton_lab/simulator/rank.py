@@ -59,6 +59,7 @@ class SimulatedRank:
             busy_share=min(1, totals.busy_seconds / seconds) if seconds else 0,
             computed_tokens=totals.computed_tokens,
             cache_hit_ratio=totals.cached_tokens / totals.prompt_tokens if totals.prompt_tokens else None,
+            offload_hit_ratio=totals.reloaded_tokens / max(1, totals.prompt_tokens) if self.model.tier else None,
             generated_tokens=totals.generated_tokens,
             mean_kv_usage=sum(usages) / len(usages),
             peak_kv_usage=max(usages),

@@ -18,6 +18,8 @@ class EngineUse(Schema):
     computed_tokens: int
     """Prompt tokens that it neither had cached nor pulled."""
     cache_hit_ratio: float | None
+    offload_hit_ratio: float | None = None
+    """The part of `cache_hit_ratio` that its tier in CPU memory supplied. None without a tier."""
     generated_tokens: int
     mean_kv_usage: float
     peak_kv_usage: float

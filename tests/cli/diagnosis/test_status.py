@@ -63,6 +63,19 @@ async def test_a_full_kv_cache_points_at_decode(start):
     assert report["bottleneck"] == "decode" and "Add decode engines" in report["change"]
 
 
+async def test_a_slow_link_is_named_with_its_speed_as_the_reason_for_serving_whole(start):
+    engine = paced(1e-6, transfer_gigabytes_per_second=1024 * 5000 / 1e9)
+    pool = await start(prefill_0=engine, decode_0=engine)
+    await pool.stream(COMPLETIONS, body_for(COMPLETIONS, "word" * 500))
+    await until(lambda: pool.metric("kv_load_tokens_per_second"))
+    pool.router.metrics.count_fallback("slow-link")
+
+    report = await status(pool)
+    assert (report["handoffs"], report["servedWhole"]) == (1, {"slow-link": 1})
+    text = (await pool.run("status", "--interval", "100ms", env={"COLUMNS": "400"})).stdout
+    assert "Served whole: 1 slow-link" in text and "5,000 tokens a second" in text and "baton doctor" in text
+
+
 async def test_with_no_engine_the_exit_status_is_1(start):
     pool = await start(decode_0={})
     await pool.kill("decode-0")
@@ -106,6 +119,8 @@ def load_of(prefill, decode, count=2, **pool):
         (load_of({}, {"preemptions": 1}, count=1), "decode", "Add decode"),
         (load_of({"waiting": 9}, {"kv_usage": 0.95}), "both", "both roles"),
         (load_of({"prefill_seconds": 0.2}, {"transfer_seconds": 0.9}), "transfer", "RDMA"),
+        (load_of({}, {"kv_usage": 0.95}, handoffs=1, served_whole={"slow-link": 9}), "transfer", "Aggregated"),
+        (load_of({}, {"kv_usage": 0.95}, handoffs=9, served_whole={"slow-link": 1}), "decode", "KV room"),
     ],
 )
 def test_the_bottleneck_comes_with_what_to_change(load, bottleneck, advice):

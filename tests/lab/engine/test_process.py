@@ -38,6 +38,14 @@ def test_it_is_set_up_by_the_arguments_that_a_pool_gives_vllm():
     assert settings_of("decode", topology="Aggregated").role is None
 
 
+@pytest.mark.parametrize(("topology", "role"), [("Disaggregated", "decode"), ("Aggregated", None)])
+def test_it_has_the_tier_and_the_workers_that_a_pool_asks_for(topology, role):
+    decode = {"dataParallel": 2, "tensorParallel": 4}
+    found = settings_of("decode", topology=topology, engine={"kvOffload": {"memory": "8Gi"}}, decode=decode)
+
+    assert (found.role, found.offload_bytes, found.workers) == (role, 4 << 30, 4)
+
+
 def test_roles_share_a_revision_that_changes_with_the_weights():
     assert settings_of("prefill").revision == settings_of("decode").revision
     assert settings_of("decode").revision != settings_of("decode", model={"name": "sim", "revision": "v2"}).revision
