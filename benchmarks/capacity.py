@@ -4,6 +4,7 @@
 
 With the first seed, every setup is tried: each policy on an aggregated pool and at all seven splits, and a baseline
 both with and without its conditional disaggregation. A setup takes the lead if it keeps up 2% more than the leader.
+Where a run repeats the requests three times or more, a setup is dropped sooner if 20% are late when played once.
 With the other seeds, the winner is measured again, and so are the two setups that came nearest, if any was near.
 
 Finished rows are kept in benchmarks/results/capacity.json, so a stopped run carries on where it was. Pass --redo to
@@ -18,18 +19,21 @@ from typing import Any, NamedTuple
 
 import click
 
+from baton_core.pool.spec import InferencePool
 from baton_lab.engine.cache import KVCache
-from baton_lab.simulator import Capacity, capacity
-from baton_lab.simulator.sustained import sustain
+from baton_lab.results import Record
+from baton_lab.simulator import Capacity, capacity, simulate
+from baton_lab.simulator.sustained import SUSTAINED_SECONDS, sustain
 from baton_lab.simulator.work import estimate_work
 from baton_lab.timing import load_profile
-from baton_lab.workloads import BLOCK_TOKENS, Request
+from baton_lab.workloads import BLOCK_TOKENS, Request, at_rate
 from benchmarks.capacity_report import BASELINE, BOUND, LATENCY, write_report
 from benchmarks.scenarios import BASELINES, CONDITIONAL_BASELINES, ENGINES, SCENARIOS, SEEDS, Guess, Scenario
 
 RESULTS = Path(__file__).with_name("results") / "capacity.json"
 _TOLERANCE = 0.02
 _RUNNERS_UP = 2
+_HOPELESS_SHARE = 0.2
 _NEAR = 0.4  # of a run 2% above the leader's rate, which a setup must get through to be a runner-up
 
 
@@ -68,7 +72,10 @@ class Contest:
             self._leader = (setup, found) if found else None
             return
         leader, best = self._leader
-        trial = sustain(*played, best.rate * (1 + _TOLERANCE), seed=self._seed)
+        rate = best.rate * (1 + _TOLERANCE)
+        if self._is_hopeless(pool, rate):
+            return
+        trial = sustain(*played, rate, seed=self._seed)
         if trial.failure:
             self._nearness[setup] = trial.summary.requests / (trial.rate * trial.window.seconds)
             return
@@ -99,6 +106,20 @@ class Contest:
             "handoff_share": found.run.handoff_share,
         }
         return setup._asdict() | {name: round(value, 4) for name, value in figures.items()}
+
+    def _is_hopeless(self, pool: InferencePool, rate: float) -> bool:
+        """Playing the requests just once, on a pool that begins empty, is an easier test and a far cheaper one."""
+        if len(self._requests) > rate * SUSTAINED_SECONDS / 3:
+            return False
+        late = 0
+
+        def too_many_late(record: Record) -> bool:
+            nonlocal late
+            late += not record.meets(pool.spec.objectives)
+            return late > _HOPELESS_SHARE * len(self._requests)
+
+        once = at_rate(self._requests, rate)
+        return simulate(pool, once, self._profile, seed=self._seed, give_up=too_many_late).gave_up
 
     def _result(self) -> tuple[Setup, Capacity]:
         if self._leader is None:
