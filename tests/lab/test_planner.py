@@ -104,3 +104,13 @@ def test_a_large_pool_is_credited_by_the_role_that_grew_least_from_the_one_simul
     assert (large["best"]["prefill"], large["best"]["decode"]) == (3, 3)
     assert large["best"]["capacityPerSecond"] == pytest.approx(3 * small["best"]["capacityPerSecond"])
     assert "1 prefill + 1 decode was simulated" in large["warnings"][-1]
+
+
+def test_offload_is_simulated_and_kept_in_the_manifest(tmp_path):
+    (tmp_path / "small.yaml").write_text(to_yaml(load_profile().model_copy(update={"kv_tokens": 70_000}).model_dump()))
+    prompts = "--prefixes 4 --prefix-tokens 60000 --input-tokens 60100 --output-tokens 5 --requests 30 --ttft 30s"
+    args = f"--gpus 1 --topology Aggregated {prompts} --profile {tmp_path}/small.yaml"
+    without, offloaded = plan(args), plan(f"{args} --kv-offload 64Gi")
+
+    assert offloaded["pool"]["spec"]["engine"]["kvOffload"] == {"memory": "64Gi"}
+    assert offloaded["best"]["capacityPerSecond"] > 1.5 * without["best"]["capacityPerSecond"]

@@ -88,3 +88,11 @@ def test_one_long_wait_fails_a_run_before_that_request_ends():
 
     assert "arrived at 50 s waited over 30 s" in trial.failure
     assert trial.run.records[-1].arrived_at < 85
+
+
+def test_another_seed_begins_elsewhere_and_still_plays_the_whole_workload():
+    requests = [Request(float(number), 1 + number, 1) for number in range(700)]
+    lengths = [record.input_tokens for record in sustain(pool(), requests, ONE_A_SECOND, 1, seed=1).run.records]
+
+    assert lengths[0] > 100
+    assert sorted(lengths) == list(range(1, 701))
