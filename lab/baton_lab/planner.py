@@ -318,7 +318,10 @@ class _Search:
 
 def _requests(workload: Workload) -> list[Request]:
     """With arrival times, which the search compresses."""
-    requests = [] if workload.concurrency else workload.build()
+    if workload.concurrency:
+        # A timed loop's duration says how long to go round, not how much of the traffic to take.
+        workload = workload.changed(concurrency=None, duration=None)
+    requests = workload.build()
     if arrival_rate(requests) is None:
         requests = workload.changed(rate=1).build()
     if arrival_rate(requests) is None:
