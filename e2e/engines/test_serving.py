@@ -8,6 +8,7 @@ import httpx
 import openai
 import pytest
 
+from baton_core.prometheus import total
 from baton_core.vllm.request import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 from tests.router.harness import body_for
 from tests.router.streams.test_template import Counting, Parsing, relay_all
@@ -55,6 +56,12 @@ def test_a_streamed_reply_equals_one_engines_and_its_kv_cache_moved(pool, name):
     assert decode.metric(**PULLED) - tokens_before >= usage.prompt_tokens - 1
     assert len(pieces) > 5
     assert "".join(pieces) == "".join(stream(decode.url, model)[0])
+
+    def learnt_speed():
+        page = httpx.get(f"{pool.admin_url}/metrics", timeout=60, trust_env=False).content
+        return total(page, "baton_kv_load_tokens_per_second", source="transfer")
+
+    pool.wait_for(learnt_speed, "the router to learn the speed of transfers", seconds=60)
 
 
 def test_a_handoff_works_beside_a_second_connector_that_stores_and_reloads(pool, tier_folder, request):
