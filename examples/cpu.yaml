@@ -17,6 +17,8 @@ spec:
       # One thread and one process fewer for each engine, so that a small machine holds several.
       - {name: OMP_NUM_THREADS, value: "1"}
       - {name: VLLM_ENABLE_V1_MULTIPROCESSING, value: "0"}
+      # Or the first request that samples or asks for logprobs waits for a C++ compiler.
+      - {name: TORCH_COMPILE_DISABLE, value: "1"}
   prefill: {maxSequences: 8, maxBatchedTokens: 512}
   decode: {maxSequences: 8, maxBatchedTokens: 512}
   objectives: {ttft: 10s, tpot: 500ms}
