@@ -459,9 +459,9 @@ spec:
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
                     x-kubernetes-int-or-string: true
-                    description: Memory for each pod.
+                    description: Memory for each pod, not counting `spec.engine.kvOffload`.
                   sharedMemory:
-                    description: The size of `/dev/shm`. What is used of it counts as the pod's memory.
+                    description: The size of `/dev/shm`, not counting `spec.engine.kvOffload`. What is used of it counts as the pod's memory.
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
                     x-kubernetes-int-or-string: true
@@ -585,9 +585,9 @@ spec:
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
                     x-kubernetes-int-or-string: true
-                    description: Memory for each pod.
+                    description: Memory for each pod, not counting `spec.engine.kvOffload`.
                   sharedMemory:
-                    description: The size of `/dev/shm`. What is used of it counts as the pod's memory.
+                    description: The size of `/dev/shm`, not counting `spec.engine.kvOffload`. What is used of it counts as the pod's memory.
                     minimum: 0
                     pattern: ^[0-9]+(\.[0-9]+)?([KMGTPE]i|[mkMGTPE])?$
                     x-kubernetes-int-or-string: true

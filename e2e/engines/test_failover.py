@@ -22,12 +22,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # what the client 
 
 
 class Stream:
-    def __init__(self, pool, case, url=None):
+    def __init__(self, pool, case, url=None, tokens=TOKENS):
         self._client = OpenAI(base_url=f"{url or pool.url}/v1", api_key="none", max_retries=0, timeout=600)
         api = self._client.chat.completions if "messages" in CASES[case] else self._client.completions
-        options = {"max_tokens": TOKENS, "temperature": 0, "stream_options": {"include_usage": True}}
+        options = {"max_tokens": tokens, "temperature": 0, "stream_options": {"include_usage": True}}
         self._stream = api.create(
-            model=pool.model, stream=True, extra_body={"min_tokens": TOKENS}, **options, **CASES[case]
+            model=pool.model, stream=True, extra_body={"min_tokens": tokens}, **options, **CASES[case]
         )
         self.engine = self._stream.response.headers.get("x-baton-decode")
         self.chunks = []
@@ -109,7 +109,7 @@ def test_a_sleeping_engine_gets_no_request_and_returns_by_the_routers_probe(pool
     httpx.post(f"{sleeper.url}/sleep", timeout=120, trust_env=False).raise_for_status()
     try:
         pool.wait_for(lambda: pool.states()["decode-0"] == "asleep", "the router to see it asleep", 30)
-        stream = Stream(pool, "chat")
+        stream = Stream(pool, "chat", tokens=4)
         assert (stream.finish()["endings"], stream.engine) == (["length"], "decode-1")
     finally:
         httpx.post(f"{sleeper.url}/wake_up", timeout=120, trust_env=False).raise_for_status()
@@ -122,7 +122,7 @@ def test_a_handoff_shows_in_the_figures_from_which_each_role_is_timed(pool):
         return read_page(httpx.get(f"{pool.engines[name].url}/metrics", timeout=60, trust_env=False).content)[1][0]
 
     before = {name: totals(name) for name in pool.engines}
-    stream = Stream(pool, "chat")
+    stream = Stream(pool, "chat", tokens=4)
     stream.finish()
     for name in ("prefill-0", stream.engine):
         assert totals(name).first_tokens == before[name].first_tokens + 1

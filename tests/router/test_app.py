@@ -86,8 +86,9 @@ def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch)
     for name, value in {"TTFT": "5s", "POLICY": "load", "REQUEST_LOG": "false", "PORT": "tcp://10.0.0.1:80"}.items():
         monkeypatch.setenv(f"BATON_{name}", value)
     monkeypatch.setenv("BATON_PREFILL", "http://127.0.0.1:1, http://127.0.0.1:2")
-    config = load_config(file, {"policy": "kv-cost"})
+    config = load_config(file, {"policy": "kv-cost", "prefill_offload_bytes": "64Gi"})
     settings = config.settings
+    assert (settings.offload_bytes("prefill"), settings.offload_bytes("decode")) == (2**36, 0)
     assert (settings.policy, settings.ttft, settings.scrape_interval) == ("kv-cost", 5, 2)
     assert (settings.request_log, settings.port) == (False, 8000)
     assert [server.name for server in listed_endpoints(config.settings)] == ["prefill-0", "prefill-1"]
@@ -104,6 +105,7 @@ def test_flags_override_variables_which_override_the_file(tmp_path, monkeypatch)
         (ENGINE | {"prefill": ENGINE["decode"]}, "given twice"),
         (ENGINE | {"api_keys_file": "missing"}, "apiKeysFile: cannot read"),
         (ENGINE | {"tls_key_file": "key"}, "both or neither"),
+        (ENGINE | {"decode_offload_bytes": "64GB"}, "decodeOffloadBytes: 64GB is not a size"),
     ],
 )
 def test_bad_settings_are_named(flags, message):

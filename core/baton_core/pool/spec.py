@@ -157,9 +157,9 @@ class RoleSpec(Schema):
     cpu: Quantity | None = None
     """CPU for each pod. NIXL keeps one core busy per GPU."""
     memory: Quantity | None = None
-    """Memory for each pod."""
+    """Memory for each pod, not counting `spec.engine.kvOffload`."""
     shared_memory: Quantity = "16Gi"
-    """The size of `/dev/shm`. What is used of it counts as the pod's memory."""
+    """The size of `/dev/shm`, not counting `spec.engine.kvOffload`. What is used of it counts as the pod's memory."""
     args: Args = ()
     """More `vllm serve` arguments for this role, after those of `spec.engine`."""
     env: Env = ()

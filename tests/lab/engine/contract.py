@@ -183,7 +183,7 @@ class Contract:
     @pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
     async def test_a_running_request_migrates_with_its_kv_and_continues_the_same_text(self, engines, path):
         body = asking(path, story()) | GREEDY | {"return_token_ids": True}
-        pulled = await engines.other.metric("prompt_tokens_by_source_total", source="external_kv_transfer")
+        pulled = await engines.other.metric("prompt_tokens_cached_by_source_total", source="p2p")
         prompt, made = None, []
         async with engines.decode.open(path, **body, max_tokens=900) as response:
             async for line in response.aiter_lines():
@@ -202,7 +202,7 @@ class Contract:
         assert reply["choices"][0]["token_ids"] == made[3:6]
         assert reply["usage"]["prompt_tokens"] == len(ids)
         assert params["remote_prefill_cached_tokens"] >= len(ids) - 32
-        await engines.other.until("prompt_tokens_by_source_total", lambda n: n > pulled, source="external_kv_transfer")
+        await engines.other.until("prompt_tokens_cached_by_source_total", lambda n: n > pulled, source="p2p")
 
     async def test_resuming_inside_a_character_repeats_the_whole_prompt(self, engines):
         ids = (await engines.decode.ask("/tokenize", prompt="Top secret 🦩"))["tokens"][:-1]

@@ -8,7 +8,7 @@ from baton_core.errors import BatonError, InputError
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.load import Target
 from baton_lab.profiling.fit import fit
-from baton_lab.profiling.live import measure
+from baton_lab.profiling.live import _transfer_facts, measure
 from baton_lab.profiling.timings import Timing, read_timings, to_csv
 from baton_lab.progress import Progress
 from baton_lab.timing import StepTime, built_in_profiles, load_profile, steady_profile
@@ -146,3 +146,13 @@ def test_a_bad_profile_is_refused_with_its_field(tmp_path, text, message):
 
     with pytest.raises(InputError, match=message):
         load_profile(tmp_path / "p.yaml")
+
+
+def test_tokens_reloaded_from_the_tier_do_not_count_as_transferred():
+    page = b"""
+vllm:nixl_bytes_transferred_sum{engine="0"} 1e9
+vllm:nixl_xfer_time_seconds_sum{engine="0"} 0.5
+vllm:prompt_tokens_by_source_total{engine="0",source="external_kv_transfer"} 5000
+vllm:prompt_tokens_cached_by_source_total{engine="0",source="host"} 4000
+"""
+    assert _transfer_facts(page) == {"kv_bytes_per_token": 1_000_000, "transfer_gigabytes_per_second": 2}
