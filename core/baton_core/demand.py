@@ -26,12 +26,15 @@ class Demand:
     decode_queued_requests: float = 0
     decode_queued_tokens: float = 0
     decode_kv_tokens: float = 0
+    paused_sessions: float = 0
+    session_engines: float = 0
 
 
 class Figure(NamedTuple):
     field: str
     kind: Literal["counter", "gauge"]
     help: str
+    is_optional: bool = False  # a router of the first release, which may live on as a sidecar, lacks it
 
     @property
     def name(self) -> str:
@@ -50,17 +53,21 @@ FIGURES = (
     Figure("decode_queued_requests", "gauge", "Requests in the router's queue that wait for room on a decode engine."),
     Figure("decode_queued_tokens", "gauge", "KV cache tokens that those requests need."),
     Figure("decode_kv_tokens", "gauge", "KV cache tokens needed by the requests that are being served."),
+    Figure("paused_sessions", "gauge", "Sessions whose next turn waits for room in the caches.", is_optional=True),
+    Figure("session_engines", "gauge", "Engines with which no session would be paused.", is_optional=True),
 )
 
 
 def read_demand(page: bytes) -> Demand | None:
-    """The demand on a router's metrics page, or None if any figure is missing or not a number."""
+    """The demand on a router's metrics page, or None if a figure that it must have is missing or not a number."""
     values = {}
     for figure in FIGURES:
         try:
             value = total(page, figure.name)
         except ValueError:
             return None
+        if value is None and figure.is_optional:
+            continue
         if value is None or not math.isfinite(value):
             return None
         values[figure.field] = value

@@ -54,6 +54,7 @@ class DemandPolicy:
 
     def __call__(self, situation: Situation, role: Role) -> Need:
         estimate = _prefill(situation) if role == "prefill" else _decode(situation)
+        estimate = max(estimate, _sessions(situation, role), key=lambda each: each.load + each.backlog)
         load = estimate.load
         reason = estimate.reason
         lent = min(_lendable(situation), load) if role == "prefill" else 0
@@ -145,6 +146,16 @@ def _decode(situation: Situation) -> _Estimate:
     if spec.disaggregated:
         return estimate
     return max(estimate, _prefill(situation), key=lambda each: each.load + each.backlog)
+
+
+def _sessions(situation: Situation, role: Role) -> _Estimate:
+    """Sessions need cache room while they think, and paused ones send nothing, so no other load shows this need."""
+    spec = situation.spec
+    keeps_histories = "prefill" if spec.disaggregated and spec.router.disaggregate == "always" else "decode"
+    demand = demand_of(situation.snapshot)
+    engines = demand.session_engines / spec.role(role).data_parallel if role == keeps_histories else 0
+    reason = f"sessions need the caches of {engines:.1f} engines, and {demand.paused_sessions:.0f} are paused"
+    return _Estimate(engines, 0, False, reason)
 
 
 def _stuck_seconds(situation: Situation, role: Role) -> float:

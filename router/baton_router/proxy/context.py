@@ -26,7 +26,7 @@ class RequestContext:
     record: RequestRecord
     requirement: str | None = None  # without which an engine lacks its route
     pinned: tuple[Rank, ...] = ()  # of the server that has stored the response that it continues
-    session: int | None = None
+    session_name: int | None = None
     keep_alive: KeepAlive | None = None  # the same as `sink`, if the client reads a stream
     failures: list[Failure] = field(default_factory=list)
 

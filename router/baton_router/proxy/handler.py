@@ -83,7 +83,7 @@ class RequestHandler:
             streamed=context.request.streams,
             whole_reason=context.request.whole_reason,
             pinned=context.pinned,
-            session=context.session,
+            session_name=context.session_name,
             prefill_hint=context.prefill_hint,
         )
         return Attempt(context, job)

@@ -52,7 +52,7 @@ def describe(request: Request) -> Prompt:
     return Prompt(max(tokens, 1), blocks, xxh3_64_intdigest(view[full:], digest), is_exact=is_token_ids)
 
 
-def session_of(request: Request, headers: dict[bytes, bytes]) -> int | None:
+def session_name_of(request: Request, headers: dict[bytes, bytes]) -> int | None:
     """The hash of the name that a client gives to requests which share a prefix."""
     name = headers.get(b"x-session-id") or headers.get(b"x-claude-code-session-id")
     if not name and request.has("prompt_cache_key"):

@@ -16,7 +16,7 @@ from baton_router.endpoints.endpoint import Rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.parser import body_size_error
-from baton_router.proxy.prompts import session_of
+from baton_router.proxy.prompts import session_name_of
 from baton_router.proxy.protocol import Parse
 from baton_router.routes.api import ClientApi
 from baton_router.routes.keys import Keys
@@ -102,7 +102,7 @@ class Admin:
             is_exact=prompt.is_exact,
             max_tokens=asked.max_tokens,
             whole_reason=asked.whole_reason,
-            session=session_of(asked, headers),
+            session_name=session_name_of(asked, headers),
         )
         return JSONResponse(self._scheduler.explain(job))
 

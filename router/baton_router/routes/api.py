@@ -19,7 +19,7 @@ from baton_router.http.sink import JSON
 from baton_router.proxy.context import RequestContext
 from baton_router.proxy.handler import RequestHandler
 from baton_router.proxy.keep_alive import KeepAlive
-from baton_router.proxy.prompts import Prompt, session_of
+from baton_router.proxy.prompts import Prompt, session_name_of
 from baton_router.proxy.protocol import Parse
 from baton_router.routes import cors
 from baton_router.routes.keys import Keys
@@ -185,7 +185,7 @@ class ClientApi:
             record=record,
             requirement=route.requirement,
             pinned=pinned,
-            session=session_of(request, headers),
+            session_name=session_name_of(request, headers),
             keep_alive=keep_alive,
         )
 

@@ -11,16 +11,17 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton_core.pool.scheduling import Objectives
-from baton_router.scheduling.candidates import FAILING_PAIR, LENT, NO_PREFILL, SHORT, Candidates
+from baton_router.scheduling.candidates import FAILING_PAIR, LENT, NO_PREFILL, SHORT, SLOW_LINK, Candidates
 from baton_router.scheduling.forecast import Forecast, Tpot
 from baton_router.scheduling.job import Job, Placement
 from baton_router.scheduling.ledger import Engine
-from baton_router.scheduling.prefixes import PrefixMatch, hashed_engine
+from baton_router.scheduling.prefixes import PrefixIndex, PrefixMatch, hashed_engine
 from baton_router.scheduling.speeds import Speeds
 
 # Weights are in seconds of waiting for each second of:
 PREFILL_WEIGHT = 8.0  # engine time spent on the prompt
 DECODE_CACHE_MISS_WEIGHT = 6.0  # prefill that the decode engine has not cached: a transfer now, and a prefill later
+TRANSFER_WEIGHT = 8.0  # a KV transfer, behind which others wait for the link
 REPLY_WEIGHT = 0.15  # the time that the reply takes
 
 # These scale the cost of a prefill.
@@ -53,12 +54,14 @@ class Estimate(NamedTuple):
     split_cost: float  # of its own step of a split request
     whole_cost: float
     mostly_cached: bool
+    has_room: bool  # in its KV cache
     tpot: Tpot | None  # None for a prefill engine that generates nothing
 
 
 class Plan(NamedTuple):
     placement: Placement
     prefill_seconds: float
+    has_room: bool  # else it is worth waiting until the engine that generates the reply has
 
 
 @dataclass(slots=True)
@@ -66,6 +69,7 @@ class CostModel:
     """Lasts for one pass over the queue."""
 
     candidates: Candidates
+    prefixes: PrefixIndex
     speeds: Speeds
     forecast: Forecast
     objectives: Objectives
@@ -73,15 +77,18 @@ class CostModel:
     now: float
     # Prefill time that jobs ahead in the queue are waiting to use.
     claimed_seconds: dict[Engine, float] = field(default_factory=dict)
+    claimed_room: set[Engine] = field(default_factory=set)  # and the engines whose KV room they are waiting for
     _hashed_engines: dict[Engine, float] | None = None  # of the job being planned, and the weight of each
 
     def plan(self, job: Job, match: PrefixMatch, queued_seconds: float) -> Plan | None:
         """The cheapest way, given the prefill time of the other waiting jobs. None if no engine has room."""
         self._hashed_engines = None
-        if job.session is not None or (self.candidates.has_other_routers and job.blocks):
+        if job.session_name is not None or (self.candidates.has_other_routers and job.blocks):
             self._hashed_engines = self._hash_conversation(job, match)
 
         engines = self.candidates.for_decode(job)
+        if job.home in engines:
+            engines = [job.home]
         estimates = self._estimate_those_with_room(job, match, self.shortlist(engines, match))
         if not estimates and len(engines) > _SHORTLIST_ENGINES:
             estimates = self._estimate_those_with_room(job, match, engines)
@@ -108,6 +115,7 @@ class CostModel:
         objectives = self.objectives
         backlog_seconds = engine.backlog_seconds(self.now)
         wait_seconds = backlog_seconds + self.claimed_seconds.get(engine, 0)
+        wait_seconds += self._reload_seconds(job, engine)
         cached_tokens = match.tokens_on(engine)
         prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
         tpot = self.forecast.tpot(engine, job.tokens, prefill_seconds, self.now)
@@ -118,6 +126,10 @@ class CostModel:
         if engine.local:
             reply_cost -= LOCAL_BONUS_TTFTS * objectives.ttft
 
+        has_room = self.has_room(job, engine)
+        if not has_room:
+            reply_cost += self.now - job.waiting_since  # the best guess at a wait is how long it has lasted
+
         work_seconds = self._discounted(engine, prefill_seconds)
         # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
         uncached_share = 1 - cached_tokens / job.tokens
@@ -125,11 +137,11 @@ class CostModel:
         split_cost = reply_cost + backlog_seconds + DECODE_CACHE_MISS_WEIGHT * work_seconds
         whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
         mostly_cached = 2 * cached_tokens > job.tokens
-        return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, mostly_cached, tpot)
+        return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, mostly_cached, has_room, tpot)
 
     def estimate_prefill(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
         wait_seconds = engine.backlog_seconds(self.now) + self.claimed_seconds.get(engine, 0)
-        wait_seconds += self.forecast.untracked_prefill_seconds(engine)
+        wait_seconds += self.forecast.untracked_prefill_seconds(engine) + self._reload_seconds(job, engine)
         prefill_seconds = self.speeds.prefill_seconds(job.tokens, match.tokens_on(engine))
         cost = wait_seconds + PREFILL_WEIGHT * self._discounted(engine, prefill_seconds)
         tpot = None
@@ -138,7 +150,14 @@ class CostModel:
             tpot = self.forecast.tpot(engine, 0, prefill_seconds, self.now)
             if tpot.with_prompt > self.objectives.tpot:
                 cost += self.objectives.ttft
-        return Estimate(engine, wait_seconds, prefill_seconds, cost, cost, False, tpot)
+        return Estimate(
+            engine, wait_seconds, prefill_seconds, cost, cost, mostly_cached=False, has_room=True, tpot=tpot
+        )
+
+    def has_room(self, job: Job, engine: Engine) -> bool:
+        if engine in self.claimed_room:
+            return False
+        return self.forecast.has_room(engine, job.tokens + self._output_tokens(job))
 
     def shortlist(self, engines: list[Engine], match: PrefixMatch | None = None) -> Iterable[Engine]:
         """The engines of one role that are worth an estimate: a few least loaded, and those special to the job."""
@@ -162,21 +181,27 @@ class CostModel:
     ) -> Plan:
         """Splits the job, unless one of the `alternatives` would serve it whole for less."""
         engines = self.candidates.for_prefill(job, decode.engine)
+        if job.home in engines:
+            engines = [job.home]
         estimates = [self.estimate_prefill(job, match, engine) for engine in self.shortlist(engines, match)]
         prefill = _cheapest(estimates, _by_split_cost)
-        able = [estimate for estimate in alternatives if self._tolerates_prefill(estimate)]
+        transfer_seconds = self.speeds.transfer_seconds(job.tokens - match.tokens_on(decode.engine))
+        is_slow_link = transfer_seconds > decode.prefill_seconds
+        able = [estimate for estimate in alternatives if is_slow_link or self._tolerates_prefill(estimate)]
         # Until one prefill has been timed, nobody can say what is short.
         if able and self.speeds.knows_prefill:
             whole = _cheapest(able, _by_whole_cost)
-            split_cost = self._cost_of_split(prefill, decode)
+            split_cost = self._cost_of_split(prefill, decode) + TRANSFER_WEIGHT * transfer_seconds
             surcharge = 0.0
             # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
             if whole.wait_seconds <= prefill.wait_seconds:
                 surcharge = QUEUE_SURCHARGE * queued_seconds / len(engines) / self.objectives.ttft
             if whole.whole_cost < split_cost + PREFILL_WEIGHT * prefill.prefill_seconds * surcharge:
+                if is_slow_link:
+                    return _whole(whole, SLOW_LINK)
                 beats_idle_prefill_engine = whole.whole_cost < split_cost - prefill.wait_seconds
                 return _whole(whole, SHORT if beats_idle_prefill_engine else LENT)
-        return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds)
+        return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds, decode.has_room)
 
     def _cost_of_split(self, prefill: Estimate, decode: Estimate) -> float:
         """To compare with serving whole. The decode engine's cache misses count only in the choice among its peers."""
@@ -207,19 +232,21 @@ class CostModel:
         return _cheapest(able, _by_whole_cost) if able else None
 
     def _estimate_those_with_room(self, job: Job, match: PrefixMatch, engines: Iterable[Engine]) -> list[Estimate]:
-        tokens = job.tokens + self._output_tokens(job)
         timely = []
         late = []
         for engine in engines:
-            if not self.forecast.has_room(engine, tokens):
+            is_warm = engine is job.home or 2 * match.tokens_on(engine) > job.tokens
+            if not (is_warm or self.has_room(job, engine)):
                 continue
             estimate = self.estimate_decode(job, match, engine)
-            if self._would_be_late(job, estimate):
+            if not estimate.has_room or self._would_be_late(job, estimate):
                 late.append(estimate)
             else:
                 timely.append(estimate)
             if len(timely) == 2 * _SHORTLIST_ENGINES:
                 break
+        if late and late[0].engine is job.home:
+            return late
         if not (timely and late):
             return timely
         # A full engine keeps its conversations. To compute their prefixes again would fill the other engines too.
@@ -249,8 +276,11 @@ class CostModel:
             engine = hashed_engine(job, match, engines)
             if engine is None:
                 continue
-            follows_session = job.session is not None and match.tokens_on(engine) == max(map(match.tokens_on, engines))
-            weights[engine] = 1.0 if follows_session else self.candidates.untracked_share
+            follows_name = job.session_name is not None and match.tokens_on(engine) == max(
+                map(match.tokens_on, engines)
+            )
+            is_shared_session = job.session is not None and self.candidates.has_other_routers
+            weights[engine] = 1.0 if follows_name or is_shared_session else self.candidates.untracked_share
         return weights
 
     def _discounted(self, engine: Engine, prefill_seconds: float) -> float:
@@ -258,6 +288,11 @@ class CostModel:
         if self._hashed_engines and engine in self._hashed_engines:
             return prefill_seconds * (1 - HASHED_ENGINE_DISCOUNT * self._hashed_engines[engine])
         return prefill_seconds
+
+    def _reload_seconds(self, job: Job, engine: Engine) -> float:
+        if not engine.offload_tokens:
+            return 0
+        return self.speeds.reload_seconds(self.prefixes.offloaded_tokens(job, engine))
 
     def _output_tokens(self, job: Job) -> float:
         mean_tokens = self.speeds.output_tokens
@@ -270,4 +305,4 @@ def _cheapest(estimates: list[Estimate], key: Callable[[Estimate], tuple[float, 
 
 
 def _whole(estimate: Estimate, reason: str | None) -> Plan:
-    return Plan(Placement(None, estimate.engine, reason), estimate.prefill_seconds)
+    return Plan(Placement(None, estimate.engine, reason), estimate.prefill_seconds, estimate.has_room)

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from baton_router.scheduling.sessions import Session
+
 if TYPE_CHECKING:
     from baton_router.scheduling.ledger import Engine
 
@@ -36,6 +38,7 @@ class PreferredEngine(NamedTuple):
     engine: "Engine"
     prefill_seconds: float
     reconsider_at: float
+    lacks_room: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +55,7 @@ class Job:
     avoid: Set["Engine"] = frozenset()  # engines to use only if there is no other
     revision: str | None = None
     pinned: Sequence["Engine"] = ()  # the only engines that can serve it, since they hold what it continues
-    session: int | None = None  # the hash of a name that its client gives to related requests
+    session_name: int | None = None  # the hash of a name that its client gives to related requests
     prefill_hint: "Engine | None" = None
     arrived_at: float | None = None  # a retry keeps its request's age
     on_placed: Callable[[Placement], object] | None = field(default=None, repr=False)
@@ -65,6 +68,9 @@ class Job:
     # The rest is the scheduler's.
     placement: Placement | None = field(default=None, init=False)
     finished: bool = field(default=False, init=False)
+    succeeded: bool = field(default=False, init=False)
+    session: Session | None = field(default=None, init=False)  # only a long prompt has one
+    home: "Engine | None" = field(default=None, init=False)  # whose cache has room set aside for that session
     tokens: int = field(default=0, init=False)  # the corrected estimate, and the true count once that is known
     uncached_tokens: int = field(default=0, init=False)
     prefill_seconds: float = field(default=0, init=False)
@@ -97,7 +103,7 @@ class Job:
             priority=self.priority,
             streamed=self.streamed,
             pinned=self.pinned,
-            session=self.session,
+            session_name=self.session_name,
             arrived_at=arrived_at,
             owner=self.owner,
         )

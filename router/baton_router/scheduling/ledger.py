@@ -98,7 +98,7 @@ class Engine:
 
     @property
     def cache_tokens(self) -> float:
-        """How much it can remember. The tier in CPU memory has a copy of what is on the GPU, so the two do not add up."""
+        """What it can remember. The tier in CPU memory copies what is on the GPU, so the two do not add up."""
         return max(self.capacity_tokens or ASSUMED_KV_TOKENS, self.offload_tokens)
 
     def backlog_seconds(self, now: float) -> float:

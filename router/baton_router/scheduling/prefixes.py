@@ -5,6 +5,7 @@ a prompt's tail before its head. Each block maps to a bit mask of its holders, s
 it against every engine.
 """
 
+import bisect
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -31,6 +32,8 @@ class _Cache:
     # The blocks of each job that the engine has yet to accept. They push out no others until it has.
     provisional: dict[Job, _Added] = field(default_factory=dict)
     provisional_tokens: int = 0
+    # Of an engine with a tier in CPU memory, the blocks that are on its GPU as well.
+    on_gpu: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
 
 class PrefixMatch:
@@ -91,6 +94,14 @@ class PrefixIndex:
             self._last_job = job
         return self._last_match
 
+    def offloaded_tokens(self, job: Job, engine: Engine) -> int:
+        """The part of a job's match that an engine must reload from CPU memory."""
+        if not engine.offload_tokens:
+            return 0
+        on_gpu = self._caches[engine].on_gpu
+        depth = bisect.bisect_left(job.blocks, True, key=lambda block: block not in on_gpu)
+        return max(0, self.match(job).tokens_on(engine) - depth * _block_tokens(job))
+
     def record(self, job: Job, engine: Engine) -> None:
         """A prompt has been sent. `settle` must follow."""
         self._last_job = None
@@ -117,6 +128,8 @@ class PrefixIndex:
         cache.provisional[job] = added
         cache.provisional_tokens += added.tokens
         cache.tokens += added.tokens
+        if engine.offload_tokens:
+            _load_to_gpu(cache, job, engine)
 
     def settle(self, job: Job, engine: Engine, *, accepted: bool) -> None:
         """Keeps what a job added to an engine's cache, or takes it out again. Further calls do nothing."""
@@ -126,7 +139,7 @@ class PrefixIndex:
             return
         self._last_job = None
         cache.provisional_tokens -= added.tokens
-        limit_tokens = (engine.capacity_tokens or ASSUMED_KV_TOKENS) + cache.provisional_tokens
+        limit_tokens = engine.cache_tokens + cache.provisional_tokens
         if not accepted:
             unwanted = [block for block in job.blocks[-added.blocks :] if block in cache.blocks]
             for block in unwanted:
@@ -169,15 +182,27 @@ class PrefixIndex:
 def hashed_engine(job: Job, match: PrefixMatch, engines: list[Engine]) -> Engine | None:
     """The engine that every router would pick for this conversation, by rendezvous hashing, with no word between them.
 
-    A conversation is known by its session, or else by its first block after any prefix that is on many engines.
+    A conversation is known by the name that its client gives it, or else by its first block after any shared prefix.
     """
-    key = job.session
+    key = job.session_name
+    if key is None and job.session:
+        key = job.session.key
     if key is None:
         depth = match.shared_tokens // _block_tokens(job)
         if depth >= len(job.blocks):
             return None
         key = job.blocks[depth]
     return max(engines, key=lambda engine: ((key ^ engine.name_hash) * _HASH_MULTIPLIER) & _HASH_MASK, default=None)
+
+
+def _load_to_gpu(cache: _Cache, job: Job, engine: Engine) -> None:
+    on_gpu = cache.on_gpu
+    for block in reversed(job.blocks):
+        on_gpu[block] = None
+        on_gpu.move_to_end(block)
+    blocks_that_fit = (engine.capacity_tokens or ASSUMED_KV_TOKENS) * len(cache.blocks) / cache.tokens
+    while len(on_gpu) > blocks_that_fit:
+        on_gpu.popitem(last=False)
 
 
 def _block_tokens(job: Job) -> int:

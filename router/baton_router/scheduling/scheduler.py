@@ -21,12 +21,14 @@ from baton_router.scheduling.policies import POLICIES
 from baton_router.scheduling.prefixes import PrefixIndex
 from baton_router.scheduling.queue import Queue, QueueFull
 from baton_router.scheduling.rebalancing import Rebalancer
+from baton_router.scheduling.rotation import Rotation
 from baton_router.scheduling.speeds import Speeds
 
 log = logging.getLogger(__name__)
 
 _FRESH_SCRAPES = 4  # a sample is trusted for this many scrape intervals
 _EXPIRY_INTERVAL_SECONDS = 0.25
+_SURPRISE_SHARE = 1 / 3  # of its predicted time, within which a prefill must have found more cached than was known
 _STARVING_TTFTS = 5  # a job that has waited this many TTFT objectives may be promoted
 
 
@@ -47,6 +49,7 @@ class Scheduler:
         self._prefixes = PrefixIndex()
         self._queue = Queue()
         self._rebalancer = Rebalancer(self._candidates)
+        self._rotation = Rotation(self._candidates, self._prefixes, self.speeds)
         self._meter = DemandMeter(clock())
         self._overload = Overload(self._queue, self.speeds, clock())
         self._dropped: dict[Job, Overdue] = {}  # out of the queue, until the caller finishes them
@@ -63,6 +66,7 @@ class Scheduler:
         self._objectives = objectives
         policy = POLICIES[settings.policy]
         self._policy = policy(settings, objectives, self._candidates, self._prefixes, self.speeds, self._rng)
+        self._rotation.configure(settings, is_enabled=policy.rotates_sessions)
         self.tick()
 
     @property
@@ -71,7 +75,7 @@ class Scheduler:
 
     @property
     def queued(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + len(self._rotation.paused)
 
     @property
     def next_tick(self) -> float | None:
@@ -127,12 +131,16 @@ class Scheduler:
         now = self._clock()
         self._estimate_size(job, now)
         self._meter.arrived(job, now)
-        if not job.is_retry and len(self._queue) >= self._settings.max_queue:
+        if not job.is_retry and self.queued >= self._settings.max_queue:
             self._overload.turned_away()
-            raise QueueFull(f"{len(self._queue)} requests are already waiting in the router (maxQueue)")
+            raise QueueFull(f"{self.queued} requests are already waiting in the router (maxQueue)")
         self._overload.arrived(job, now)
         self._deadlines.start(job, now)
-        self._queue.put(job, self._policy.queue_order(job, now))
+        self._rotation.arrived(job, now)
+        if self._rotation.pause_if_needed(job, now):
+            self._resume_sessions(now)
+        else:
+            self._queue.put(job, self._policy.queue_order(job, now))
         self._dispatch(now)
 
     def prefilled(self, job: Job, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
@@ -171,7 +179,7 @@ class Scheduler:
         engine.end_prefill(job, now)
         # Other replies slow a prefill down, so its time is used only if there is no better measure.
         is_only_reply = len(engine.jobs) == len(engine.prefilling) + 1
-        if is_only_reply or self._serves_only_whole():
+        if (is_only_reply or self._serves_only_whole()) and not self._was_cached_by_another_router(job, now):
             self.speeds.record_prefill_end(engine, job.tokens, job.tokens - job.uncached_tokens, now)
         else:
             self.speeds.discard_timing(engine)
@@ -182,10 +190,12 @@ class Scheduler:
         if job.finished:
             return
         job.finished = True
+        job.succeeded = ok
         now = self._clock()
         self._meter.finished(now)
         self._overload.finished(job)
         self._dropped.pop(job, None)
+        self._rotation.finished(job, now)
         if job.placement:
             prefill, decode, _ = job.placement
             if prefill:
@@ -215,6 +225,8 @@ class Scheduler:
         job.placement = Placement(source, target)
         job.placed_at = now
         self._overload.arrived(job, now)
+        self._rotation.arrived(job, now)
+        self._rotation.placed(job, now)
         self._add_to(target, job)
         return job.placement
 
@@ -266,7 +278,7 @@ class Scheduler:
         figures = self._policy.explain(job, now)
         self._rng.setstate(rng_state)
         match = self._prefixes.match(job)
-        explanation = describe_decision(job, placement, self._settings.policy, len(self._queue))
+        explanation = describe_decision(job, placement, self._settings.policy, self.queued)
         explanation["candidates"] = [
             describe_candidate(engine, match, figures[engine]) for engine in self.engines if engine in figures
         ]
@@ -274,10 +286,16 @@ class Scheduler:
 
     def demand(self) -> Demand:
         waits_for_kv = self._policy.blocked is not None
-        return self._meter.read(self._queue, self._candidates.engines, self._clock(), waits_for_kv=waits_for_kv)
+        engines = self._candidates.engines
+        return self._meter.read(self._queue, self._rotation, engines, self._clock(), waits_for_kv=waits_for_kv)
 
     def _serves_only_whole(self) -> bool:
         return self._settings.disaggregate == "never" or not all(self._candidates.usable.values())
+
+    def _was_cached_by_another_router(self, job: Job, now: float) -> bool:
+        if not (job.session and self._candidates.has_other_routers):
+            return False
+        return now - job.placed_at < _SURPRISE_SHARE * job.prefill_seconds
 
     def _estimate_size(self, job: Job, now: float) -> None:
         """Sizes a job, as if it went to the engine that has cached most of it."""
@@ -293,6 +311,7 @@ class Scheduler:
         if now >= self._next_expiry_at:
             self._next_expiry_at = now + _EXPIRY_INTERVAL_SECONDS
             self._candidates.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
+            self._review_sessions(now)
         if not self._queue.entries or not self._candidates.can_serve():
             self._overload.pause(now)
             self._policy.wake_at = None
@@ -308,6 +327,19 @@ class Scheduler:
         for job, placement in placed:
             if job.on_placed and not job.finished:
                 job.on_placed(placement)
+
+    def _review_sessions(self, now: float) -> None:
+        was_needed = self._rotation.is_needed
+        self._rotation.review(now)
+        if self._rotation.is_needed and not was_needed:
+            for job in list(self._queue.by_arrival()):
+                if self._rotation.pause_if_needed(job, now):
+                    self._queue.remove(job)
+        self._resume_sessions(now)
+
+    def _resume_sessions(self, now: float) -> None:
+        for job in self._rotation.resume(now):
+            self._queue.put(job, self._policy.queue_order(job, now))
 
     def _release(self, placed: list[tuple[Job, Placement]], now: float) -> bool:
         """One pass over the queue. False if it was cut short by an exception, which fails only the job in hand."""
@@ -339,9 +371,10 @@ class Scheduler:
         job.placement = placement
         job.placed_at = now
         self._overload.placed(job)
+        self._rotation.placed(job, now)
         job.uncached_tokens = job.tokens - cached_tokens
         job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
-        if job.reports_prefill(placement):
+        if job.reports_prefill(placement) and not self._prefixes.offloaded_tokens(job, engine):
             self.speeds.record_prefill_start(engine, now)
         else:
             self.speeds.discard_timing(engine)

@@ -54,6 +54,8 @@ _NOT_COMPUTED = _PrefillBudget(math.inf, math.inf, has_free_engine=False)
 
 
 class Latency(Policy):
+    rotates_sessions = True
+
     @cached_property
     def _forecast(self) -> Forecast:
         return Forecast(self.speeds, self.objectives)
@@ -124,7 +126,15 @@ class Latency(Policy):
         return figures
 
     def _cost_model(self, now: float) -> CostModel:
-        return CostModel(self.candidates, self.speeds, self._forecast, self.objectives, self.settings.disaggregate, now)
+        return CostModel(
+            self.candidates,
+            self.prefixes,
+            self.speeds,
+            self._forecast,
+            self.objectives,
+            self.settings.disaggregate,
+            now,
+        )
 
     def _job_at(self, queue: Queue, position: int, now: float) -> Job | None:
         """The job at this place in the queue, once any that have just missed a deadline have been demoted."""
@@ -172,24 +182,37 @@ class Latency(Policy):
         self, job: Job, plan: Plan, budget: _PrefillBudget, cost_model: CostModel, *, is_first: bool
     ) -> bool:
         """Keeps a job in the queue if the engine that it prefers is busy, and tells whether it did."""
+        reconsider_at = cost_model.now + RECONSIDER_TTFTS * self.objectives.ttft
+        if not plan.has_room:
+            job.preferred = PreferredEngine(plan.placement.decode, plan.prefill_seconds, reconsider_at, lacks_room=True)
+            self._wake(reconsider_at)
+            return self._wait_for_room(plan.placement.decode, job, cost_model)
         # Nothing would correct the prediction of an unreported prefill, so such a job waits only for its turn.
         if not job.reports_prefill(plan.placement) and (is_first or job.may_overfill):
             return False
         engine = plan.placement.prompt_engine
         if not self._wait_for(engine, plan.prefill_seconds, job, cost_model):
             return False
-        reconsider_at = cost_model.now
-        if budget.has_free_engine:
-            # A job that turns down a free engine has its reasons, and need not be asked again for a while.
-            reconsider_at += RECONSIDER_TTFTS * self.objectives.ttft
-        job.preferred = PreferredEngine(engine, plan.prefill_seconds, reconsider_at)
+        # Only a job that turns down a free engine has its reasons, and need not be asked again for a while.
+        if not budget.has_free_engine:
+            reconsider_at = cost_model.now
+        job.preferred = PreferredEngine(engine, plan.prefill_seconds, reconsider_at, lacks_room=False)
         return True
 
     def _keeps(self, preferred: PreferredEngine, job: Job, cost_model: CostModel) -> bool:
         """Whether the job goes on waiting for the engine that it chose, with no new plan."""
         if cost_model.now >= preferred.reconsider_at:
             return False
+        if preferred.lacks_room:
+            return self._wait_for_room(preferred.engine, job, cost_model)
         return self._wait_for(preferred.engine, preferred.prefill_seconds, job, cost_model)
+
+    def _wait_for_room(self, engine: Engine, job: Job, cost_model: CostModel) -> bool:
+        """Whether the job should still wait for this engine's KV room. If so, jobs further back may not take it."""
+        if not engine.usable or cost_model.has_room(job, engine):
+            return False
+        cost_model.claimed_room.add(engine)
+        return True
 
     def _wait_for(self, engine: Engine, prefill_seconds: float, job: Job, cost_model: CostModel) -> bool:
         """Whether the job should still wait for this engine. If so, jobs further back are told that it comes first."""

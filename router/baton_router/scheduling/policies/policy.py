@@ -4,6 +4,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_router.scheduling.candidates import Candidates
@@ -18,6 +19,8 @@ Figures = dict[str, float | None]
 
 @dataclass
 class Policy(ABC):
+    rotates_sessions: ClassVar[bool] = False  # see `rotation.py`
+
     settings: Scheduling
     objectives: Objectives
     candidates: Candidates

@@ -16,15 +16,15 @@ def names_of(placement):
 
 def test_two_routers_send_a_session_to_the_same_engines_and_spread_the_sessions():
     first, second = (Rig(4, 4, disaggregate="always") for _ in range(2))
-    chosen = {session: names_of(first.serve(session=session)) for session in SESSIONS}
-    assert {session: names_of(second.serve(session=session)) for session in reversed(SESSIONS)} == chosen
+    chosen = {session: names_of(first.serve(session_name=session)) for session in SESSIONS}
+    assert {session: names_of(second.serve(session_name=session)) for session in reversed(SESSIONS)} == chosen
     assert len({name for names in chosen.values() for name in names}) == 8
 
 
 def test_load_wins_over_a_session():
     rig = Rig(4, 4, disaggregate="always")
     rig.serve(seconds=0.2)
-    jobs = [rig.submit(session=SESSIONS[0]) for _ in range(40)]
+    jobs = [rig.submit(session_name=SESSIONS[0]) for _ in range(40)]
     assert len(spread([job for job in jobs if job.placement], "prefill")) == 4
 
 
@@ -32,7 +32,7 @@ def test_a_prefix_that_is_known_to_be_elsewhere_wins_over_a_session():
     for session in SESSIONS:
         rig = Rig(4, 4, disaggregate="always")
         earlier = rig.serve(1024, "conversation")
-        assert rig.serve(4096, "conversation", session=session) == earlier
+        assert rig.serve(4096, "conversation", session_name=session) == earlier
 
 
 @pytest.mark.parametrize("hint", ["X-Session-ID", "x-claude-code-session-id", "prompt_cache_key", None])
