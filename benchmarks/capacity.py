@@ -133,6 +133,7 @@ def measure(scenario: Scenario, entrants: list[Setup], traces: Path, guess: floa
     for seed in range(SEEDS):
         contest = Contest(scenario, scenario.requests(traces, half=1, seed=seed), seed, guess)
         for setup in entrants:
+            click.echo(f"  trying {setup}", err=True)
             contest.enter(setup)
         row.append(contest.figures())
         guess = row[-1]["rate"]
