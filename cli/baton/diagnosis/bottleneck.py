@@ -14,11 +14,12 @@ _SPARE_KV = 0.4
 _NOTICEABLE_TRANSFER_SECONDS = 0.1
 _FIX_THE_LINK = "Run `baton doctor`, which tells TCP from RDMA, and see spec.engine.rdma."
 SLOW_LINK_CHANGE = f"{_FIX_THE_LINK} If the link cannot be faster, use topology: Aggregated."
+_MORE_CACHE = "Add engines, or set or raise spec.engine.kvOffload.memory, which keeps histories in CPU memory."
 
 
 @dataclass(frozen=True)
 class Verdict:
-    bottleneck: Literal["engines", "prefill", "decode", "both", "transfer"] | None
+    bottleneck: Literal["engines", "prefill", "decode", "both", "transfer", "cache"] | None
     reason: str
     change: str | None = None
 
@@ -37,6 +38,9 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
     on_prefill = _prefill_symptoms(load, prefill)
     on_decode = _decode_symptoms(load, decode)
     symptoms = " ".join(on_prefill + on_decode)
+    if load.paused_sessions:
+        reason = f"{load.paused_sessions:.0f} sessions are paused, because their histories do not all fit in the caches."
+        return Verdict("cache", f"{reason} {symptoms}".strip(), _MORE_CACHE)
     # Serving whole loads the engines in ways that look like a want of either role.
     if load.window_seconds and load.served_whole.get(SLOW_LINK, 0) > load.handoffs:
         return Verdict("transfer", f"{slow_link_cause(load)} {symptoms}".strip(), SLOW_LINK_CHANGE)

@@ -44,6 +44,7 @@ class PoolLoad:
     ttft_seconds: float | None
     tpot_seconds: float | None
     objectives: dict[str, float]
+    paused_sessions: float = 0
     handoffs: float = 0
     served_whole: dict[str, float] = field(default_factory=dict)  # requests by reason, the most common first
     transfer_tokens_per_second: float | None = None  # as the routers have learnt it
@@ -74,6 +75,7 @@ def _load(before: Snapshot | None, now: Snapshot) -> PoolLoad:
         ttft_seconds=_ratio(router_increase("baton_ttft_seconds_sum"), router_increase("baton_ttft_seconds_count")),
         tpot_seconds=_ratio(router_increase("baton_tpot_seconds_sum"), router_increase("baton_tpot_seconds_count")),
         objectives=now.objectives,
+        paused_sessions=demand.paused_sessions,
         handoffs=router_increase("baton_handoffs_total"),
         served_whole=_served_whole(before, now),
         transfer_tokens_per_second=_transfer_speed(now),

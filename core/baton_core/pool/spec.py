@@ -248,6 +248,11 @@ class PoolSpec(Schema):
         """The roles that this topology has."""
         return ROLES if self.disaggregated else ("decode",)
 
+    @property
+    def history_role(self) -> Role:
+        """The role whose caches spare the prefill of a session's later turns."""
+        return "prefill" if self.disaggregated and self.router.disaggregate == "always" else "decode"
+
     def role(self, role: Role) -> RoleSpec:
         return self.prefill if role == "prefill" else self.decode
 

@@ -151,9 +151,8 @@ def _decode(situation: Situation) -> _Estimate:
 def _sessions(situation: Situation, role: Role) -> _Estimate:
     """Sessions need cache room while they think, and paused ones send nothing, so no other load shows this need."""
     spec = situation.spec
-    keeps_histories = "prefill" if spec.disaggregated and spec.router.disaggregate == "always" else "decode"
     demand = demand_of(situation.snapshot)
-    engines = demand.session_engines / spec.role(role).data_parallel if role == keeps_histories else 0
+    engines = demand.session_engines / spec.role(role).data_parallel if role == spec.history_role else 0
     reason = f"sessions need the caches of {engines:.1f} engines, and {demand.paused_sessions:.0f} are paused"
     return _Estimate(engines, 0, False, reason)
 

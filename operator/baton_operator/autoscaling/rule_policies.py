@@ -12,6 +12,7 @@ def queue_rule(situation: Situation, role: Role) -> Need:
     """Add an engine to a role that has a queue, and remove one from a role that has none."""
     queues = situation.periods[-1].queued
     waiting = queues[role] if situation.spec.disaggregated else sum(queues.values())
+    waiting += _paused_sessions(situation, role)
     return _step(situation, role, 1 if waiting else -1, f"{waiting:.0f} requests are waiting")
 
 
@@ -23,6 +24,9 @@ def thresholds_rule(situation: Situation, role: Role) -> Need:
     ready = len(situation.snapshot.of(role, "ready"))
     if not ranks:
         return _step(situation, role, 0, "no engine is ready")
+    paused = _paused_sessions(situation, role)
+    if paused:
+        return _step(situation, role, 1, f"{paused:.0f} sessions are paused")
     low: float
     high: float
     if role == "prefill":
@@ -41,6 +45,11 @@ def thresholds_rule(situation: Situation, role: Role) -> Need:
     if load >= high:
         return _step(situation, role, 1, reason)
     return _step(situation, role, -1 if can_shrink else 0, reason)
+
+
+def _paused_sessions(situation: Situation, role: Role) -> float:
+    """Pausing keeps the queues short and the KV cache from filling, so the rules would otherwise shrink the pool."""
+    return demand_of(situation.snapshot).paused_sessions if role == situation.spec.history_role else 0
 
 
 def _spread(tokens: float, ranks: list[Sample]) -> list[float]:

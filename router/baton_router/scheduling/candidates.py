@@ -14,7 +14,7 @@ SLOW_LINK = "slow-link"  # its KV cache would take longer to transfer than to co
 LENT = "lent"  # one role is busy, and an engine of the other does its work
 
 # A few untracked requests may be our own, scraped as they ended. Above this share they must be another router's.
-_OTHER_ROUTERS_SHARE = 0.1
+OTHER_ROUTERS_SHARE = 0.1
 
 
 class Candidates:
@@ -48,7 +48,7 @@ class Candidates:
 
     @property
     def has_other_routers(self) -> bool:
-        return self.untracked_share > _OTHER_ROUTERS_SHARE
+        return self.untracked_share > OTHER_ROUTERS_SHARE
 
     def avoid_pair(self, source: Engine, target: Engine, until: float) -> None:
         self._failing_until[source, target] = until

@@ -1,11 +1,11 @@
 """Measures the load offered to one router, for the autoscaler. It reads only the ledger, so any policy will do."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from baton_core.demand import Demand
+from baton_router.scheduling.admission import Admission
 from baton_router.scheduling.job import Job
 from baton_router.scheduling.ledger import Engine
-from baton_router.scheduling.rotation import Rotation
 
 
 class DemandMeter:
@@ -33,16 +33,14 @@ class DemandMeter:
     def finished(self, now: float) -> None:
         self._active_at = now
 
-    def read(
-        self, queue: Iterable[Job], rotation: Rotation, engines: Sequence[Engine], now: float, *, waits_for_kv: bool
-    ) -> Demand:
+    def read(self, admission: Admission, engines: Sequence[Engine], now: float, *, waits_for_kv: bool) -> Demand:
         """The queue is demand for decode engines if it waits for KV room, and otherwise for prefill engines."""
-        queued = list(queue)
+        queued = list(admission.queue)
         for_decode = queued if waits_for_kv else []
         for_prefill = [] if waits_for_kv else queued
         before_prefill = for_prefill + [job for engine in engines for job in engine.prefilling]
         placed = {job for engine in engines for job in engine.jobs}
-        active = len(queued) + len(rotation.paused) + len(placed)
+        active = admission.waiting + len(placed)
         self._reported = Demand(
             # A counter that fell would look like a restart, so it stands still until it has made up for a withdrawal.
             requests=max(self._requests, self._reported.requests),
@@ -55,7 +53,7 @@ class DemandMeter:
             decode_queued_requests=len(for_decode),
             decode_queued_tokens=sum(job.tokens for job in for_decode),
             decode_kv_tokens=sum(job.tokens + job.generated for job in placed),
-            paused_sessions=len(rotation.paused),
-            session_engines=rotation.engines_needed(),
+            paused_sessions=len(admission.rotation.paused),
+            session_engines=admission.rotation.engines_needed(),
         )
         return self._reported

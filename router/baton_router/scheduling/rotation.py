@@ -6,16 +6,17 @@ before the queue, until an engine has room for it or its time has come.
 """
 
 import math
-from operator import attrgetter
+from collections.abc import Iterator
+from operator import attrgetter, itemgetter
 
 from baton_core.pool.scheduling import Scheduling
-from baton_router.scheduling.candidates import Candidates
+from baton_router.scheduling.candidates import OTHER_ROUTERS_SHARE, Candidates
 from baton_router.scheduling.job import Job
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS, Engine
 from baton_router.scheduling.prefixes import PrefixIndex, hashed_engine
 from baton_router.scheduling.sessions import Session, Sessions
 from baton_router.scheduling.speeds import Speeds
-from baton_router.scheduling.working_sets import ADMIT_SHARE, WorkingSets
+from baton_router.scheduling.working_sets import WorkingSets
 
 # Shares of an engine's KV cache.
 TRACKED_SHARE = 1 / 64  # a shorter prompt belongs to no session
@@ -29,11 +30,15 @@ SWAP_SHARE = 0.03  # of the engines' time that goes to computing paused sessions
 PATIENCE = 0.5  # of `queueTimeout`, the longest that a turn is paused
 ABSENT_PAUSES = 1.5  # longest pauses, after which a session that comes back has been paused by another router
 
+# Over which other routers' share of the requests is averaged. One scrape must not move sessions between engines.
+_ROUTERS_MEMORY_SECONDS = 10.0
+
 
 class Rotation:
-    def __init__(self, candidates: Candidates, prefixes: PrefixIndex, speeds: Speeds) -> None:
-        self.paused: dict[Job, None] = {}  # in order of arrival
+    def __init__(self, candidates: Candidates, prefixes: PrefixIndex, speeds: Speeds, now: float) -> None:
+        self.paused: dict[Job, float] = {}  # and since when; the oldest first
         self.is_needed = False
+        self.considering: Job | None = None  # the job that `resume` has in hand, and that fails if it raises
         self._candidates = candidates
         self._prefixes = prefixes
         self._speeds = speeds
@@ -42,7 +47,11 @@ class Rotation:
         self._settings = Scheduling()
         self._is_enabled = False
         self._kv_tokens = math.inf  # of the smallest engine
-        self._admitted_at = -math.inf  # the last paused session
+        self._own_share = 1.0  # of the requests on the engines
+        self._reviewed_at = now
+        # The last paused turn to be admitted.
+        self._admitted: Session | None = None
+        self._admitted_at = -math.inf
         self._admitted_seconds = 0.0  # its prefill
 
     def configure(self, settings: Scheduling, *, is_enabled: bool) -> None:
@@ -50,7 +59,8 @@ class Rotation:
         self._is_enabled = is_enabled
 
     def arrived(self, job: Job, now: float) -> None:
-        if job.tokens >= TRACKED_SHARE * self._kv_tokens and job.blocks:
+        # A prompt that no engine could hold is about to be refused, and must not wait for that.
+        if job.blocks and TRACKED_SHARE * self._kv_tokens <= job.tokens <= self._kv_tokens:
             cold_seconds = self._speeds.prefill_seconds(job.tokens)
             job.session = self._sessions.open_turn(job.blocks, job.tokens, cold_seconds, now)
         if job.session:
@@ -59,81 +69,94 @@ class Rotation:
     def placed(self, job: Job, now: float) -> None:
         if job.session and job.placement:
             job.session.placed_at = now
+            job.session.paused_since = None
             engine = job.placement.prompt_engine if self._is_always_split() else job.placement.decode
             self._working_sets.add(job.session, engine)
 
     def finished(self, job: Job, now: float) -> None:
-        self.paused.pop(job, None)
-        if job.session:
-            self._sessions.close_turn(job.session, now)
-            if job.started_at is None and not job.succeeded and job.session.pause_seconds is None:
-                self._working_sets.remove(job.session)  # no engine has its history
+        session = job.session
+        if session is None:
+            return
+        session.paused_since = self.paused.pop(job, None)
+        self._sessions.close_turn(session, now, replied=job.succeeded)
+        if session.is_live:
+            return
+        self._working_sets.remove(session)
+        if session is self._admitted and job.started_at is None:
+            self._admitted_seconds = 0  # no engine has spent that time
 
     def review(self, now: float) -> None:
         """To be called several times a second."""
+        weight = 1 - math.exp((self._reviewed_at - now) / _ROUTERS_MEMORY_SECONDS)
+        self._own_share += weight * (1 - self._candidates.untracked_share - self._own_share)
+        self._reviewed_at = now
+        self._working_sets.has_other_routers = self._has_other_routers()
         homes = self._homes() if self._is_enabled else []
         self._kv_tokens = min((engine.capacity_tokens or ASSUMED_KV_TOKENS for engine in homes), default=math.inf)
         for session in self._sessions.expire(now):
             self._working_sets.remove(session)
-        engines = sum(map(len, self._candidates.usable.values()))
-        self.is_needed = bool(homes) and self._engines_to_serve_cold() > engines
+        self.is_needed = bool(homes) and self._engines_to_serve_cold() > self._own_engines()
 
     def pause_if_needed(self, job: Job, now: float) -> bool:
         """Pauses a turn whose session may not be in the caches, and tells whether it did."""
         session = job.session
+        if not (self.is_needed and session) or job.is_retry or job.pinned:
+            return False
         homes = self._homes()
-        if not (self.is_needed and session and homes) or job.is_retry or job.pinned:
-            return False
-        has_other_routers = self._candidates.has_other_routers
-        if has_other_routers:
-            job.home = hashed_engine(job, self._prefixes.match(job), homes)
-            if self._was_admitted_elsewhere(session):
-                session.admitted_at = now
-        if session.own_tokens < PAUSED_SHARE * self._kv_tokens:
-            return False
-        if not has_other_routers:
-            job.home = self._engine_with_history(job, session, homes)
-        if job.home and self._working_sets.may_stay(session, job.home):
+        if not homes or self._may_stay(job, session, homes, now):
             return False
         self._working_sets.remove(session)
-        self.paused[job] = None
+        if all(other.priority > job.priority for other in self.paused):
+            home = self._best_home(job, homes)
+            if self._working_sets.spare_tokens(session, home) >= 0:
+                self._admit(job, home, now)
+                return False
+        self._pause(job, job.waiting_since if session.paused_since is None else session.paused_since)
         return True
 
-    def resume(self, now: float) -> list[Job]:
+    def resume(self, now: float) -> Iterator[Job]:
         """The paused turns that go on now: those that fit, and the oldest if it is time for a swap."""
         homes = self._homes()
         if not (self.is_needed and homes):
-            resumed = list(self.paused)
-            for job in resumed:
+            for job in list(self.paused):
+                self.considering = job
+                del self.paused[job]
                 job.home = None
-            self.paused.clear()
-            return resumed
-        resumed = []
+                yield job
+            return
         full: set[Engine] = set()  # for a turn that is ahead, whose room smaller ones must not take
         for job in sorted(self.paused, key=attrgetter("priority")):
+            if job.home in full:
+                continue
+            self.considering = job
             assert job.session
             home = self._best_home(job, homes)
-            if home not in full and self._working_sets.spare_tokens(job.session, home) >= 0:
-                resumed.append(self._admit(job, home, now))
-            elif self._candidates.has_other_routers:
+            is_in = self._working_sets.engine_of(job.session) is home
+            if is_in or (home not in full and self._working_sets.spare_tokens(job.session, home) >= 0):
+                yield self._admit(job, home, now)
+            elif self._has_other_routers():
                 full.add(home)
             else:
                 break
-        while self.paused and now >= self._next_swap_at():
+        while self.paused and self._is_time_to_swap(now):
             oldest = next(iter(self.paused))
-            resumed.append(self._admit(oldest, self._best_home(oldest, homes), now))
-        return resumed
+            self.considering = oldest
+            yield self._admit(oldest, self._best_home(oldest, homes), now)
 
     def engines_needed(self) -> float:
-        """This router's share of the engines with which no session would be paused."""
+        """This router's share of the engines that keep histories, if there were enough to pause no session."""
         homes = self._homes()
         if not homes:
             return 0
-        own_share = 1 - self._candidates.untracked_share
-        paused_tokens = sum(job.session.own_tokens for job in self.paused if job.session)
-        tokens = self._working_sets.tokens * own_share + paused_tokens
-        to_keep_all = tokens / (ADMIT_SHARE * min(engine.cache_tokens for engine in homes))
-        return min(to_keep_all, self._engines_to_serve_cold())
+        paused_sessions = {job.session for job in self.paused if job.session}
+        tokens = self._working_sets.tokens * self._own_share + sum(session.own_tokens for session in paused_sessions)
+        room_tokens = min(map(self._working_sets.room_tokens, homes))
+        to_keep_all = tokens / room_tokens
+        if self._has_other_routers():
+            # Hashing fills engines unevenly, so each needs room for a standard deviation more than its share.
+            to_keep_all *= 1 + math.sqrt(self._working_sets.mean_tokens / room_tokens)
+        other_engines = self._own_engines() - len(homes) * self._own_share
+        return min(to_keep_all, max(self._engines_to_serve_cold() - other_engines, 0))
 
     def _homes(self) -> list[Engine]:
         """The engines whose caches spare the prefill of a later turn."""
@@ -145,8 +168,28 @@ class Rotation:
     def _is_always_split(self) -> bool:
         return self._settings.disaggregate == "always"
 
+    def _has_other_routers(self) -> bool:
+        return 1 - self._own_share > OTHER_ROUTERS_SHARE
+
+    def _own_engines(self) -> float:
+        """A router sees only its share of the turns, so it reckons with that share of the engines."""
+        return sum(map(len, self._candidates.usable.values())) * self._own_share
+
     def _engines_to_serve_cold(self) -> float:
         return self._sessions.cold_engines / COLD_LOAD if self._sessions.return_share > RETURN_SHARE else 0
+
+    def _may_stay(self, job: Job, session: Session, homes: list[Engine], now: float) -> bool:
+        """Also gives the job the home that its session has."""
+        has_other_routers = self._has_other_routers()
+        if has_other_routers:
+            job.home = hashed_engine(job, self._prefixes.match(job), homes)
+            if self._was_admitted_elsewhere(session):
+                session.admitted_at = now
+        if session.own_tokens < PAUSED_SHARE * self._kv_tokens:
+            return True
+        if not has_other_routers:
+            job.home = self._engine_with_history(job, session, homes)
+        return job.home is not None and self._working_sets.may_stay(session, job.home)
 
     def _was_admitted_elsewhere(self, session: Session) -> bool:
         """A turn follows a reply. So a session that has been away was just served, through another router."""
@@ -163,29 +206,43 @@ class Rotation:
     def _best_home(self, job: Job, homes: list[Engine]) -> Engine:
         session = job.session
         assert session
-        if self._candidates.has_other_routers:
+        if self._has_other_routers():
             if not (job.home and job.home.usable):
                 job.home = hashed_engine(job, self._prefixes.match(job), homes)
             if job.home:
                 return job.home
+        admitted_to = self._working_sets.engine_of(session)  # with another of its turns
+        if admitted_to and admitted_to.usable:
+            return admitted_to
         match = self._prefixes.match(job)
         return max(homes, key=lambda engine: self._working_sets.spare_tokens(session, engine) + match.tokens_on(engine))
 
-    def _next_swap_at(self) -> float:
+    def _pause(self, job: Job, since: float) -> None:
+        is_newest = since >= next(reversed(self.paused.values()), since)
+        self.paused[job] = since
+        if not is_newest:
+            self.paused = dict(sorted(self.paused.items(), key=itemgetter(1)))
+
+    def _is_time_to_swap(self, now: float) -> bool:
         """Swaps are evenly spaced, and just frequent enough for every turn to go within its bound."""
-        engines = sum(map(len, self._candidates.usable.values())) * (1 - self._candidates.untracked_share)
-        seconds = self._admitted_seconds / (SWAP_SHARE * engines)
-        longest_wait_seconds = PATIENCE * self._settings.queue_timeout
-        for position, job in enumerate(self.paused, 1):
-            seconds = min(seconds, (job.waiting_since + longest_wait_seconds - self._admitted_at) / position)
-        return self._admitted_at + seconds
+        elapsed_seconds = now - self._admitted_at
+        if elapsed_seconds * SWAP_SHARE * self._own_engines() >= self._admitted_seconds:
+            return True
+        # At this pace each turn would go one interval after the last, and must have been paused no earlier than this.
+        earliest = self._admitted_at - PATIENCE * self._settings.queue_timeout
+        for since in self.paused.values():
+            earliest += elapsed_seconds
+            if since <= earliest:
+                return True
+        return False
 
     def _admit(self, job: Job, home: Engine, now: float) -> Job:
         assert job.session
-        del self.paused[job]
+        self.paused.pop(job, None)
         job.home = home
         job.session.admitted_at = now
         self._working_sets.add(job.session, home)
+        self._admitted = job.session
         self._admitted_at = now
         self._admitted_seconds = job.session.cold_seconds
         return job

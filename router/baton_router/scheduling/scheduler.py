@@ -10,18 +10,16 @@ from baton_core.demand import Demand
 from baton_core.pool.scheduling import Objectives, Scheduling
 from baton_core.vllm.handoff import LEASE_SECONDS
 from baton_core.vllm.metrics import Sample
+from baton_router.scheduling.admission import Admission
 from baton_router.scheduling.candidates import Candidates
-from baton_router.scheduling.deadlines import Deadlines, Overdue
+from baton_router.scheduling.deadlines import Overdue
 from baton_router.scheduling.demand import DemandMeter
 from baton_router.scheduling.explain import describe_candidate, describe_decision
 from baton_router.scheduling.job import Job, Placement
 from baton_router.scheduling.ledger import Engine
-from baton_router.scheduling.overload import Overload
 from baton_router.scheduling.policies import POLICIES
 from baton_router.scheduling.prefixes import PrefixIndex
-from baton_router.scheduling.queue import Queue, QueueFull
 from baton_router.scheduling.rebalancing import Rebalancer
-from baton_router.scheduling.rotation import Rotation
 from baton_router.scheduling.speeds import Speeds
 
 log = logging.getLogger(__name__)
@@ -29,7 +27,6 @@ log = logging.getLogger(__name__)
 _FRESH_SCRAPES = 4  # a sample is trusted for this many scrape intervals
 _EXPIRY_INTERVAL_SECONDS = 0.25
 _SURPRISE_SHARE = 1 / 3  # of its predicted time, within which a prefill must have found more cached than was known
-_STARVING_TTFTS = 5  # a job that has waited this many TTFT objectives may be promoted
 
 
 class Scheduler:
@@ -47,12 +44,10 @@ class Scheduler:
         self._rng = rng
         self._candidates = Candidates()
         self._prefixes = PrefixIndex()
-        self._queue = Queue()
+        self._admission = Admission(self._candidates, self._prefixes, self.speeds, clock())
+        self._queue = self._admission.queue
         self._rebalancer = Rebalancer(self._candidates)
-        self._rotation = Rotation(self._candidates, self._prefixes, self.speeds)
         self._meter = DemandMeter(clock())
-        self._overload = Overload(self._queue, self.speeds, clock())
-        self._dropped: dict[Job, Overdue] = {}  # out of the queue, until the caller finishes them
         self._has_failed = False  # on some job, and has not been shown to work since
         self._placements = 0
         self._next_expiry_at = 0.0
@@ -60,13 +55,11 @@ class Scheduler:
 
     def configure(self, settings: Scheduling, objectives: Objectives, *, wake_seconds: float | None = None) -> None:
         """`wake_seconds` is how long a request waits for a pool that scales from zero."""
-        self._deadlines = Deadlines(self._candidates, settings.queue_timeout, wake_seconds)
-        self._overload.configure(objectives, settings.queue_timeout)
         self._settings = settings
         self._objectives = objectives
         policy = POLICIES[settings.policy]
         self._policy = policy(settings, objectives, self._candidates, self._prefixes, self.speeds, self._rng)
-        self._rotation.configure(settings, is_enabled=policy.rotates_sessions)
+        self._admission.configure(self._policy, wake_seconds)
         self.tick()
 
     @property
@@ -75,7 +68,7 @@ class Scheduler:
 
     @property
     def queued(self) -> int:
-        return len(self._queue) + len(self._rotation.paused)
+        return self._admission.waiting
 
     @property
     def next_tick(self) -> float | None:
@@ -85,7 +78,7 @@ class Scheduler:
     @property
     def accepts_requests(self) -> bool:
         """False if a new request would wait in vain: there is no engine, and it would wake none."""
-        return self._candidates.can_serve() or bool(self._deadlines.wake_seconds)
+        return self._admission.accepts_requests
 
     def can_resume_on(self, revision: str) -> bool:
         return self._candidates.can_resume_on(revision)
@@ -129,18 +122,9 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         """Queues a job. Its `on_placed` is called now, or from a later call of any method."""
         now = self._clock()
-        self._estimate_size(job, now)
+        self._admission.estimate_size(job, now)
         self._meter.arrived(job, now)
-        if not job.is_retry and self.queued >= self._settings.max_queue:
-            self._overload.turned_away()
-            raise QueueFull(f"{self.queued} requests are already waiting in the router (maxQueue)")
-        self._overload.arrived(job, now)
-        self._deadlines.start(job, now)
-        self._rotation.arrived(job, now)
-        if self._rotation.pause_if_needed(job, now):
-            self._resume_sessions(now)
-        else:
-            self._queue.put(job, self._policy.queue_order(job, now))
+        self._admission.add(job, now)
         self._dispatch(now)
 
     def prefilled(self, job: Job, prompt_tokens: int | None = None, cached_tokens: int | None = None) -> None:
@@ -193,9 +177,7 @@ class Scheduler:
         job.succeeded = ok
         now = self._clock()
         self._meter.finished(now)
-        self._overload.finished(job)
-        self._dropped.pop(job, None)
-        self._rotation.finished(job, now)
+        self._admission.finished(job, now)
         if job.placement:
             prefill, decode, _ = job.placement
             if prefill:
@@ -206,14 +188,12 @@ class Scheduler:
             output_tokens = output_tokens or job.generated
             if ok and output_tokens:
                 self.speeds.record_output_tokens(output_tokens)
-        elif job in self._queue:
-            self._queue.remove(job)
         self._dispatch(now)
 
     def place_migration(self, job: Job, source: Engine) -> Placement | None:
         """Places a request that moves off `source` with its KV cache, at once or not at all."""
         now = self._clock()
-        self._estimate_size(job, now)
+        self._admission.estimate_size(job, now)
         targets = [
             engine
             for engine in self._candidates.for_migration(source)
@@ -224,24 +204,17 @@ class Scheduler:
         target = min(targets, key=lambda engine: (engine in job.avoid, engine.kv_share, engine.last_placement))
         job.placement = Placement(source, target)
         job.placed_at = now
-        self._overload.arrived(job, now)
-        self._rotation.arrived(job, now)
-        self._rotation.placed(job, now)
+        self._admission.migrated(job, now)
         self._add_to(target, job)
         return job.placement
 
     def overdue(self) -> list[tuple[Job, Overdue]]:
         """The queued jobs that must stop waiting, which the caller is to finish. Ask several times a second."""
-        now = self._clock()
-        for job, reason in self._deadlines.overdue(self._queue, now):
-            self._drop(job, reason)
-            if reason is Overdue.QUEUE_TIMEOUT:
-                self._overload.timed_out(now)
-        return list(self._dropped.items())
+        return self._admission.overdue(self._clock())
 
     def retry_after(self, job: Job) -> int:
         """The seconds that the client of a job that was refused for lack of room should wait. Ask once for each."""
-        return self._overload.refused(job, self._clock())
+        return self._admission.retry_after(job, self._clock())
 
     def withdraw(self, job: Job) -> None:
         """Engines have refused the job's request as invalid, so it is no demand."""
@@ -273,7 +246,7 @@ class Scheduler:
         """Where a job would go now, and why. Nothing changes."""
         now = self._clock()
         rng_state = self._rng.getstate()
-        self._estimate_size(job, now)
+        self._admission.estimate_size(job, now)
         placement = self._policy.place(job, now)
         figures = self._policy.explain(job, now)
         self._rng.setstate(rng_state)
@@ -286,8 +259,7 @@ class Scheduler:
 
     def demand(self) -> Demand:
         waits_for_kv = self._policy.blocked is not None
-        engines = self._candidates.engines
-        return self._meter.read(self._queue, self._rotation, engines, self._clock(), waits_for_kv=waits_for_kv)
+        return self._meter.read(self._admission, self._candidates.engines, self._clock(), waits_for_kv=waits_for_kv)
 
     def _serves_only_whole(self) -> bool:
         return self._settings.disaggregate == "never" or not all(self._candidates.usable.values())
@@ -297,29 +269,16 @@ class Scheduler:
             return False
         return now - job.placed_at < _SURPRISE_SHARE * job.prefill_seconds
 
-    def _estimate_size(self, job: Job, now: float) -> None:
-        """Sizes a job, as if it went to the engine that has cached most of it."""
-        job.waiting_since = now if job.arrived_at is None else job.arrived_at
-        correction = 1 if job.is_exact else self.speeds.tokens_per_estimate
-        job.tokens = max(1, round(job.prompt_tokens * correction))
-        cached_tokens = self._prefixes.match(job).longest_tokens
-        job.uncached_tokens = job.tokens - cached_tokens
-        job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
-
     def _dispatch(self, now: float) -> None:
         """Places every job that the policy lets out of the queue."""
         if now >= self._next_expiry_at:
             self._next_expiry_at = now + _EXPIRY_INTERVAL_SECONDS
             self._candidates.expire(now, _FRESH_SCRAPES * self._settings.scrape_interval)
-            self._review_sessions(now)
-        if not self._queue.entries or not self._candidates.can_serve():
-            self._overload.pause(now)
+            self._admission.review_sessions(now)
+        if not self._admission.review_queue(now):
             self._policy.wake_at = None
             self._policy.blocked = None
             return
-        for job in self._overload.review(now, is_blocked=self._policy.blocked is not None):
-            self._drop(job, Overdue.OVERLOADED)
-        self._queue.promote_oldest(now - _STARVING_TTFTS * self._objectives.ttft)
         placed: list[tuple[Job, Placement]] = []
         while not self._release(placed, now):
             pass
@@ -328,24 +287,10 @@ class Scheduler:
             if job.on_placed and not job.finished:
                 job.on_placed(placement)
 
-    def _review_sessions(self, now: float) -> None:
-        was_needed = self._rotation.is_needed
-        self._rotation.review(now)
-        if self._rotation.is_needed and not was_needed:
-            for job in list(self._queue.by_arrival()):
-                if self._rotation.pause_if_needed(job, now):
-                    self._queue.remove(job)
-        self._resume_sessions(now)
-
-    def _resume_sessions(self, now: float) -> None:
-        for job in self._rotation.resume(now):
-            self._queue.put(job, self._policy.queue_order(job, now))
-
     def _release(self, placed: list[tuple[Job, Placement]], now: float) -> bool:
         """One pass over the queue. False if it was cut short by an exception, which fails only the job in hand."""
         try:
             for job, placement in self._policy.release(self._queue, now):
-                self._queue.remove(job)
                 self._record_placement(job, placement, now)
                 placed.append((job, placement))
                 self._policy.considering = None
@@ -354,24 +299,18 @@ class Scheduler:
             if self._policy.considering is None:
                 raise
             log.exception("could not place a request")
-            self._drop(self._policy.considering, Overdue.FAILED)
+            self._admission.drop(self._policy.considering, Overdue.FAILED)
             return False
         finally:
             self._policy.considering = None
         return True
-
-    def _drop(self, job: Job, reason: Overdue) -> None:
-        if job in self._queue:
-            self._queue.remove(job)
-        self._dropped[job] = reason
 
     def _record_placement(self, job: Job, placement: Placement, now: float) -> None:
         engine = placement.prompt_engine
         cached_tokens = self._prefixes.match(job).tokens_on(engine)
         job.placement = placement
         job.placed_at = now
-        self._overload.placed(job)
-        self._rotation.placed(job, now)
+        self._admission.placed(job, now)
         job.uncached_tokens = job.tokens - cached_tokens
         job.prefill_seconds = self.speeds.prefill_seconds(job.tokens, cached_tokens)
         if job.reports_prefill(placement) and not self._prefixes.offloaded_tokens(job, engine):

@@ -14,6 +14,7 @@ _FORGOTTEN_SECONDS = 300.0  # after its last reply
 _REMEMBERED_TURNS = 256
 _LIVE_QUANTILE = 0.95  # of pauses. A session that stays away for longer has probably ended.
 _SAME_HISTORY_SHARE = 0.75  # of the shorter of two prompts, if they have this much in common
+_MAX_OPEN_TURNS = 4  # more at once are many clients with one document, however little each adds to it
 _MAX_SHARED_BLOCKS = 100_000
 
 
@@ -22,12 +23,14 @@ class Session:
     key: int
     admitted_at: float  # when its stay in the caches began
     # Of its latest turn:
-    blocks: Sequence[int] = field(default=(), repr=False)
+    blocks: Sequence[int] = field(default=(), repr=False)  # only while it is open
     own_tokens: int = 0  # without the system prompt
     cold_seconds: float = 0  # the prefill that it would need with nothing cached
     priority: int = 0
-    pause_seconds: float | None = None  # before it; None for a first turn
+    pause_seconds: float | None = None  # before it; None unless it follows a reply
     placed_at: float = 0
+    replied_at: float | None = None
+    paused_since: float | None = None  # kept if its client gives up, so that the retry keeps its place
     open_turns: int = 0
     is_live: bool = False  # it has an open turn, or is expected back
 
@@ -68,8 +71,9 @@ class Sessions:
         if session is None:
             session = Session(key, admitted_at=now, placed_at=now)
             self._by_key[key] = session
-        else:
-            self._record_return(session, now)
+        self._idle.pop(session, None)
+        self._lapsed.pop(session, None)
+        self._record_return(session, now)
         if session.is_live:
             self._live_cold_seconds -= session.cold_seconds
         self._live_cold_seconds += cold_seconds
@@ -80,9 +84,16 @@ class Sessions:
         session.open_turns += 1
         return session
 
-    def close_turn(self, session: Session, now: float) -> None:
+    def close_turn(self, session: Session, now: float, *, replied: bool) -> None:
+        """A turn that failed or was refused teaches nothing, and its session is not expected back."""
         session.open_turns -= 1
+        if replied:
+            session.replied_at = now
         if session.open_turns:
+            return
+        session.blocks = ()
+        if session.replied_at is None:
+            self._lapse(session, now)
             return
         self._idle[session] = now
         decay = 1 - 1 / _REMEMBERED_TURNS
@@ -95,9 +106,7 @@ class Sessions:
             self.longest_pause_seconds = sorted(self._pauses)[int(_LIVE_QUANTILE * len(self._pauses))]
         lapsed = _idle_before(self._idle, now - self.longest_pause_seconds)
         for session in lapsed:
-            session.is_live = False
-            self._live_cold_seconds -= session.cold_seconds
-            self._lapsed[session] = self._idle.pop(session)
+            self._lapse(session, self._idle.pop(session))
         for session in _idle_before(self._lapsed, now - _FORGOTTEN_SECONDS):
             del self._lapsed[session]
             del self._by_key[session.key]
@@ -111,19 +120,26 @@ class Sessions:
             if other is None or not other.open_turns:
                 return depth
             common = _common_blocks(other.blocks, blocks)
-            if common <= depth or common > _SAME_HISTORY_SHARE * min(len(other.blocks), len(blocks)):
+            is_same_history = common > _SAME_HISTORY_SHARE * min(len(other.blocks), len(blocks))
+            if common <= depth or (is_same_history and other.open_turns < _MAX_OPEN_TURNS):
                 return depth
             if len(self._shared) > _MAX_SHARED_BLOCKS:
                 self._shared.clear()  # those that are still in use are soon learnt again
             self._shared.update(blocks[:common])
 
     def _record_return(self, session: Session, now: float) -> None:
-        idle = self._idle if session.is_live else self._lapsed
-        if session in idle:
-            session.pause_seconds = now - idle.pop(session)
+        session.pause_seconds = None
+        if session.replied_at is not None and not session.open_turns:
+            session.pause_seconds = now - session.replied_at
             self._returns += 1
             self._pauses.append(session.pause_seconds)
             self._cycles.append(now - session.placed_at)
+        session.replied_at = None
+
+    def _lapse(self, session: Session, idle_since: float) -> None:
+        session.is_live = False
+        self._live_cold_seconds -= session.cold_seconds
+        self._lapsed[session] = idle_since
 
 
 def _idle_before(idle_since: dict[Session, float], time: float) -> list[Session]:

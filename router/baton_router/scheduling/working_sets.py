@@ -1,21 +1,40 @@
 """The live sessions that each engine's cache is meant to keep."""
 
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
 from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.sessions import Session
 
 # Shares of an engine's cache. The rest is for system prompts, short requests, and what ended sessions have left.
 ADMIT_SHARE = 0.75  # up to which a session is admitted. Those that are in then have room to grow.
 KEEP_SHARE = 0.9  # above which one must leave
+SEVERAL_ROUTERS_SHARE = 0.82  # of either, since a router learns a turn or two late of the sessions that others admit
+
+
+class _Claim(NamedTuple):
+    """A session as it was when it was last placed."""
+
+    priority: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class _WorkingSet:
+    claims: dict[Session, _Claim] = field(default_factory=dict)
+    tokens_by_priority: dict[int, int] = field(default_factory=dict)
 
 
 class WorkingSets:
     def __init__(self) -> None:
+        self.tokens = 0
+        self.has_other_routers = False
         self._engines: dict[Session, Engine] = {}
-        self._sessions: dict[Engine, dict[Session, None]] = {}
+        self._sets: dict[Engine, _WorkingSet] = {}
 
     @property
-    def tokens(self) -> int:
-        return sum(session.own_tokens for session in self._engines)
+    def mean_tokens(self) -> float:
+        return self.tokens / max(len(self._engines), 1)
 
     def engine_of(self, session: Session) -> Engine | None:
         return self._engines.get(session)
@@ -23,22 +42,32 @@ class WorkingSets:
     def add(self, session: Session, engine: Engine) -> None:
         self.remove(session)
         self._engines[session] = engine
-        self._sessions.setdefault(engine, {})[session] = None
+        working_set = self._sets.setdefault(engine, _WorkingSet())
+        working_set.claims[session] = _Claim(session.priority, session.own_tokens)
+        self._count(working_set, session.priority, session.own_tokens)
 
     def remove(self, session: Session) -> None:
         engine = self._engines.pop(session, None)
         if engine is None:
             return
-        del self._sessions[engine][session]
-        if not self._sessions[engine]:
-            del self._sessions[engine]
+        working_set = self._sets[engine]
+        claim = working_set.claims.pop(session)
+        self._count(working_set, claim.priority, -claim.tokens)
+        if not working_set.claims:
+            del self._sets[engine]
+
+    def room_tokens(self, engine: Engine) -> float:
+        """Up to which sessions are admitted."""
+        return ADMIT_SHARE * self._cache_tokens(engine)
 
     def spare_tokens(self, session: Session, engine: Engine) -> float:
         """The room that admitting a session would leave. Sessions of a lower priority make way for it."""
-        others = self._sessions.get(engine, ())
-        taken_tokens = sum(other.own_tokens for other in others if other.priority <= session.priority)
-        limit_tokens = ADMIT_SHARE * engine.cache_tokens
-        return limit_tokens - taken_tokens - min(session.own_tokens, limit_tokens)
+        spare_tokens = max(self.room_tokens(engine) - session.own_tokens, 0)
+        if engine in self._sets:
+            for priority, tokens in self._sets[engine].tokens_by_priority.items():
+                if priority <= session.priority:
+                    spare_tokens -= tokens
+        return spare_tokens
 
     def may_stay(self, session: Session, engine: Engine) -> bool:
         """Those that have stayed longest leave first.
@@ -46,8 +75,18 @@ class WorkingSets:
         Only sessions that outrank this one are counted. They are all running, so every router sees them, and routers
         agree on who leaves although none knows whom the others have paused.
         """
-        ahead_tokens = sum(other.own_tokens for other in self._sessions.get(engine, ()) if _outranks(other, session))
-        return not ahead_tokens or ahead_tokens + session.own_tokens <= KEEP_SHARE * engine.cache_tokens
+        others = self._sets[engine].claims if engine in self._sets else {}
+        ahead_tokens = sum(other.own_tokens for other in others if _outranks(other, session))
+        return not ahead_tokens or ahead_tokens + session.own_tokens <= KEEP_SHARE * self._cache_tokens(engine)
+
+    def _cache_tokens(self, engine: Engine) -> float:
+        return engine.cache_tokens * SEVERAL_ROUTERS_SHARE if self.has_other_routers else engine.cache_tokens
+
+    def _count(self, working_set: _WorkingSet, priority: int, tokens: int) -> None:
+        self.tokens += tokens
+        total_tokens = working_set.tokens_by_priority.pop(priority, 0) + tokens
+        if total_tokens:
+            working_set.tokens_by_priority[priority] = total_tokens
 
 
 def _outranks(session: Session, other: Session) -> bool:

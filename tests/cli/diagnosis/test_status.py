@@ -121,6 +121,7 @@ def load_of(prefill, decode, count=2, **pool):
         (load_of({"prefill_seconds": 0.2}, {"transfer_seconds": 0.9}), "transfer", "RDMA"),
         (load_of({}, {"kv_usage": 0.95}, handoffs=1, served_whole={"slow-link": 9}), "transfer", "Aggregated"),
         (load_of({}, {"kv_usage": 0.95}, handoffs=9, served_whole={"slow-link": 1}), "decode", "KV room"),
+        (load_of({}, {"kv_usage": 0.95}, paused_sessions=7), "cache", "kvOffload"),
     ],
 )
 def test_the_bottleneck_comes_with_what_to_change(load, bottleneck, advice):
