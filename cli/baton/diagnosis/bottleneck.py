@@ -39,7 +39,9 @@ def find_bottleneck(load: PoolLoad) -> Verdict:
     on_decode = _decode_symptoms(load, decode)
     symptoms = " ".join(on_prefill + on_decode)
     if load.paused_sessions:
-        reason = f"{load.paused_sessions:.0f} sessions are paused, because their histories do not all fit in the caches."
+        reason = (
+            f"{load.paused_sessions:.0f} sessions are paused, because their histories do not all fit in the caches."
+        )
         return Verdict("cache", f"{reason} {symptoms}".strip(), _MORE_CACHE)
     # Serving whole loads the engines in ways that look like a want of either role.
     if load.window_seconds and load.served_whole.get(SLOW_LINK, 0) > load.handoffs:

@@ -157,7 +157,7 @@ class Monitor:
             return 0
         # Pulls share the link, so one may take as long as all together. Room for them is taken before they begin.
         tokens = (sample.kv_usage or 0) * (sample.kv_capacity_tokens or 0)
-        expected_seconds = self._scheduler.speeds.transfer_seconds(tokens)
+        expected_seconds = self._scheduler.speeds.transfer.seconds(tokens)
         return max(tokens / _SLOWEST_PULL_TOKENS_PER_SECOND, _PULL_MARGIN * expected_seconds)
 
     def _follow_ranks(self, samples: dict[int, Sample]) -> None:

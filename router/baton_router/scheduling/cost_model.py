@@ -20,12 +20,11 @@ from baton_router.scheduling.speeds import Speeds
 
 # Weights are in seconds of waiting for each second of:
 PREFILL_WEIGHT = 8.0  # engine time spent on the prompt
-DECODE_CACHE_MISS_WEIGHT = 6.0  # prefill that the decode engine has not cached: a transfer now, and a prefill later
 TRANSFER_WEIGHT = 8.0  # a KV transfer, behind which others wait for the link
 REPLY_WEIGHT = 0.15  # the time that the reply takes
 
 # These scale the cost of a prefill.
-INTERFERENCE_SURCHARGE = 0.7  # among replies that run at the TPOT objective
+INTERFERENCE_SURCHARGE = 1.5  # among replies that run at the TPOT objective
 QUEUE_SURCHARGE = 4.0  # on prefill engines, when one TTFT objective's worth of work is queued for each
 HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that a conversation hashes to, at its full weight
 
@@ -53,7 +52,6 @@ class Estimate(NamedTuple):
     prefill_seconds: float
     split_cost: float  # of its own step of a split request
     whole_cost: float
-    mostly_cached: bool
     has_room: bool  # in its KV cache
     tpot: Tpot | None  # None for a prefill engine that generates nothing
 
@@ -130,14 +128,12 @@ class CostModel:
         if not has_room:
             reply_cost += self.now - job.waiting_since  # the best guess at a wait is how long it has lasted
 
+        transfer_seconds = self.speeds.transfer_seconds(job.tokens - cached_tokens)
         work_seconds = self._discounted(engine, prefill_seconds)
-        # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
-        uncached_share = 1 - cached_tokens / job.tokens
-        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot) * uncached_share
-        split_cost = reply_cost + backlog_seconds + DECODE_CACHE_MISS_WEIGHT * work_seconds
+        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot)
+        split_cost = reply_cost + backlog_seconds + TRANSFER_WEIGHT * self._discounted(engine, transfer_seconds)
         whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
-        mostly_cached = 2 * cached_tokens > job.tokens
-        return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, mostly_cached, has_room, tpot)
+        return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, has_room, tpot)
 
     def estimate_prefill(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
         wait_seconds = engine.backlog_seconds(self.now) + self.claimed_seconds.get(engine, 0)
@@ -150,9 +146,7 @@ class CostModel:
             tpot = self.forecast.tpot(engine, 0, prefill_seconds, self.now)
             if tpot.with_prompt > self.objectives.tpot:
                 cost += self.objectives.ttft
-        return Estimate(
-            engine, wait_seconds, prefill_seconds, cost, cost, mostly_cached=False, has_room=True, tpot=tpot
-        )
+        return Estimate(engine, wait_seconds, prefill_seconds, cost, cost, has_room=True, tpot=tpot)
 
     def has_room(self, job: Job, engine: Engine) -> bool:
         if engine in self.claimed_room:
@@ -191,7 +185,8 @@ class CostModel:
         # Until one prefill has been timed, nobody can say what is short.
         if able and self.speeds.knows_prefill:
             whole = _cheapest(able, _by_whole_cost)
-            split_cost = self._cost_of_split(prefill, decode) + TRANSFER_WEIGHT * transfer_seconds
+            handoff_seconds = max(self.speeds.overhead_seconds, self.objectives.tpot / 5)
+            split_cost = prefill.split_cost + handoff_seconds + decode.split_cost
             surcharge = 0.0
             # A long queue is a reason to take a decode engine that is free, never to wait for one that is not.
             if whole.wait_seconds <= prefill.wait_seconds:
@@ -203,18 +198,12 @@ class CostModel:
                 return _whole(whole, SHORT if beats_idle_prefill_engine else LENT)
         return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds, decode.has_room)
 
-    def _cost_of_split(self, prefill: Estimate, decode: Estimate) -> float:
-        """To compare with serving whole. The decode engine's cache misses count only in the choice among its peers."""
-        handoff_seconds = max(self.speeds.overhead_seconds, self.objectives.tpot / 5)
-        cache_miss_cost = DECODE_CACHE_MISS_WEIGHT * self._discounted(decode.engine, decode.prefill_seconds)
-        return prefill.split_cost + handoff_seconds + (decode.split_cost - cache_miss_cost)
-
     def _is_overloaded(self, best_decode: Estimate | None) -> bool:
         """Whether even the best decode engine is full or too slow."""
         if best_decode is None:
             return True
         assert best_decode.tpot
-        return best_decode.tpot.decode_only > TPOT_TARGET_SHARE * self.objectives.tpot and self.speeds.knows_steps
+        return best_decode.tpot.decode_only > self.objectives.tpot and self.speeds.knows_steps
 
     def _idle_prefill_engine(self, job: Job, match: PrefixMatch) -> Estimate | None:
         """The cheapest prefill engine that has no prompt to compute, and could serve the job whole and in time."""
@@ -265,9 +254,7 @@ class CostModel:
     def _tolerates_prefill(self, estimate: Estimate) -> bool:
         """Whether the engine's replies would stay on time if it computed the prompt."""
         assert estimate.tpot
-        # To compute a cached prefix again elsewhere would be worse than to use up the margin.
-        share = 1 if estimate.mostly_cached else TPOT_TARGET_SHARE
-        return not estimate.engine.requests or estimate.tpot.with_prompt <= share * self.objectives.tpot
+        return not estimate.engine.requests or estimate.tpot.with_prompt <= TPOT_TARGET_SHARE * self.objectives.tpot
 
     def _hash_conversation(self, job: Job, match: PrefixMatch) -> dict[Engine, float]:
         """A session counts in full unless its prefix is known to be elsewhere. Else only other routers' share does."""

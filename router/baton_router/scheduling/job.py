@@ -83,7 +83,7 @@ class Job:
     standing: Standing = field(default=Standing.NORMAL, init=False)
     may_overfill: bool = field(default=False, init=False)  # go to an engine on which it would be late
     work: float = field(default=0, init=False)  # in the unit of `flow.py`
-    deadlines_missed: int = field(default=0, init=False)
+    is_late: bool = field(default=False, init=False)  # it can no longer meet the TTFT objective
     preferred: PreferredEngine | None = field(default=None, init=False)
     has_engine: bool = field(default=False, init=False)  # whether any engine could serve it
     timed_since: float = field(default=0, init=False)  # when that last changed

@@ -11,6 +11,7 @@ from baton_router.scheduling.regression import Regression
 # A mid-sized model on a data-centre GPU. The first measurement rescales them.
 _PREFILL_PRIOR_SECONDS = (0.02, 4e-5, 2e-9)  # per busy period, per token, per pair of tokens that attend
 _STEP_PRIOR_SECONDS = (0.01, 1e-4, 5e-8)  # per step, per request, per token of context
+_TRANSFER_PRIOR_SHARE = 0.1  # of the time that computing the same tokens takes, until a transfer has been timed
 
 _MAX_JOBS_PER_PERIOD = 8
 
@@ -68,7 +69,7 @@ class Speeds:
         return (tokens - cached_tokens) * (per_token + per_pair * (tokens + cached_tokens) / 2)
 
     def transfer_seconds(self, tokens: float) -> float:
-        return self.transfer.seconds(tokens)
+        return self.transfer.seconds(tokens) or _TRANSFER_PRIOR_SHARE * self.prefill_seconds(tokens)
 
     def reload_seconds(self, tokens: float) -> float:
         return self.reload.seconds(tokens)

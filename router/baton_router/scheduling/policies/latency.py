@@ -4,8 +4,7 @@ An engine computes prompts strictly in order, so a request sent early may be stu
 wait here until the engine that they prefer is about to be free, and are planned again each time.
 
 Short prompts go first, but a job's order is a fixed time, so it is overtaken only for so long. A job that can no
-longer meet the TTFT objective is demoted behind those that can. One that cannot even meet five times the objective is
-demoted further, which in a peak gives up on the few longest prompts instead of making every request late.
+longer meet the TTFT objective gives way to those that can, until it must begin in order to meet a later deadline.
 """
 
 import math
@@ -23,8 +22,7 @@ from baton_router.scheduling.queue import Queue
 ORDER_PREFILL_WEIGHT = 3.0  # a job is ordered as if it had arrived this many times its prefill time later
 
 # In TTFT objectives.
-DEADLINE_TTFTS = (1.0, 5.0, math.inf)  # for a job that has missed none, one and two
-DEMOTION_TTFTS = (0.0, 0.5, 15.0)  # how much later it is then ordered
+LATE_TTFTS = 5.0  # after its arrival, the first token of a late job is due
 LOOKAHEAD_TTFTS = 0.02  # the backlog below which an engine gets its next prompt
 BATCH_TTFTS = 0.2  # the backlog up to which short prompts are added
 RECONSIDER_TTFTS = 0.05  # how long a job keeps its choice of a busy engine
@@ -40,17 +38,14 @@ class _PrefillBudget(NamedTuple):
     """The longest prefill that some engine would begin now. It spares planning the jobs that must wait anyway."""
 
     seconds: float
-    mostly_cached_seconds: float  # the same, for a prompt that is mostly cached
     has_free_engine: bool  # among those whose role it is to compute prompts
 
     def rules_out(self, job: Job) -> bool:
-        mostly_cached = 2 * job.uncached_tokens < job.tokens
-        seconds = self.mostly_cached_seconds if mostly_cached else self.seconds
-        return job.prefill_seconds > seconds and job.streamed and not job.whole_reason
+        return job.prefill_seconds > self.seconds and job.streamed and not job.whole_reason
 
 
-_FREE_ENGINE = _PrefillBudget(math.inf, math.inf, has_free_engine=True)
-_NOT_COMPUTED = _PrefillBudget(math.inf, math.inf, has_free_engine=False)
+_FREE_ENGINE = _PrefillBudget(math.inf, has_free_engine=True)
+_NOT_COMPUTED = _PrefillBudget(math.inf, has_free_engine=False)
 
 
 class Latency(Policy):
@@ -61,8 +56,10 @@ class Latency(Policy):
         return Forecast(self.speeds, self.objectives)
 
     def queue_order(self, job: Job, now: float) -> float:
-        demotion_seconds = DEMOTION_TTFTS[job.deadlines_missed] * self.objectives.ttft
-        delay_seconds = ORDER_PREFILL_WEIGHT * job.prefill_seconds + demotion_seconds
+        if job.is_late:
+            delay_seconds = max(LATE_TTFTS * self.objectives.ttft - job.prefill_seconds, 0)
+        else:
+            delay_seconds = ORDER_PREFILL_WEIGHT * job.prefill_seconds
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
     def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
@@ -137,16 +134,15 @@ class Latency(Policy):
         )
 
     def _job_at(self, queue: Queue, position: int, now: float) -> Job | None:
-        """The job at this place in the queue, once any that have just missed a deadline have been demoted."""
+        """The job at this place in the queue, once any that have just become late have stepped back."""
         if position >= len(queue.entries):
             return None
         for _ in range(_MAX_SCANNED_JOBS):
             job = queue.entries[position].job
             self.considering = job
-            deadline = job.waiting_since + DEADLINE_TTFTS[job.deadlines_missed] * self.objectives.ttft
-            if now + job.prefill_seconds <= deadline:
+            if job.is_late or now + job.prefill_seconds <= job.waiting_since + self.objectives.ttft:
                 return job
-            job.deadlines_missed += 1
+            job.is_late = True
             queue.put(job, self.queue_order(job, now))
         self._wake(now)
         return None
@@ -162,21 +158,16 @@ class Latency(Policy):
             return _FREE_ENGINE
 
         seconds = BATCH_TTFTS * self.objectives.ttft - soonest.backlog_seconds(now)
-        mostly_cached_seconds = seconds
         if can_split and self.settings.disaggregate == "auto":
-            tpot = self.objectives.tpot
+            target_seconds = TPOT_TARGET_SHARE * self.objectives.tpot
             for engine in cost_model.shortlist(decode_engines):
                 if self._wait_while_busy(engine, math.inf, now):
                     continue
                 if engine.requests:
-                    within_target = self._forecast.spare_prefill_seconds(engine, TPOT_TARGET_SHARE * tpot, now)
-                    within_objective = self._forecast.spare_prefill_seconds(engine, tpot, now)
-                    seconds = max(seconds, within_target)
-                    mostly_cached_seconds = max(mostly_cached_seconds, within_objective)
+                    seconds = max(seconds, self._forecast.spare_prefill_seconds(engine, target_seconds, now))
                 else:
                     seconds = math.inf
-                    mostly_cached_seconds = math.inf
-        return _PrefillBudget(seconds, mostly_cached_seconds, False)
+        return _PrefillBudget(seconds, has_free_engine=False)
 
     def _hold_back(
         self, job: Job, plan: Plan, budget: _PrefillBudget, cost_model: CostModel, *, is_first: bool
@@ -225,7 +216,7 @@ class Latency(Policy):
             return True
         # A late job gives way to other routers' jobs as well. The next scrape shows whether they have gone.
         is_contended = engine.role == "prefill" and engine.untracked_requests > 0 and self.candidates.has_other_routers
-        return is_contended and job.deadlines_missed > 0 and now < self.queue_order(job, now)
+        return is_contended and job.is_late and now < self.queue_order(job, now)
 
     def _wait_while_busy(self, engine: Engine, prefill_seconds: float, now: float) -> bool:
         """Whether it is too early to send the engine a prompt. If so, asks for a tick when the time has come."""
