@@ -35,7 +35,7 @@ TPOT_TARGET_SHARE = 0.85
 TPOT_EXCESS_TTFTS = 2.0  # the cost of passing the target by a whole TPOT objective
 LOCAL_BONUS_TTFTS = 0.25  # taken off the cost of a sidecar's own decode engine
 
-_WARM_SHARE = 0.75  # of another engine's prefill time, below which an engine counts as having a job's conversation
+WARM_SHARE = 0.75  # of another engine's prefill time, below which an engine counts as having a job's conversation
 _SHORTLIST_ENGINES = 8  # a role with more engines has only some of them estimated
 
 by_prefill_end = attrgetter("prefill_ends_at")
@@ -130,7 +130,7 @@ class CostModel:
 
         transfer_seconds = self.speeds.transfer_seconds(job.tokens - cached_tokens)
         work_seconds = self._discounted(engine, prefill_seconds)
-        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot)
+        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot) if engine.requests else 0
         split_cost = reply_cost + backlog_seconds + TRANSFER_WEIGHT * self._discounted(engine, transfer_seconds)
         whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
         return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, has_room, tpot)
@@ -240,7 +240,7 @@ class CostModel:
             return timely
         # A full engine keeps its conversations. To compute their prefixes again would fill the other engines too.
         cold_seconds = min(estimate.prefill_seconds for estimate in timely)
-        return timely + [estimate for estimate in late if estimate.prefill_seconds < _WARM_SHARE * cold_seconds]
+        return timely + [estimate for estimate in late if estimate.prefill_seconds < WARM_SHARE * cold_seconds]
 
     def _would_be_late(self, job: Job, estimate: Estimate) -> bool:
         assert estimate.tpot
