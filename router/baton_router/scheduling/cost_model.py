@@ -130,7 +130,7 @@ class CostModel:
 
         transfer_seconds = self.speeds.transfer_seconds(job.tokens - cached_tokens)
         work_seconds = self._discounted(engine, prefill_seconds)
-        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot) if engine.requests else 0
+        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot)
         split_cost = reply_cost + backlog_seconds + TRANSFER_WEIGHT * self._discounted(engine, transfer_seconds)
         whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
         return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, has_room, tpot)
