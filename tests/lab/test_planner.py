@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from baton.main import main
 from baton_core.documents import to_yaml
 from baton_core.pool.spec import load_pool
-from baton_lab import planner
+from baton_lab.planner import open_loop
 from baton_lab.simulator import sustained
 from baton_lab.timing import load_profile
 
@@ -65,6 +65,26 @@ def test_a_rate_gets_the_fewest_engines_that_serve_it():
     assert capacities[gpus - 1] < 9 <= capacities[gpus]
 
 
+USERS = "--concurrency 24 --duration 10s --input-tokens 16000 --output-tokens 10 --ttft 4s --tpot 500ms"
+
+
+def test_users_get_the_fewest_engines_that_keep_them_on_time():
+    found = plan(f"{USERS} --topology aggregated")
+    on_time = {candidate["gpus"]: candidate["summary"]["attainment"] for candidate in found["candidates"]}
+    gpus = found["best"]["gpus"]
+
+    assert on_time[gpus - 1] < 0.9 <= on_time[gpus]
+    assert (found["best"]["capacityPerSecond"], found["warnings"]) == (None, [])
+
+
+def test_gpus_that_are_too_few_for_the_users_get_their_best_split_and_a_warning():
+    found = plan(f"{USERS} --gpus 2 --ttft 2s")
+
+    assert found["best"]["goodputPerSecond"] >= found["rival"]["goodputPerSecond"]
+    assert "too few for so many users" in found["warnings"][0]
+    assert "on time for 24 users, on 2 GPUs" in run(f"{USERS} --gpus 2 --ttft 2s").stdout
+
+
 def test_it_chooses_among_profiles_by_what_they_serve_on_the_same_gpus(tmp_path):
     base = load_profile()
     step = base.step.model_copy(update={"prefill_token_ms": 0.003, "prefill_pair_ms": 0})
@@ -79,6 +99,8 @@ def test_it_chooses_among_profiles_by_what_they_serve_on_the_same_gpus(tmp_path)
     [
         ("", "either --gpus or --rate"),
         ("--gpus 2 --rate 2", "either --gpus or --rate"),
+        ("--concurrency 2 --rate 2", "--rate or --concurrency, not both"),
+        ("--concurrency 2 --requests 20 --tpot 1ms", "a TPOT of 4.5 ms"),
         ("--rate nan", "must be above zero"),
         ("--gpus 2 --profile h100-llama-70b", "needs 4 GPUs"),
         ("--gpus 100000", "at most 256 engines"),
@@ -97,8 +119,8 @@ def test_a_plan_that_cannot_be_made_says_why(args, message):
 
 
 def test_a_large_pool_is_credited_by_the_role_that_grew_least_from_the_one_simulated(monkeypatch):
-    monkeypatch.setattr(planner, "_FEWEST_ENGINES_TO_SCALE_FROM", 2)
-    monkeypatch.setattr(planner, "_MOST_REQUESTS_IN_A_RUN", 1)
+    monkeypatch.setattr(open_loop, "_FEWEST_ENGINES_TO_SCALE_FROM", 2)
+    monkeypatch.setattr(open_loop, "_MOST_REQUESTS_IN_A_RUN", 1)
     small, large = (plan(f"--gpus {gpus} --topology Disaggregated {LONG_PROMPTS}") for gpus in (2, 6))
 
     assert (large["best"]["prefill"], large["best"]["decode"]) == (3, 3)

@@ -16,6 +16,13 @@ if TYPE_CHECKING:
 @click.command(short_help="Find the split of GPUs that serves a workload best.")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="Find the most traffic that these GPUs can serve.")
 @click.option("--rate", type=float, metavar="N", help="Find the fewest GPUs that serve this many requests a second.")
+@click.option(
+    "--concurrency",
+    "users",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Find the fewest GPUs that serve this many users or, with --gpus, the split that serves them best.",
+)
 @workload_options(without=("rate", "concurrency"))
 @objective_options
 @click.option(
@@ -43,6 +50,7 @@ if TYPE_CHECKING:
 def command(
     gpus: int | None,
     rate: float | None,
+    users: int | None,
     workload: "Workload",
     ttft: str | None,
     tpot: str | None,
@@ -61,6 +69,7 @@ def command(
     \b
     baton plan --trace trace.jsonl.gz --gpus 8 --ttft 3s --tpot 50ms -o pool.yaml
     baton plan --workload agent --rate 40 --profile tp2.yaml --profile tp4.yaml
+    baton plan --workload coding-agent --concurrency 100 --duration 30m --ttft 10s
     """
     from baton.outputs import check_writable, write_text
     from baton.terminal.plan import manifest_text, print_plan
@@ -70,10 +79,13 @@ def command(
 
     if rate is not None and not 0 < rate < math.inf:
         raise click.BadParameter("must be above zero", param_hint="--rate")
-    if not gpus:
+    if users and rate:
+        raise click.UsageError("give --rate or --concurrency, not both")
+    if not (gpus or users):
         rate = rate or workload.rate
-    if bool(gpus) == bool(rate):
-        raise click.UsageError("give either --gpus or --rate")
+        users = None if rate else workload.concurrency
+    if not users and bool(gpus) == bool(rate):
+        raise click.UsageError("give either --gpus or --rate, or --concurrency")
     objectives = objectives_from(ttft, tpot)
     profiles = [load_profile(name) for name in profile_names or [DEFAULT_PROFILE]]
     for profile in profiles:
@@ -91,6 +103,7 @@ def command(
             profiles,
             gpus=gpus,
             rate=rate,
+            users=users,
             topologies=topologies,
             kv_offload=kv_offload,
             progress=progress,

@@ -18,7 +18,8 @@ from baton_lab.results import Percentiles, format_seconds
 def manifest_text(plan: Plan, pool: InferencePool) -> str:
     manifest = pool.manifest()
     manifest["spec"]["objectives"] = pool.spec.objectives.model_dump()  # even those that equal today's defaults
-    return f"# From `baton plan`. Simulated capacity: {plan.best.rate:,.1f} requests/s.\n{to_yaml(manifest)}"
+    measure = f"goodput with {plan.users:,} users" if plan.users else "capacity"
+    return f"# From `baton plan`. Simulated {measure}: {plan.best.rate:,.1f} requests/s.\n{to_yaml(manifest)}"
 
 
 def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, compared: bool, as_json: bool) -> None:
@@ -27,11 +28,11 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
     print_warnings(warnings)
     if as_json:
         document = {
-            "best": _document(plan.best),
-            "rival": plan.rival and _document(plan.rival),
+            "best": _document(plan.best, plan),
+            "rival": plan.rival and _document(plan.rival, plan),
             "verdict": verdict,
             "warnings": warnings,
-            "candidates": [_document(candidate) for candidate in plan.candidates],
+            "candidates": [_document(candidate, plan) for candidate in plan.candidates],
             "pool": pool.manifest(),
         }
         print_json(document)
@@ -39,7 +40,8 @@ def print_plan(plan: Plan, pool: InferencePool, written_to: Path | None, *, comp
     best = plan.best
     console = Console(highlight=False)
     console.print(_table(plan), "")
-    headline = f"Deploy {best} ({best.profile.name}): {best.rate:,.1f} requests/s on {_gpus(best.gpus)}, simulated."
+    served = f"{best.rate:,.1f} requests/s" + (f" on time for {plan.users:,} users," if plan.users else "")
+    headline = f"Deploy {best} ({best.profile.name}): {served} on {_gpus(best.gpus)}, simulated."
     console.print(Text(headline, style="bold"), soft_wrap=True)
     if verdict:
         console.print(Text(verdict), soft_wrap=True)
@@ -66,15 +68,16 @@ def _gpus(count: int) -> str:
     return "1 GPU" if count == 1 else f"{count} GPUs"
 
 
-def _document(candidate: Candidate) -> dict[str, Any]:
+def _document(candidate: Candidate, plan: Plan) -> dict[str, Any]:
     return {
         "profile": candidate.profile.name,
         "topology": candidate.topology,
         "prefill": candidate.prefill,
         "decode": candidate.decode,
         "gpus": candidate.gpus,
-        "capacityPerSecond": None if candidate.below else candidate.rate,
+        "capacityPerSecond": None if candidate.below or plan.users else candidate.rate,
         "capacityBelowPerSecond": candidate.below,
+        "goodputPerSecond": candidate.rate if plan.users else None,
         "handoffShare": candidate.handoff_share,
         "summary": candidate.summary and candidate.summary.model_dump(mode="json"),
     }
@@ -85,7 +88,8 @@ def _table(plan: Plan) -> Table:
         return format_seconds(getattr(times, name) if times else None)
 
     table = Table("Engines", box=None, pad_edge=False)
-    for heading in ("GPUs", "Capacity\nreq/s", "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
+    measures = ("Goodput\nreq/s", "On\ntime", "TTFT\nmax") if plan.users else ("Capacity\nreq/s",)
+    for heading in ("GPUs", *measures, "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
         table.add_column(heading, justify="right")
     several = len({candidate.profile for candidate in plan.candidates}) > 1
     shown_profile = None
@@ -96,8 +100,10 @@ def _table(plan: Plan) -> Table:
         figures = [f"< {candidate.below:,.1f}" if candidate.below else "none"]
         summary = candidate.summary
         if summary:
-            figures = [
-                f"{candidate.rate:,.1f}",
+            figures = [f"{candidate.rate:,.1f}"]
+            if plan.users:
+                figures += [f"{summary.attainment:.0%}", percentile(summary.ttft_seconds, "max")]
+            figures += [
                 f"{candidate.handoff_share:.0%}",
                 percentile(summary.ttft_seconds, "p90"),
                 percentile(summary.tpot_seconds, "p90"),
