@@ -65,6 +65,7 @@ class Engine:
     sampled_at: float = field(default=0, init=False)
     capacity_tokens: float | None = field(default=None, init=False)
     offload_tokens: float = field(default=0, init=False)  # the size of its tier in CPU memory
+    cache_tokens: float = field(default=ASSUMED_KV_TOKENS, init=False)  # what it can remember
     untracked_requests: float = field(default=0, init=False)
     untracked_tokens: float = field(default=0, init=False)  # below zero when prompts share blocks
     queue: EngineQueue = field(default_factory=EngineQueue, init=False)
@@ -95,11 +96,6 @@ class Engine:
     @property
     def kv_share(self) -> float:
         return self.kv_tokens / (self.capacity_tokens or ASSUMED_KV_TOKENS)
-
-    @property
-    def cache_tokens(self) -> float:
-        """What it can remember. The tier in CPU memory copies what is on the GPU, so the two do not add up."""
-        return max(self.capacity_tokens or ASSUMED_KV_TOKENS, self.offload_tokens)
 
     def backlog_seconds(self, now: float) -> float:
         """How long it needs for the prompts that this router has sent it."""
@@ -156,6 +152,8 @@ class Engine:
         self.prefill_seconds_since_sample = 0
         self.capacity_tokens = sample.kv_capacity_tokens or self.capacity_tokens
         self.offload_tokens = sample.offload_capacity_tokens or self.offload_tokens
+        # The tier in CPU memory copies what is on the GPU, so the two do not add up.
+        self.cache_tokens = max(self.capacity_tokens or ASSUMED_KV_TOKENS, self.offload_tokens)
         if sample.running is None:
             return
         sent_jobs = len(self.jobs) - len(self.reserved)

@@ -1,12 +1,13 @@
 """Which engines probably hold which prompt prefixes.
 
 The index mirrors vLLM's prefix cache from the prompts that this router sent: least recently used blocks go first, and
-a prompt's tail before its head. Each block maps to a bit mask of its holders, so that one walk along a prompt matches
-it against every engine.
+a prompt's tail before its head. Each block maps to a bit mask of its holders, so that one search along a prompt
+matches it against every engine.
 """
 
 import bisect
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -148,23 +149,27 @@ class PrefixIndex:
         self._evict(cache, engine.index_bit, limit_tokens)
 
     def _cached_prefixes(self, job: Job) -> list[tuple[int, int]]:
-        """Walks along the prompt, and notes each length at which some engines stop matching."""
+        """Each length at which some engines stop matching."""
         if not job.blocks or job.blocks[0] not in self._holders:
             return []
         block_tokens = _block_tokens(job)
         matching = self._holders[job.blocks[0]]
         prefixes = []
-        for depth, block in enumerate(job.blocks):
-            still_matching = matching & self._holders.get(block, 0)
-            if still_matching != matching:
-                prefixes.append((depth * block_tokens, matching))
-                matching = still_matching
-                if not matching:
-                    break
-        if matching:
-            prefixes.append((min(job.tokens, len(job.blocks) * block_tokens), matching))
+        depth = 0
+        while matching:
+            depth = self._depth_on_all(matching, job.blocks, depth + 1)
+            if depth == len(job.blocks):
+                prefixes.append((min(job.tokens, depth * block_tokens), matching))
+                break
+            prefixes.append((depth * block_tokens, matching))
+            matching &= self._holders.get(job.blocks[depth], 0)
         prefixes.reverse()
         return prefixes
+
+    def _depth_on_all(self, engines: int, blocks: Sequence[int], least: int) -> int:
+        """A tail is evicted before its head, so an engine that holds a block holds all those before it."""
+        holders = self._holders
+        return bisect.bisect_left(blocks, True, least, key=lambda block: holders.get(block, 0) & engines != engines)
 
     def _evict(self, cache: _Cache, bit: int, max_tokens: float) -> None:
         holders = self._holders
