@@ -129,7 +129,8 @@ class RequestHandler:
             attempt.call = None
             if attempt.lease and attempt.lease.may_be_unclaimed(call, abandoned=abandoned):
                 self._leases.release(attempt.lease, call, attempt.context)
-        self._queue.finish(attempt.job)
+        # A client may hang up as soon as it has read the last event, and its session is still expected back.
+        self._queue.finish(attempt.job, ok=attempt.context.relay.end_sent)
 
 
 def _send_error(context: RequestContext, error: Exception) -> None:
