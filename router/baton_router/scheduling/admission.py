@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from operator import attrgetter
 
 from baton_router.scheduling.candidates import Candidates
 from baton_router.scheduling.deadlines import Deadlines, Overdue
@@ -68,8 +69,7 @@ class Admission:
     def migrated(self, job: Job, now: float) -> None:
         """A job has been placed without waiting."""
         self._overload.arrived(job, now)
-        self.rotation.arrived(job, now)
-        self.rotation.placed(job, now)
+        self.rotation.migrated(job, now)
 
     def finished(self, job: Job, now: float) -> None:
         self._overload.finished(job)
@@ -125,7 +125,8 @@ class Admission:
             self._shed_paused()
 
     def _pause_queued(self, now: float) -> None:
-        for job in list(self.queue.by_arrival()):
+        """The oldest go first, since pausing one out of order sorts all the others."""
+        for job in sorted(self.queue.by_arrival(), key=attrgetter("waiting_since")):
             self.rotation.considering = job
             if self.rotation.pause_if_needed(job, now):
                 self.queue.remove(job)

@@ -49,6 +49,7 @@ class Rotation:
         self._kv_tokens = math.inf  # of the smallest engine
         self._own_share = 1.0  # of the requests on the engines
         self._reviewed_at = now
+        self._reviewed_homes: list[Engine] = []
         # The last paused turn to be admitted.
         self._admitted: Session | None = None
         self._admitted_at = -math.inf
@@ -73,6 +74,12 @@ class Rotation:
             engine = job.placement.prompt_engine if self._is_always_split() else job.placement.decode
             self._working_sets.add(job.session, engine)
 
+    def migrated(self, job: Job, now: float) -> None:
+        """The history moves with the reply, unless it is prefill engines that keep histories."""
+        self.arrived(job, now)
+        if job.session and job.placement and not self._is_always_split():
+            self._working_sets.add(job.session, job.placement.decode)
+
     def finished(self, job: Job, now: float) -> None:
         session = job.session
         if session is None:
@@ -90,8 +97,10 @@ class Rotation:
         weight = 1 - math.exp((self._reviewed_at - now) / _ROUTERS_MEMORY_SECONDS)
         self._own_share += weight * (1 - self._candidates.untracked_share - self._own_share)
         self._reviewed_at = now
-        self._working_sets.has_other_routers = self._has_other_routers()
+        self._working_sets.allow_for_other_routers(self._has_other_routers())
         homes = self._homes() if self._is_enabled else []
+        if homes != self._reviewed_homes:
+            self._offer_new_homes(homes)
         self._kv_tokens = min((engine.capacity_tokens or ASSUMED_KV_TOKENS for engine in homes), default=math.inf)
         for session in self._sessions.expire(now):
             self._working_sets.remove(session)
@@ -103,6 +112,8 @@ class Rotation:
         if not (self.is_needed and session) or job.is_retry or job.pinned:
             return False
         homes = self._homes()
+        if job.whole_reason and self._is_always_split() and all(self._candidates.usable.values()):
+            return False  # it will use no prefill engine, so their room would do it no good
         if not homes or self._may_stay(job, session, homes, now):
             return False
         self._working_sets.remove(session)
@@ -124,17 +135,18 @@ class Rotation:
                 job.home = None
                 yield job
             return
+        has_other_routers = self._has_other_routers()
         full: set[Engine] = set()  # for a turn that is ahead, whose room smaller ones must not take
         for job in sorted(self.paused, key=attrgetter("priority")):
             if job.home in full:
                 continue
             self.considering = job
             assert job.session
-            home = self._best_home(job, homes)
+            home = job.home if has_other_routers and job.home and job.home.usable else self._best_home(job, homes)
             is_in = self._working_sets.engine_of(job.session) is home
             if is_in or (home not in full and self._working_sets.spare_tokens(job.session, home) >= 0):
                 yield self._admit(job, home, now)
-            elif self._has_other_routers():
+            elif has_other_routers:
                 full.add(home)
             else:
                 break
@@ -164,6 +176,18 @@ class Rotation:
         if self._is_always_split():
             return usable["prefill"] or usable["decode"]
         return usable["decode"] or usable["prefill"]
+
+    def _offer_new_homes(self, homes: list[Engine]) -> None:
+        """A paused turn that hashes to a new engine would otherwise go on waiting for its old one."""
+        known = set(self._reviewed_homes)
+        added = [engine for engine in homes if engine not in known]
+        self._reviewed_homes = homes
+        if not (added and self._has_other_routers()):
+            return
+        current = set(homes)
+        for job in self.paused:
+            engines = [job.home, *added] if job.home and job.home in current else homes
+            job.home = hashed_engine(job, self._prefixes.match(job), engines)
 
     def _is_always_split(self) -> bool:
         return self._settings.disaggregate == "always"

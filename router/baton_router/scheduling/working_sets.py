@@ -28,13 +28,16 @@ class _WorkingSet:
 class WorkingSets:
     def __init__(self) -> None:
         self.tokens = 0
-        self.has_other_routers = False
+        self._usable_share = 1.0  # of each cache
         self._engines: dict[Session, Engine] = {}
         self._sets: dict[Engine, _WorkingSet] = {}
 
     @property
     def mean_tokens(self) -> float:
         return self.tokens / max(len(self._engines), 1)
+
+    def allow_for_other_routers(self, has_other_routers: bool) -> None:
+        self._usable_share = SEVERAL_ROUTERS_SHARE if has_other_routers else 1.0
 
     def engine_of(self, session: Session) -> Engine | None:
         return self._engines.get(session)
@@ -58,11 +61,14 @@ class WorkingSets:
 
     def room_tokens(self, engine: Engine) -> float:
         """Up to which sessions are admitted."""
-        return ADMIT_SHARE * self._cache_tokens(engine)
+        return ADMIT_SHARE * self._usable_share * engine.cache_tokens
 
     def spare_tokens(self, session: Session, engine: Engine) -> float:
         """The room that admitting a session would leave. Sessions of a lower priority make way for it."""
-        spare_tokens = max(self.room_tokens(engine) - session.own_tokens, 0)
+        # This runs for every engine in turn, so it calls nothing that it can do without.
+        spare_tokens = self.room_tokens(engine) - session.own_tokens
+        if spare_tokens < 0:
+            spare_tokens = 0
         if engine in self._sets:
             for priority, tokens in self._sets[engine].tokens_by_priority.items():
                 if priority <= session.priority:
@@ -77,10 +83,8 @@ class WorkingSets:
         """
         others = self._sets[engine].claims if engine in self._sets else {}
         ahead_tokens = sum(other.own_tokens for other in others if _outranks(other, session))
-        return not ahead_tokens or ahead_tokens + session.own_tokens <= KEEP_SHARE * self._cache_tokens(engine)
-
-    def _cache_tokens(self, engine: Engine) -> float:
-        return engine.cache_tokens * SEVERAL_ROUTERS_SHARE if self.has_other_routers else engine.cache_tokens
+        kept_tokens = KEEP_SHARE * self._usable_share * engine.cache_tokens
+        return not ahead_tokens or ahead_tokens + session.own_tokens <= kept_tokens
 
     def _count(self, working_set: _WorkingSet, priority: int, tokens: int) -> None:
         self.tokens += tokens
