@@ -1,6 +1,10 @@
 import pytest
 
-from tests.operator.autoscaling.world import World
+from baton_core.demand import Demand
+from baton_core.vllm.metrics import Sample
+from baton_operator.autoscaling.autoscaler import Autoscaler
+from baton_operator.autoscaling.snapshot import EngineView, Snapshot
+from tests.operator.autoscaling.world import World, pool
 
 
 def test_prompt_heavy_load_grows_prefill_only():
@@ -98,3 +102,16 @@ def test_the_status_stands_still_while_the_size_does():
     before = world.status
     world.run(300)
     assert world.status == before
+
+
+@pytest.mark.parametrize(("disaggregate", "expected"), [("auto", (1, 5)), ("always", (5, 1))])
+def test_sessions_grow_the_role_that_keeps_their_histories_although_its_engines_are_idle(disaggregate, expected):
+    spec = pool(router={"disaggregate": disaggregate}).spec
+    engines = tuple(EngineView(role, role, "ready", (Sample(0, 0, 0, 1000),)) for role in ("prefill", "decode"))
+    demand = Demand(active_requests=20, paused_sessions=20, session_engines=4.2)
+    autoscaler = Autoscaler()
+    status = None
+    for now in (0, 10):
+        status = autoscaler.decide(spec, status, Snapshot(now, {"router": demand}, engines)).status
+
+    assert (status.prefill.wanted, status.decode.wanted) == expected

@@ -52,3 +52,8 @@ def test_thresholds_count_the_kv_that_the_routers_queue_needs():
 @pytest.mark.parametrize(("usage", "expected"), [(0.5, 2), (0.4, 1)])
 def test_thresholds_refuse_a_removal_that_would_call_for_an_addition(usage, expected):
     assert wanted({"policy": "thresholds"}, usages=(usage, usage))[1] == expected
+
+
+@pytest.mark.parametrize("policy", ["queue", "thresholds"])
+def test_paused_sessions_add_an_engine_to_the_role_that_keeps_histories(policy):
+    assert wanted({"policy": policy}, usages=(0.1, 0.1), paused_sessions=3) == (3, 1)
