@@ -25,6 +25,7 @@ PAUSED_SHARE = 1 / 20  # a shorter history is never paused, since it is cheap to
 # Sessions are paused only if both of these are passed.
 RETURN_SHARE = 0.6  # of replies that are followed by another turn. Else the caches hold little that is worth keeping.
 COLD_LOAD = 0.5  # of the engines' time that computing every history would take. Else the pool can afford to.
+_HYSTERESIS = 0.75  # of RETURN_SHARE, while turns are paused. Else a chance dip would let them all go at once.
 
 SWAP_SHARE = 0.03  # of the engines' time that goes to computing paused sessions' histories, unless a wait needs more
 PATIENCE = 0.5  # of `queueTimeout`, the longest that a turn is paused
@@ -200,7 +201,8 @@ class Rotation:
         return sum(map(len, self._candidates.usable.values())) * self._own_share
 
     def _engines_to_serve_cold(self) -> float:
-        return self._sessions.cold_engines / COLD_LOAD if self._sessions.return_share > RETURN_SHARE else 0
+        least_share = RETURN_SHARE * _HYSTERESIS if self.paused else RETURN_SHARE
+        return self._sessions.cold_engines / COLD_LOAD if self._sessions.return_share > least_share else 0
 
     def _may_stay(self, job: Job, session: Session, homes: list[Engine], now: float) -> bool:
         """Also gives the job the home that its session has."""

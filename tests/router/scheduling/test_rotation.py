@@ -249,3 +249,18 @@ def test_a_turn_waits_for_kv_room_on_the_engine_that_has_its_history():
     rig.scrape(warm, running=0, kv_usage=0.1)
     rig.wait(0.5)
     assert job.placement.decode is warm
+
+
+def test_paused_turns_stay_so_through_a_dip_in_returns_and_go_when_requests_no_longer_come_back():
+    def serve_one_off(numbers):
+        for number in numbers:
+            rig.serve(2000, f"one-off {number}", seconds=0.1)
+            rig.wait(0.3)
+
+    rig = crowded()
+    job = rig.submit(TURN_TOKENS, "new")
+    serve_one_off(range(8))  # 10 of 18 replies were followed by another turn
+    assert not job.placement
+
+    serve_one_off(range(8, 20))
+    assert job.placement
