@@ -6,7 +6,7 @@ Each round ends one prefill, which frees an engine for a waiting request, and su
 timed. The ratio is to the `round-robin` policy in the same run, which does only the bookkeeping.
 
 The second table is of sessions that come back with long prompts, more than the caches hold. Every call is timed there,
-and those that also review the sessions, four times a second, are shown apart as well.
+also the ticks that review the sessions four times a second. These are shown apart too, whole, however many they place.
 """
 
 import heapq
@@ -146,7 +146,7 @@ class _SessionPool:
         seconds = time.thread_time() - began
         decisions = max(1, self._decisions)
         self.seconds += [seconds / decisions] * decisions
-        return seconds / decisions
+        return seconds
 
     def _tick(self) -> None:
         """It comes just as a review is due, so no other call does one."""
