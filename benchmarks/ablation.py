@@ -35,6 +35,7 @@ class Load(NamedTuple):
     prefill: int
     rate: float
     seconds: float
+    routers: int = 1
 
 
 _LOADS = {
@@ -42,10 +43,13 @@ _LOADS = {
     "Chat, 70B": Load("azure-conversation-70b", 4, 24, 400),
     "Code, 70B": Load("azure-code-70b", 7, 8.5, 700),
     "Agents, 70B": Load("agents-70b", 4, 10.8, 400),
+    "Agents, aggregated": Load("agents-70b", 0, 8, 400),
+    "Mooncake, 3 routers": Load("mooncake", 4, 13, 400, routers=3),
+    "Agents, 3 routers": Load("agents-70b", 4, 9.5, 400, routers=3),
 }
 _SESSION_LOADS = {
     "Sessions": (160, Setup()),
-    "Two routers": (96, Setup(routers=2)),
+    "Sessions, 2 routers": (96, Setup(routers=2)),
     "Slow link": (64, Setup(prefill=3, link_gigabytes_per_second=1)),
 }
 _SWITCHED_OFF = {
@@ -76,8 +80,8 @@ class Goodput(NamedTuple):
     has_long_wait: bool = False  # that the definition of capacity does not allow
 
 
-def _at_rate(scenario: Scenario, prefill: int, requests: list[Request]) -> Goodput:
-    pool = scenario.pool(prefill)
+def _at_rate(scenario: Scenario, load: Load, requests: list[Request]) -> Goodput:
+    pool = scenario.pool(load.prefill, replicas=load.routers)
     objectives = pool.spec.objectives
     summary = summarize(simulate(pool, requests, load_profile(scenario.profile), seed=_SEED).records, objectives)
     assert summary.ttft_seconds
@@ -96,7 +100,7 @@ def trials(traces: Path, folder: Path) -> dict[str, Callable[[], Goodput]]:
     for title, load in _LOADS.items():
         scenario = scenarios[load.scenario]
         requests = repeated(scenario.requests(traces, half=0), load.rate, load.seconds)
-        by_title[title] = partial(_at_rate, scenario, load.prefill, requests)
+        by_title[title] = partial(_at_rate, scenario, load, requests)
     sessions = sessions_of(folder, half=0)
     for title, (users, setup) in _SESSION_LOADS.items():
         by_title[title] = partial(_in_closed_loop, setup, sessions, users)

@@ -88,8 +88,9 @@ def _table(plan: Plan) -> Table:
         return format_seconds(getattr(times, name) if times else None)
 
     table = Table("Engines", box=None, pad_edge=False)
-    measures = ("Goodput\nreq/s", "On\ntime", "TTFT\nmax") if plan.users else ("Capacity\nreq/s",)
-    for heading in ("GPUs", *measures, "Handed\noff", "TTFT\np90", "TPOT\np90", "Token gap\np99"):
+    measures = ("Goodput\nreq/s", "On\ntime") if plan.users else ("Capacity\nreq/s",)
+    ttft_figure = "max" if plan.users else "p90"
+    for heading in ("GPUs", *measures, "Handed\noff", f"TTFT\n{ttft_figure}", "TPOT\np90", "Token gap\np99"):
         table.add_column(heading, justify="right")
     several = len({candidate.profile for candidate in plan.candidates}) > 1
     shown_profile = None
@@ -102,10 +103,10 @@ def _table(plan: Plan) -> Table:
         if summary:
             figures = [f"{candidate.rate:,.1f}"]
             if plan.users:
-                figures += [f"{summary.attainment:.0%}", percentile(summary.ttft_seconds, "max")]
+                figures.append(f"{summary.attainment:.0%}")
             figures += [
                 f"{candidate.handoff_share:.0%}",
-                percentile(summary.ttft_seconds, "p90"),
+                percentile(summary.ttft_seconds, ttft_figure),
                 percentile(summary.tpot_seconds, "p90"),
                 percentile(summary.gap_seconds, "p99"),
             ]
