@@ -21,19 +21,17 @@ from baton_router.scheduling.speeds import Speeds
 # Weights are in seconds of waiting for each second of:
 PREFILL_WEIGHT = 8.0  # engine time spent on the prompt
 TRANSFER_WEIGHT = 8.0  # a KV transfer, behind which others wait for the link
-REPLY_WEIGHT = 0.15  # the time that the reply takes
+REPLY_WEIGHT = 0.5  # the time that the reply takes
 
 # These scale the cost of a prefill.
-INTERFERENCE_SURCHARGE = 1.5  # among replies that run at the TPOT objective
+INTERFERENCE_SURCHARGE = 1.5  # instead of a handoff, among replies that run at the TPOT objective
 QUEUE_SURCHARGE = 4.0  # on prefill engines, when one TTFT objective's worth of work is queued for each
 HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that a conversation hashes to, at its full weight
 
 # The share of the TPOT objective to aim for, since an engine's batch grows after it slows down.
 TPOT_TARGET_SHARE = 0.85
 
-# In TTFT objectives.
-TPOT_EXCESS_TTFTS = 2.0  # the cost of passing the target by a whole TPOT objective
-LOCAL_BONUS_TTFTS = 0.25  # taken off the cost of a sidecar's own decode engine
+LOCAL_BONUS_TTFTS = 0.25  # TTFT objectives taken off the cost of a sidecar's own decode engine
 
 WARM_SHARE = 0.75  # of another engine's prefill time, below which an engine counts as having a job's conversation
 _SHORTLIST_ENGINES = 8  # a role with more engines has only some of them estimated
@@ -110,7 +108,6 @@ class CostModel:
 
     def estimate_decode(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
         """For an engine that generates the reply, whether it pulls the prompt or computes it."""
-        objectives = self.objectives
         backlog_seconds = engine.backlog_seconds(self.now)
         wait_seconds = backlog_seconds + self.claimed_seconds.get(engine, 0)
         wait_seconds += self._reload_seconds(job, engine)
@@ -119,20 +116,16 @@ class CostModel:
         tpot = self.forecast.tpot(engine, job.tokens, prefill_seconds, self.now)
 
         reply_cost = REPLY_WEIGHT * self._output_tokens(job) * tpot.current
-        excess_share = max(0, tpot.current / objectives.tpot - TPOT_TARGET_SHARE)
-        reply_cost += TPOT_EXCESS_TTFTS * objectives.ttft * excess_share
         if engine.local:
-            reply_cost -= LOCAL_BONUS_TTFTS * objectives.ttft
+            reply_cost -= LOCAL_BONUS_TTFTS * self.objectives.ttft
 
         has_room = self.has_room(job, engine)
         if not has_room:
             reply_cost += self.now - job.waiting_since  # the best guess at a wait is how long it has lasted
 
         transfer_seconds = self.speeds.transfer_seconds(job.tokens - cached_tokens)
-        work_seconds = self._discounted(engine, prefill_seconds)
-        interference = INTERFERENCE_SURCHARGE * min(1, tpot.with_prompt / objectives.tpot)
         split_cost = reply_cost + backlog_seconds + TRANSFER_WEIGHT * self._discounted(engine, transfer_seconds)
-        whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * work_seconds * (1 + interference)
+        whole_cost = reply_cost + wait_seconds + PREFILL_WEIGHT * self._discounted(engine, prefill_seconds)
         return Estimate(engine, wait_seconds, prefill_seconds, split_cost, whole_cost, has_room, tpot)
 
     def estimate_prefill(self, job: Job, match: PrefixMatch, engine: Engine) -> Estimate:
@@ -180,11 +173,11 @@ class CostModel:
         estimates = [self.estimate_prefill(job, match, engine) for engine in self.shortlist(engines, match)]
         prefill = _cheapest(estimates, _by_split_cost)
         transfer_seconds = self.speeds.transfer_seconds(job.tokens - match.tokens_on(decode.engine))
-        is_slow_link = transfer_seconds > decode.prefill_seconds
+        is_slow_link = transfer_seconds > decode.prefill_seconds + self.speeds.overhead_seconds
         able = [estimate for estimate in alternatives if is_slow_link or self._tolerates_prefill(estimate)]
         # Until one prefill has been timed, nobody can say what is short.
         if able and self.speeds.knows_prefill:
-            whole = _cheapest(able, _by_whole_cost)
+            whole = _cheapest([self._with_interference(estimate) for estimate in able], _by_whole_cost)
             handoff_seconds = max(self.speeds.overhead_seconds, self.objectives.tpot / 5)
             split_cost = prefill.split_cost + handoff_seconds + decode.split_cost
             surcharge = 0.0
@@ -197,6 +190,13 @@ class CostModel:
                 beats_idle_prefill_engine = whole.whole_cost < split_cost - prefill.wait_seconds
                 return _whole(whole, SHORT if beats_idle_prefill_engine else LENT)
         return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds, decode.has_room)
+
+    def _with_interference(self, estimate: Estimate) -> Estimate:
+        """A prompt stalls the replies beside it, which a handoff would spare them."""
+        assert estimate.tpot
+        surcharge = INTERFERENCE_SURCHARGE * min(1, estimate.tpot.with_prompt / self.objectives.tpot)
+        stall_cost = surcharge * PREFILL_WEIGHT * self._discounted(estimate.engine, estimate.prefill_seconds)
+        return estimate._replace(whole_cost=estimate.whole_cost + stall_cost)
 
     def _is_overloaded(self, best_decode: Estimate | None) -> bool:
         """Whether even the best decode engine is full or too slow."""

@@ -3,8 +3,8 @@
 An engine computes prompts strictly in order, so a request sent early may be stuck behind a long one. Jobs therefore
 wait here until the engine that they prefer is about to be free, and are planned again each time.
 
-Short prompts go first, but a job's order is a fixed time, so it is overtaken only for so long. A job that can no
-longer meet the TTFT objective gives way to those that can, until it must begin in order to meet a later deadline.
+Jobs go in order of arrival. One that can no longer meet the TTFT objective gives way to those that can, but only
+until it must begin in order to meet a later deadline.
 """
 
 import math
@@ -18,8 +18,6 @@ from baton_router.scheduling.job import Job, Placement, PreferredEngine
 from baton_router.scheduling.ledger import Engine
 from baton_router.scheduling.policies.policy import Figures, Policy
 from baton_router.scheduling.queue import Queue
-
-ORDER_PREFILL_WEIGHT = 3.0  # a job is ordered as if it had arrived this many times its prefill time later
 
 # In TTFT objectives.
 LATE_TTFTS = 5.0  # after its arrival, the first token of a late job is due
@@ -56,10 +54,9 @@ class Latency(Policy):
         return Forecast(self.speeds, self.objectives)
 
     def queue_order(self, job: Job, now: float) -> float:
-        if job.is_late:
-            delay_seconds = max(LATE_TTFTS * self.objectives.ttft - job.prefill_seconds, 0)
-        else:
-            delay_seconds = ORDER_PREFILL_WEIGHT * job.prefill_seconds
+        if not job.is_late:
+            return job.waiting_since
+        delay_seconds = max(LATE_TTFTS * self.objectives.ttft - job.prefill_seconds, 0)
         return job.waiting_since + min(delay_seconds, self.settings.queue_timeout / 2)
 
     def release(self, queue: Queue, now: float) -> Iterator[tuple[Job, Placement]]:
