@@ -19,7 +19,7 @@ from baton_router.scheduling.speeds import Speeds
 
 # In TTFT objectives.
 REVIEW_TTFTS = 0.05  # how often the queue is looked through
-CONGESTED_TTFTS = 6.0  # a queue that takes less than this is left in the policy's own order
+CONGESTED_TTFTS = 4.0  # a queue that takes less than this is left in the policy's own order
 TREND_TTFTS = 2.0  # over which the queue is seen to grow or shrink
 LEVEL_TTFTS = 5.0  # for which it must do neither, to be taken for a closed loop's
 RECOVERY_TTFTS = 1.0  # the time with an empty queue that ends an overload

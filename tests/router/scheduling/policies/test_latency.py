@@ -78,17 +78,18 @@ def test_the_next_prompt_is_sent_just_before_the_engine_is_free():
     assert waiting.placement
 
 
-def test_short_prompts_go_first_unless_a_priority_says_otherwise():
+def test_requests_go_by_priority_then_by_arrival_and_those_that_are_late_go_last():
     rig, order = taught(prefill=1, disaggregate="always"), []
     running = rig.submit(20_000)
-    jobs = [rig.submit(9000), rig.submit(7000), rig.submit(15_000, priority=-1)]
+    late, first, second = rig.submit(35_000), rig.submit(12_000), rig.submit(11_000)
+    jobs = [rig.submit(15_000, priority=-1), first, second, late]
     for job in jobs:
         job.on_placed = lambda _, job=job: order.append(job)
     rig.scheduler.finish(running, False)
     for job in order:
         rig.scheduler.finish(job, False)
 
-    assert order == jobs[::-1]
+    assert order == jobs
 
 
 @pytest.mark.parametrize("unlucky", [{"tokens": 30_000}, {"tokens": 7000, "priority": 9}])
