@@ -85,14 +85,14 @@ SCENARIOS = (
         _H200,
         "1s",
         "50ms",
-        Guess("kv-cost", 0, 190),
-        Guess("latency", 4, 215),
+        Guess("kv-cost", 0, 202),
+        Guess("latency", 3, 218),
     ),
     Scenario(
-        "azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", Guess("kv-cost", 6, 76), Guess("latency", 6, 110)
+        "azure-code", "Azure code", _AZURE_CODE, _H200, "1s", "50ms", Guess("kv-cost", 6, 62), Guess("latency", 6, 88)
     ),
     Scenario(
-        "agents", "Agent conversations", None, _H200, "1s", "50ms", Guess("sticky", 0, 98), Guess("latency", 0, 105)
+        "agents", "Agent conversations", None, _H200, "1s", "50ms", Guess("sticky", 0, 76), Guess("latency", 0, 90)
     ),
     Scenario(
         "mooncake-70b",
@@ -111,11 +111,11 @@ SCENARIOS = (
         _70B,
         "2s",
         "80ms",
-        Guess("kv-cost", 5, 31),
-        Guess("latency", 4, 31),
+        Guess("kv-cost", 5, 21.5),
+        Guess("latency", 4, 26),
     ),
     Scenario(
-        "azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", Guess("kv-cost", 7, 8), Guess("latency", 7, 14)
+        "azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", Guess("kv-cost", 7, 5), Guess("latency", 7, 10)
     ),
     Scenario(
         "agents-70b",
@@ -124,7 +124,7 @@ SCENARIOS = (
         _70B,
         "2s",
         "80ms",
-        Guess("sticky", 4, 10.5),
+        Guess("sticky", 4, 9.7),
         Guess("latency", 4, 10.5),
     ),
 )

@@ -24,7 +24,7 @@ TRANSFER_WEIGHT = 8.0  # a KV transfer, behind which others wait for the link
 REPLY_WEIGHT = 0.5  # the time that the reply takes
 
 # These scale the cost of a prefill.
-INTERFERENCE_SURCHARGE = 1.5  # instead of a handoff, among replies that run at the TPOT objective
+INTERFERENCE_SURCHARGE = 4.0  # instead of a handoff, among replies that run at the TPOT objective
 QUEUE_SURCHARGE = 4.0  # on prefill engines, when one TTFT objective's worth of work is queued for each
 HASHED_ENGINE_DISCOUNT = 0.5  # on the engine that a conversation hashes to, at its full weight
 

@@ -10,7 +10,7 @@ from baton_router.scheduling.speeds import Speeds
 
 MAX_KV_SHARE = 0.95  # the rest is for running replies to grow into
 UNKNOWN_PROMPT_TTFTS = 0.4  # the time, in TTFT objectives, allowed for a prompt of which nothing is known
-SHORT_REPLY_SHARE = 0.15  # stalls are spread over a reply of this share of the mean length
+SHORT_REPLY_SHARE = 0.5  # stalls are spread over a reply of this share of the mean length
 MAX_EMPTY_STEP_SHARE = 0.6  # of the TPOT objective. Above it, keeping to the objective would leave batches too small.
 _SHORTEST_REPLY_TOKENS = 4
 _MIN_DECODE_SHARE = 0.1  # of an engine's time, however many prompts it has
