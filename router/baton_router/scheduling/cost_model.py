@@ -177,7 +177,7 @@ class CostModel:
         able = [estimate for estimate in alternatives if is_slow_link or self._tolerates_prefill(estimate)]
         # Until one prefill has been timed, nobody can say what is short.
         if able and self.speeds.knows_prefill:
-            whole = _cheapest([self._with_interference(estimate) for estimate in able], _by_whole_cost)
+            whole = _cheapest([self._with_interference(job, match, estimate) for estimate in able], _by_whole_cost)
             handoff_seconds = max(self.speeds.overhead_seconds, self.objectives.tpot / 5)
             split_cost = prefill.split_cost + handoff_seconds + decode.split_cost
             surcharge = 0.0
@@ -191,10 +191,12 @@ class CostModel:
                 return _whole(whole, SHORT if beats_idle_prefill_engine else LENT)
         return Plan(Placement(prefill.engine, decode.engine), prefill.prefill_seconds, decode.has_room)
 
-    def _with_interference(self, estimate: Estimate) -> Estimate:
+    def _with_interference(self, job: Job, match: PrefixMatch, estimate: Estimate) -> Estimate:
         """A prompt stalls the replies beside it, which a handoff would spare them."""
         assert estimate.tpot
         surcharge = INTERFERENCE_SURCHARGE * min(1, estimate.tpot.with_prompt / self.objectives.tpot)
+        # A prompt that is mostly here already is worth a stall, since a prefill engine would have to keep a copy.
+        surcharge *= 1 - match.tokens_on(estimate.engine) / job.tokens
         stall_cost = surcharge * PREFILL_WEIGHT * self._discounted(estimate.engine, estimate.prefill_seconds)
         return estimate._replace(whole_cost=estimate.whole_cost + stall_cost)
 

@@ -122,9 +122,9 @@ def test_a_prompt_waits_for_the_engine_that_has_its_prefix_while_others_pass_it(
 def test_a_short_or_cached_prefill_stays_on_the_decode_engine():
     rig = taught()
 
-    assert rig.serve(20).reason == "short"
-    rig.scheduler.remove(rig.serve(20_000, "a", seconds=2).prefill)
-    assert rig.serve(22_000, "a") == Placement(None, rig.decode[0], "short")
+    assert rig.serve(10).reason == "short"
+    assert rig.serve(20_000, "a", seconds=2).prefill
+    assert rig.serve(20_010, "a") == Placement(None, rig.decode[0], "short")
 
 
 def test_a_decode_engine_helps_with_prefill_only_within_the_tpot_objective():
