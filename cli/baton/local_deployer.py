@@ -14,6 +14,7 @@ from baton_core.pool.spec import InferencePool
 from baton_lab.load import Target, run_load
 from baton_lab.progress import Progress
 from baton_lab.results import Record, Run
+from baton_lab.sweep.deployer import request_timeout_seconds
 from baton_lab.workloads import Request
 
 
@@ -37,7 +38,13 @@ class LocalDeployer:
         try:
             await asyncio.to_thread(runner.start)
             # A certificate is for the router's public name, not for its address on this machine.
-            target = Target(runner.url, pool.spec.model.served_as, api_key=_client_key(), verify_tls=False)
+            target = Target(
+                runner.url,
+                pool.spec.model.served_as,
+                timeout_seconds=request_timeout_seconds(pool),
+                api_key=_client_key(),
+                verify_tls=False,
+            )
             yield _LocalDeployment(target, pool.spec.gpus, logs)
         finally:
             runner.stop()  # it blocks, so nothing can cancel it

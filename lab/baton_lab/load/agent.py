@@ -9,6 +9,7 @@ import hashlib
 import hmac
 import os
 import sys
+from dataclasses import replace
 
 import msgspec
 import uvicorn
@@ -20,7 +21,7 @@ from starlette.routing import Route
 
 from baton_core.keys import parse_keys
 from baton_lab.load.generator import run_load
-from baton_lab.load.target import Target
+from baton_lab.load.target import TIMEOUT_SECONDS, Target
 from baton_lab.results import Record, Run
 from baton_lab.workloads import Request
 
@@ -36,6 +37,7 @@ class RunRequest(msgspec.Struct):
     token: str
     number: int
     requests: list[Request] = []
+    timeout_seconds: float = TIMEOUT_SECONDS
 
 
 class RunState(msgspec.Struct):
@@ -78,7 +80,8 @@ class Agent:
         if asked.number != self._run_number or not self._task:
             self._run_number = asked.number
             self._state = RunState(keeps_time=True)
-            self._task = asyncio.create_task(run_load(self._target, asked.requests, on_record=self._count))
+            target = replace(self._target, timeout_seconds=asked.timeout_seconds)
+            self._task = asyncio.create_task(run_load(target, asked.requests, on_record=self._count))
         if self._task.done():
             self._state.run = self._task.result()
         return Response(msgspec.json.encode(self._state), media_type="application/json")

@@ -18,6 +18,7 @@ Api = Literal["completions", "chat"]
 _ROUTES: dict[Api, str] = {"completions": "completions", "chat": "chat/completions"}
 _MESSAGE_CHARACTERS = 200
 _LOOKUP_SECONDS = 30
+TIMEOUT_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Target:
     stream: bool = True
     extra: dict[str, Any] = field(default_factory=dict)
     """Fields to add to each request. None removes one."""
-    timeout_seconds: float = 600.0
+    timeout_seconds: float = TIMEOUT_SECONDS
     api_key: str | None = field(default=None, repr=False)
     verify_tls: bool = True
 

@@ -22,7 +22,7 @@ from baton_lab.load import agent
 from baton_lab.progress import Progress
 from baton_lab.report.files import write
 from baton_lab.results import Run
-from baton_lab.sweep.deployer import TeardownError
+from baton_lab.sweep.deployer import TeardownError, request_timeout_seconds
 from baton_lab.sweep.load_pod import SWEEP_LABEL, load_pod
 from baton_lab.workloads import Request
 from baton_operator.cluster import ApiError, Cluster, connect
@@ -145,7 +145,7 @@ class _ClusterDeployment:
 
     async def play(self, requests: Sequence[Request], seed: int, progress: Progress) -> Run:
         self._runs += 1
-        asked = agent.RunRequest(self._token, self._runs, list(requests))
+        asked = agent.RunRequest(self._token, self._runs, list(requests), request_timeout_seconds(self._pool))
         reported = agent.RunState()
         while True:
             with _tolerating_outages(self._cluster):

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from baton_core.errors import BatonError
 from baton_core.pool.spec import InferencePool
+from baton_lab.load.target import TIMEOUT_SECONDS
 from baton_lab.progress import Progress
 from baton_lab.results import Run
 from baton_lab.workloads import Request
@@ -42,3 +43,8 @@ class Deployer(Protocol):
 
     def deploy(self, pool: InferencePool, logs: Path, progress: Progress) -> AbstractAsyncContextManager[Deployment]:
         """Leaves nothing behind, even when cancelled. A pool that does not come up has its logs saved in `logs`."""
+
+
+def request_timeout_seconds(pool: InferencePool) -> float:
+    """A turn of a paused session may wait for most of `queueTimeout`, and has not failed for that."""
+    return pool.spec.router.queue_timeout + TIMEOUT_SECONDS

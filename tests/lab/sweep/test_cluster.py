@@ -64,6 +64,7 @@ class ScriptedCluster:
 
     async def proxy(self, namespace, pod, port, path, body):
         self._refuse("proxy")
+        self.asked = body
         return msgspec.json.encode(agent.RunState(1, 0, Run([Record(0, 8, 1, 1, 1)])))
 
     def _refuse(self, verb):
@@ -101,6 +102,12 @@ async def test_a_timed_loop_is_not_left_to_an_agent_that_would_ignore_the_time(d
     async with deploy(ScriptedCluster()) as deployment:
         with pytest.raises(BatonError, match="too old"):
             await deployment.play(Workload(concurrency=1, duration="1m").build(), 0, Progress())
+
+
+async def test_a_request_is_given_longer_than_the_router_may_keep_it_waiting(deploy):
+    cluster = ScriptedCluster()
+    async with deploy(cluster):
+        assert cluster.asked["timeout_seconds"] == 300 + 600
 
 
 async def test_a_pool_whose_engine_crashes_fails_at_once_and_leaves_its_logs(deploy, tmp_path):
