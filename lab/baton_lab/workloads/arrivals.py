@@ -10,6 +10,7 @@ from dataclasses import replace
 from baton_core.errors import InputError
 from baton_lab.workloads.request import ANY, MAX_REQUESTS, Request
 
+LONGEST_PAUSE_SECONDS = 60.0  # people leave a session for hours, which would leave a closed loop's users idle
 # Without it, a user of a timed loop who is refused at once would send without end, and no simulated time would pass.
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 
@@ -25,9 +26,8 @@ class Arrivals:
         self._next_turn = {request.after: index for index, request in enumerate(requests) if request.is_follow_up}
         self._rounds = 1 + max((request.round for request in requests), default=0)
         self._repeated: dict[int, Request] = {}
-        self._began_at: dict[
-            int, float
-        ] = {}  # for each open request that waited for another, when its conversation did
+        # For each open request that waited for another, when its conversation began.
+        self._began_at: dict[int, float] = {}
         self._waiting = self._conversations_to_take_up()
         self._unfinished = sum(request.after is None for request in requests)
 
@@ -157,10 +157,14 @@ def first_turns(conversations: Iterable[Sequence[Request]], count: int, users: i
 
 def closed_loop(requests: Sequence[Request], concurrency: int) -> list[Request]:
     """The same requests from `concurrency` users, each of whom starts a new conversation on finishing the last."""
-    looped = []
+    looped: list[Request] = []
     conversations = 0
     for request in requests:
-        if request.is_follow_up:
+        if request.after is not None and request.not_before:
+            recorded_gap = request.not_before - requests[request.after].not_before
+            not_before = looped[request.after].not_before + min(recorded_gap, LONGEST_PAUSE_SECONDS)
+            looped.append(replace(request, not_before=not_before))
+        elif request.is_follow_up:
             looped.append(request)
         else:
             looped.append(replace(request, at=0.0, after=None if conversations < concurrency else ANY))

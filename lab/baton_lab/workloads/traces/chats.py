@@ -9,7 +9,7 @@ from baton_core.errors import InputError
 from baton_lab.rows import Row, normalize
 from baton_lab.workloads.request import BYTES_PER_TOKEN, Message, Part, text_id
 from baton_lab.workloads.traces.entries import Entry
-from baton_lab.workloads.traces.fields import refuse_unknown
+from baton_lab.workloads.traces.fields import id_names, refuse_unknown
 
 _ASSISTANT_NAMES = ("gpt", "assistant", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call", "tool_call")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -17,10 +17,10 @@ _ROLES = {normalize(name): "assistant" for name in (*_ASSISTANT_NAMES, *_REASONI
 _ROLES |= {"system": "system", "developer": "system"}
 _PREAMBLE = ("system", "system_prompt", "instructions", "tools", "functions")
 _CALLS = ("tool_calls", "function_call")
-_LABELS = ("session_id", "chat_id", "conversation_id", "conversation_hash", "tool_choice", "parallel_tool_calls")
+_LABELS = ("conversation_hash", "tool_choice", "parallel_tool_calls")
 _FIELDS = ("conversations", "messages", *_PREAMBLE, *_LABELS)
 # ShareGPT's own dump repeats `value` as `text`.
-_TURN_FIELDS = (*_REASONING, *_CALLS, "tool_call_id", "tool_call_ids", "tool_name", "text")
+_TURN_FIELDS = (*_REASONING, *_CALLS, "tool_call_ids", "tool_name", "text")
 
 
 def is_chat(row: Row) -> bool:
@@ -32,8 +32,11 @@ def entries(rows: Iterable[Row]) -> Iterator[Entry]:
     """One for each answer, whose prompt is all that was said before it."""
     has_answers = False
     for row in rows:
-        refuse_unknown(row, "the ShareGPT format", _FIELDS)
         history = messages_of(row)
+        # A row is a whole conversation, so no id links it to another. UltraChat repeats its question as `prompt`.
+        is_repeated = any(message.content.strip() == row.text("prompt") for message in history)
+        repeated = ("prompt",) if is_repeated else ()
+        refuse_unknown(row, "the ShareGPT format", (*_FIELDS, *id_names(row.names), *repeated))
         parts = [part_for(message) for message in history]
         for number, message in enumerate(history):
             if message.role == "assistant" and history[number - 1].role == "user":
@@ -72,7 +75,7 @@ def part_for(message: Message) -> Part:
 
 def _message(turn: Row) -> Message:
     """Reasoning and tool calls count as the text of an answer, and a tool's result as the user's."""
-    refuse_unknown(turn, "a turn", _TURN_FIELDS)
+    refuse_unknown(turn, "a turn", (*_TURN_FIELDS, *id_names(turn.names)))
     speaker = turn.get("from", "role")
     content = turn.get("value", "content")
     # Servers send the same reasoning under two names.

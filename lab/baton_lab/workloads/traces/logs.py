@@ -12,7 +12,7 @@ from baton_lab.rows import Row, normalize
 from baton_lab.workloads.request import MAX_TOKENS, Message, Part
 from baton_lab.workloads.traces import chats
 from baton_lab.workloads.traces.entries import LATER_ROWS_ADD, ROWS_ARE_WHOLE, Entry
-from baton_lab.workloads.traces.fields import refuse_unknown
+from baton_lab.workloads.traces.fields import refuse_other_time, refuse_unknown
 from baton_lab.workloads.traces.hashes import runs
 
 CSV_COLUMNS = {
@@ -24,6 +24,7 @@ _MOONCAKE_BLOCK_TOKENS = 512
 _BAILIAN_BLOCK_TOKENS = 16
 _LATEST_SECONDS = 1e11  # as a Unix time, the year 5138 in seconds but 1973 in milliseconds
 _MOONCAKE_PROMPTS = ("input_length", "text_input", "messages")
+_NO_ID = ("-1", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "\\n")  # as tools write an empty cell
 
 _HashIds = list[Annotated[int, msgspec.Meta(ge=0)]]
 
@@ -56,6 +57,8 @@ def _mooncake(row: Row, index: int) -> Entry:
         row.refuse(f"hash_ids go with input_length, not with {given[0]}")
     if row.get("tools") and given != ["messages"]:
         row.refuse("tools go with messages")
+    if not row.text("timestamp"):
+        refuse_other_time(row)
     text: tuple[Message, ...] = ()
     if given == ["messages"]:
         text = tuple(chats.messages_of(row))
@@ -75,8 +78,8 @@ def _mooncake(row: Row, index: int) -> Entry:
         _tokens(row, "output_length"),
         seconds=row.number("timestamp") / 1000 if row.text("timestamp") else None,
         pause_seconds=row.number("delay") / 1000 if row.text("delay") else 0,
-        name=row.text("session_id"),
-        parent=row.text("session_id"),
+        name=_id(row, "session_id"),
+        parent=_id(row, "session_id"),
         adds_to_parent=mode == LATER_ROWS_ADD,
         text=text,
     )
@@ -88,8 +91,8 @@ def _bailian(row: Row, index: int) -> Entry:
         _hashed_parts(row, index, _BAILIAN_BLOCK_TOKENS),
         _tokens(row, "output_length"),
         _seconds(row, "timestamp"),
-        name=_chat_id(row, "chat_id"),
-        parent=_chat_id(row, "parent_chat_id"),
+        name=_id(row, "chat_id"),
+        parent=_id(row, "parent_chat_id"),
     )
 
 
@@ -98,7 +101,7 @@ def _table(name: str, *other_fields: str) -> _Format:
 
     def read(row: Row, index: int) -> Entry:
         parts = (Part.unshared(index, _tokens(row, prompt)),)
-        session = row.text("Session ID")
+        session = _id(row, "Session ID")
         return Entry(row.place, parts, _tokens(row, answer), _seconds(row, time), name=session, parent=session)
 
     return _Format(f"the {name} format", (prompt,), (time, prompt, answer, *other_fields), read)
@@ -146,10 +149,10 @@ def _hashed_parts(row: Row, index: int, block_tokens: int) -> tuple[Part, ...]:
     return tuple(parts)
 
 
-def _chat_id(row: Row, name: str) -> str:
+def _id(row: Row, name: str) -> str:
     # A data frame saves whole numbers as 7.0 once their column has a gap.
     text = row.text(name).removesuffix(".0")
-    return "" if text == "-1" else text
+    return "" if text.lower() in _NO_ID else text
 
 
 def _tokens(row: Row, name: str) -> int:

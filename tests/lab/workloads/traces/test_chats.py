@@ -51,6 +51,7 @@ def test_anthropics_tool_calls_and_results_count(load):
     [
         ({"messages": [QUESTION, ANSWER], "images": ["sky.png"]}, "images"),
         ({"messages": [QUESTION, ANSWER], "timestamp": 5}, "timestamp"),
+        ({"messages": [QUESTION, ANSWER], "prompt": "Be brief"}, "prompt"),
         ({"messages": [QUESTION, ANSWER], "max_tokens": 5}, "max_tokens"),
         ({"messages": [QUESTION | {"delay": 5}, ANSWER]}, "delay"),
     ],
@@ -58,3 +59,8 @@ def test_anthropics_tool_calls_and_results_count(load):
 def test_a_field_that_is_not_read_is_named(load, row, field):
     with pytest.raises(InputError, match=f"line 1: .*the field '{field}'"):
         load([row])
+
+
+def test_ids_and_a_repeated_question_change_nothing(load):
+    labelled = {"prompt": "Rain?", "prompt_id": "a1", "messages": [QUESTION | {"messageId": 7}, ANSWER]}
+    assert load([labelled]) == load([{"messages": [QUESTION, ANSWER]}])

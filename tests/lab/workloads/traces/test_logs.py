@@ -82,6 +82,8 @@ def test_a_row_may_give_its_block_size(load):
     [
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
         "5,ChatGPT,472,18,490,Conversation log\n7.5,GPT-4,1087,0,1087,API log",
+        "TIMESTAMP,NumImages,ContextTokens,GeneratedTokens\n5,0.0,472,18\n7.5,0.0,1087,1",
+        "Timestamp,Session ID,Request tokens,Response tokens\n5,NA,472,18\n7.5,NA,1087,1",
         "arrived_at,num_prefill_tokens,num_decode_tokens\n1e-05,472,18\n2.50001,1087,1",
         "TIMESTAMP,NumImages,ContextTokens,GeneratedTokens,sentiment\n5,0,472,18,good\n7.5,,1087,1,bad",
     ],
@@ -96,6 +98,11 @@ def test_burstgpts_sessions_are_turns_at_their_recorded_times(load):
     assert starts(requests) == [0, 1, 8]
 
 
+def test_a_user_of_a_closed_loop_does_not_sit_out_a_recorded_hour(load, tmp_path):
+    load("Timestamp,Session ID,Request tokens,Response tokens\n0,a,8,8\n3600,a,8,8\n3610,a,8,8")
+    assert starts(Workload(trace=tmp_path / "trace", concurrency=1, duration="2m").build()) == [0, 60, 70, 71]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -108,6 +115,7 @@ def test_burstgpts_sessions_are_turns_at_their_recorded_times(load):
         ([{"timestamp": 0, "prompt_len": 5}], "line 1: has the fields timestamp, prompt_len. A row"),
         ([MOONCAKE | {"delay": 5}], "line 1: delay is the time since the last turn"),
         ([MOONCAKE | {"text_input": "Hi"}], "line 1: has both input_length and text_input"),
+        ([MOONCAKE | {"timestamp": None, "created_at": 5}], "line 1: the field 'created_at' may be its time"),
         ([MOONCAKE | {"tools": [{}]}], "line 1: tools go with messages"),
         ([MOONCAKE | {"context_mode": "deltas_with_responses"}], "line 1: context_mode must be"),
         ([MOONCAKE, MOONCAKE | {"timestamp": None}], "line 2: timestamp is missing"),

@@ -1,4 +1,5 @@
 import json
+import shutil
 import tarfile
 
 import pytest
@@ -70,6 +71,12 @@ def test_an_archive_reads_like_its_folder(folder, tmp_path):
     (tmp_path / "cut.tar.xz").write_bytes((tmp_path / "sessions.tar.xz").read_bytes()[:300])
     with pytest.raises(InputError, match=r"cut\.tar\.xz: "):
         load_trace(tmp_path / "cut.tar.xz")
+
+
+@pytest.mark.parametrize("kind", ["zip", "bztar"])
+def test_other_kinds_of_archive_read_alike(folder, tmp_path, kind):
+    archive = shutil.make_archive(str(tmp_path / "saved"), kind, tmp_path, "sessions")
+    assert load_sessions(sorted(folder.glob("[ab].json"))) == load_trace(archive)
 
 
 def test_a_rate_starts_the_sessions_and_a_seed_shuffles_them(folder):
