@@ -197,7 +197,8 @@ def hashed_engine(job: Job, match: PrefixMatch, engines: list[Engine]) -> Engine
         if depth >= len(job.blocks):
             return None
         key = job.blocks[depth]
-    return max(engines, key=lambda engine: ((key ^ engine.name_hash) * _HASH_MULTIPLIER) & _HASH_MASK, default=None)
+    scores = [((key ^ engine.name_hash) * _HASH_MULTIPLIER) & _HASH_MASK for engine in engines]
+    return engines[scores.index(max(scores))] if engines else None
 
 
 def _load_to_gpu(cache: _Cache, job: Job, engine: Engine) -> None:
