@@ -1,4 +1,4 @@
-"""What each constant of the `latency` policy is worth. Prints the table in docs/results.md.
+"""What each constant of the `latency` policy is worth. Prints the tables in docs/results.md.
 
     python -m benchmarks.ablation TRACES SESSIONS
 
@@ -9,7 +9,7 @@ are near capacity, and come from the halves of the data that are for tuning, sin
 import gc
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import click
 
-from baton_lab.results import CAPACITY_TAIL_FACTOR, summarize
+from baton_lab.results import summarize
 from baton_lab.simulator import simulate
 from baton_lab.simulator.sustained import repeated
 from baton_lab.timing import load_profile
@@ -28,6 +28,7 @@ from benchmarks.sessions import Setup, play, sessions_of
 
 _SEED = 1
 _SESSION_SECONDS = 900
+_LONGER_WAIT = 1.4  # times the default's, from which a cell shows it
 
 
 class Load(NamedTuple):
@@ -50,7 +51,7 @@ _LOADS = {
 _SESSION_LOADS = {
     "Sessions": (160, Setup()),
     "Sessions, 2 routers": (96, Setup(routers=2)),
-    "Slow link": (64, Setup(prefill=3, link_gigabytes_per_second=1)),
+    "Slow link, 3:5": (64, Setup(prefill=3, link_gigabytes_per_second=1)),
 }
 _SWITCHED_OFF = {
     "PREFILL_WEIGHT": 1,
@@ -60,6 +61,7 @@ _SWITCHED_OFF = {
     "QUEUE_SURCHARGE": 0,
     "HASHED_ENGINE_DISCOUNT": 0,
     "TPOT_TARGET_SHARE": 1,
+    "TPOT_LIMIT_SHARE": 1,
     "WARM_SHARE": 0,
     "SHORT_REPLY_SHARE": 1,
     "UNKNOWN_PROMPT_TTFTS": 0,
@@ -67,15 +69,22 @@ _SWITCHED_OFF = {
     "LOOKAHEAD_TTFTS": 0,
     "BATCH_TTFTS": 0,
     "RECONSIDER_TTFTS": 0,
+}
+_SWITCHED_OFF_FOR_SESSIONS = {
     "RETURN_SHARE": math.inf,
+    "COLD_LOAD": 0.001,
+    "PAUSED_SHARE": 0,
+    "ADMIT_SHARE": 0.9,
+    "KEEP_SHARE": math.inf,
     "SWAP_SHARE": 0,
+    "PREFILL_SWAP_SHARE": 0,
     "SEVERAL_ROUTERS_SHARE": 1,
 }
 
 
 class Goodput(NamedTuple):
     on_time: float  # requests, or requests a second
-    has_long_wait: bool = False  # that the definition of capacity does not allow
+    longest_wait_seconds: float
 
 
 def _at_rate(scenario: Scenario, load: Load, requests: list[Request]) -> Goodput:
@@ -83,13 +92,12 @@ def _at_rate(scenario: Scenario, load: Load, requests: list[Request]) -> Goodput
     objectives = pool.spec.objectives
     summary = summarize(simulate(pool, requests, load_profile(scenario.profile), seed=_SEED).records, objectives)
     assert summary.ttft_seconds
-    return Goodput(
-        summary.attainment * len(requests), summary.ttft_seconds.max > CAPACITY_TAIL_FACTOR * objectives.ttft
-    )
+    return Goodput(summary.attainment * len(requests), summary.ttft_seconds.max)
 
 
 def _in_closed_loop(setup: Setup, sessions: list[Request], users: int) -> Goodput:
-    return Goodput(play(setup, sessions, users, _SESSION_SECONDS, _SEED).goodput_per_second)
+    outcome = play(setup, sessions, users, _SESSION_SECONDS, _SEED)
+    return Goodput(outcome.goodput_per_second, outcome.longest_wait_seconds)
 
 
 def trials(traces: Path, folder: Path) -> dict[str, Callable[[], Goodput]]:
@@ -119,7 +127,18 @@ def changed(constant: str, value: float) -> Iterator[None]:
 
 
 def _cell(goodput: Goodput, default: Goodput) -> str:
-    return f"{goodput.on_time / default.on_time - 1:+.1%}" + (" (wait)" if goodput.has_long_wait else "")
+    cell = f"{goodput.on_time / default.on_time - 1:+.0%}" if goodput != default else "="
+    wait_ratio = goodput.longest_wait_seconds / default.longest_wait_seconds
+    return f"{cell}, wait x{wait_ratio:.1f}" if wait_ratio >= _LONGER_WAIT else cell
+
+
+def _print_table(by_title: Mapping[str, Callable[[], Goodput]], changes: Iterable[tuple[str, float]]) -> None:
+    defaults = [trial() for trial in by_title.values()]
+    click.echo(f"\n| Constant | Set to | {' | '.join(by_title)} |\n|---|--:|{'--:|' * len(by_title)}")
+    for constant, value in changes:
+        with changed(constant, value):
+            goodputs = [trial() for trial in by_title.values()]
+        click.echo(f"| `{constant}` | {value:g} | {' | '.join(map(_cell, goodputs, defaults))} |")
 
 
 @click.command(help=__doc__)
@@ -129,13 +148,9 @@ def _cell(goodput: Goodput, default: Goodput) -> str:
 def main(traces: Path, folder: Path, changes: tuple[tuple[str, float], ...]) -> None:
     gc.set_threshold(200_000)  # the collector would otherwise walk the traces again and again
     by_title = trials(traces, folder)
-    defaults = [trial() for trial in by_title.values()]
-    click.echo(f"| Constant | Set to | {' | '.join(by_title)} |\n|---|--:|{'--:|' * len(by_title)}")
-    click.echo(f"| None | | {' | '.join(map(_cell, defaults, defaults))} |")
-    for constant, value in changes or _SWITCHED_OFF.items():
-        with changed(constant, value):
-            goodputs = [trial() for trial in by_title.values()]
-        click.echo(f"| `{constant}` | {value:g} | {' | '.join(map(_cell, goodputs, defaults))} |")
+    _print_table(by_title, changes or _SWITCHED_OFF.items())
+    if not changes:
+        _print_table({title: by_title[title] for title in _SESSION_LOADS}, _SWITCHED_OFF_FOR_SESSIONS.items())
 
 
 if __name__ == "__main__":

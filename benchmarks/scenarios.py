@@ -76,7 +76,7 @@ SCENARIOS = (
         "3s",
         "50ms",
         Guess("sticky", 0, 16),
-        Guess("latency", 4, 17.5),
+        Guess("latency", 4, 18),
     ),
     Scenario(
         "azure-conversation",
@@ -102,7 +102,7 @@ SCENARIOS = (
         "15s",
         "80ms",
         Guess("kv-cost", 5, 1.9),
-        Guess("latency", 4, 2.1),
+        Guess("latency", 5, 2.2),
     ),
     Scenario(
         "azure-conversation-70b",
@@ -112,10 +112,17 @@ SCENARIOS = (
         "2s",
         "80ms",
         Guess("kv-cost", 5, 21.5),
-        Guess("latency", 4, 26),
+        Guess("latency", 4, 24.5),
     ),
     Scenario(
-        "azure-code-70b", "Azure code", _AZURE_CODE, _70B, "2s", "80ms", Guess("kv-cost", 7, 5), Guess("latency", 7, 10)
+        "azure-code-70b",
+        "Azure code",
+        _AZURE_CODE,
+        _70B,
+        "2s",
+        "80ms",
+        Guess("kv-cost", 7, 5),
+        Guess("latency", 7, 10.7),
     ),
     Scenario(
         "agents-70b",
@@ -125,6 +132,6 @@ SCENARIOS = (
         "2s",
         "80ms",
         Guess("sticky", 4, 9.7),
-        Guess("latency", 4, 10.5),
+        Guess("latency", 4, 10),
     ),
 )

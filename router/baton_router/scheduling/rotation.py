@@ -28,6 +28,7 @@ COLD_LOAD = 0.5  # of the engines' time that computing every history would take.
 _HYSTERESIS = 0.75  # of RETURN_SHARE, while turns are paused. Else a chance dip would let them all go at once.
 
 SWAP_SHARE = 0.03  # of the engines' time that goes to computing paused sessions' histories, unless a wait needs more
+PREFILL_SWAP_SHARE = 0.25  # and of the time of prefill engines that keep no histories
 PATIENCE = 0.5  # of `queueTimeout`, the longest that a turn is paused
 ABSENT_PAUSES = 1.5  # longest pauses, after which a session that comes back has been paused by another router
 
@@ -252,7 +253,7 @@ class Rotation:
     def _is_time_to_swap(self, now: float) -> bool:
         """Swaps are evenly spaced, and just frequent enough for every turn to go within its bound."""
         elapsed_seconds = now - self._admitted_at
-        if elapsed_seconds * SWAP_SHARE * self._own_engines() >= self._admitted_seconds:
+        if elapsed_seconds * self._engines_for_swaps() >= self._admitted_seconds:
             return True
         # At this pace each turn would go one interval after the last, and must have been paused no earlier than this.
         earliest = self._admitted_at - PATIENCE * self._settings.queue_timeout
@@ -261,6 +262,11 @@ class Rotation:
             if since <= earliest:
                 return True
         return False
+
+    def _engines_for_swaps(self) -> float:
+        """Prefill engines that keep no histories have little else to do."""
+        spare_engines = 0 if self._is_always_split() else self._own_engines() - len(self._homes()) * self._own_share
+        return SWAP_SHARE * self._own_engines() + PREFILL_SWAP_SHARE * spare_engines
 
     def _admit(self, job: Job, home: Engine, now: float) -> Job:
         assert job.session

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from baton_core.vllm.metrics import Sample
 
 # In TPOT objectives.
-_TARGET = 0.88  # for the engine's mean, around which single replies scatter
+TPOT_LIMIT_SHARE = 0.92  # for the engine's mean, around which single replies scatter
 _LOWEST = 0.2  # until steps have been timed, the prediction may be far too low
 _HIGHEST = 4.0  # with speculative decoding, a step is several tokens
 
@@ -19,7 +19,7 @@ _LARGEST_ERROR = 0.5
 
 @dataclass(slots=True)
 class TpotLimit:
-    _limit: float = _TARGET
+    _limit: float = TPOT_LIMIT_SHARE
     _was_reached: bool = False  # since the last scrape
 
     def is_reached(self, predicted_seconds: float, objective_seconds: float) -> bool:
@@ -36,5 +36,5 @@ class TpotLimit:
         tokens = (after.generated_tokens or 0) - (before.generated_tokens or 0)
         seconds = (after.token_gap_seconds or 0) - (before.token_gap_seconds or 0)
         if tokens > 0 and seconds > 0:
-            error = max(_TARGET - seconds / tokens / objective_seconds, -_LARGEST_ERROR)
+            error = max(TPOT_LIMIT_SHARE - seconds / tokens / objective_seconds, -_LARGEST_ERROR)
             self._limit = min(max(self._limit + _GAIN * error, _LOWEST), _HIGHEST)
