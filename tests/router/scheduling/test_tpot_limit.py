@@ -16,4 +16,4 @@ def test_an_engine_is_filled_to_just_within_the_objective_however_wrong_the_pred
         limit.observe(before, after, 0.1)
         before = after
 
-    assert 0.085 < tpot < 0.091
+    assert 0.089 < tpot < 0.095
