@@ -255,11 +255,14 @@ class Rotation:
         elapsed_seconds = now - self._admitted_at
         if elapsed_seconds * self._engines_for_swaps() >= self._admitted_seconds:
             return True
-        # At this pace each turn would go one interval after the last, and must have been paused no earlier than this.
-        earliest = self._admitted_at - PATIENCE * self._settings.queue_timeout
-        for since in self.paused.values():
-            earliest += elapsed_seconds
-            if since <= earliest:
+        return self._would_pass_bound(elapsed_seconds)
+
+    def _would_pass_bound(self, interval_seconds: float) -> bool:
+        """Whether some turn would be paused for too long, if one were admitted in each such interval."""
+        longest_seconds = PATIENCE * self._settings.queue_timeout
+        for position, since in enumerate(self.paused.values(), 1):
+            goes_at = self._admitted_at + position * interval_seconds
+            if goes_at - since >= longest_seconds:
                 return True
         return False
 

@@ -21,7 +21,7 @@ from baton_router.scheduling.queue import Queue
 
 # In TTFT objectives.
 LATE_TTFTS = 5.0  # after its arrival, the first token of a late job is due
-LOOKAHEAD_TTFTS = 0.02  # the backlog below which an engine gets its next prompt
+LOOKAHEAD_TTFTS = 0.02  # the backlog below which an engine gets its next prompt, which it must first tokenize
 BATCH_TTFTS = 0.2  # the backlog up to which short prompts are added
 RECONSIDER_TTFTS = 0.05  # how long a job keeps its choice of a busy engine
 
