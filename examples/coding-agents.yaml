@@ -24,4 +24,7 @@ spec:
   prefill: {replicas: 2, tensorParallel: 2, maxBatchedTokens: 16384, cpu: 8, memory: 64Gi}
   decode: {replicas: 2, tensorParallel: 2, maxSequences: 64, cpu: 8, memory: 64Gi}
   objectives: {ttft: 5s, tpot: 30ms}  # prompts are long, and a turn waits for the whole reply
-  router: {replicas: 2}
+  router:
+    replicas: 2
+    queueTimeout: 10m  # a session that does not fit in the caches is paused for at most half of this
+    keepAliveWhileQueued: true
