@@ -169,8 +169,7 @@ class Rotation:
         if self._has_other_routers():
             # Hashing fills engines unevenly, so each needs room for a standard deviation more than its share.
             to_keep_all *= 1 + math.sqrt(self._working_sets.mean_tokens / room_tokens)
-        other_engines = self._own_engines() - len(homes) * self._own_share
-        return min(to_keep_all, max(self._engines_to_serve_cold() - other_engines, 0))
+        return min(to_keep_all, max(self._engines_to_serve_cold() - self._own_engines_without_histories(), 0))
 
     def _homes(self) -> list[Engine]:
         """The engines whose caches spare the prefill of a later turn."""
@@ -200,6 +199,9 @@ class Rotation:
     def _own_engines(self) -> float:
         """A router sees only its share of the turns, so it reckons with that share of the engines."""
         return sum(map(len, self._candidates.usable.values())) * self._own_share
+
+    def _own_engines_without_histories(self) -> float:
+        return self._own_engines() - len(self._homes()) * self._own_share
 
     def _engines_to_serve_cold(self) -> float:
         least_share = RETURN_SHARE * _HYSTERESIS if self.paused else RETURN_SHARE
@@ -268,7 +270,7 @@ class Rotation:
 
     def _engines_for_swaps(self) -> float:
         """Prefill engines that keep no histories have little else to do."""
-        spare_engines = 0 if self._is_always_split() else self._own_engines() - len(self._homes()) * self._own_share
+        spare_engines = 0 if self._is_always_split() else self._own_engines_without_histories()
         return SWAP_SHARE * self._own_engines() + PREFILL_SWAP_SHARE * spare_engines
 
     def _admit(self, job: Job, home: Engine, now: float) -> Job:
