@@ -27,6 +27,7 @@ from baton_lab.results import CAPACITY_ATTAINMENT, Record
 from baton_lab.simulator import simulate
 from baton_lab.timing import load_profile
 from baton_lab.workloads import Request, Workload
+from benchmarks.scenarios import pool_of
 
 PROFILE = "h100-llama-70b"
 LOADS = (2, 5)
@@ -55,12 +56,11 @@ class Scenario(NamedTuple):
     @property
     def pool(self) -> InferencePool:
         spec = {
-            "model": {"name": "benchmark"},
             "engine": {"simulate": True, "args": ["--profile", PROFILE]},
             "objectives": self.objectives,
             "router": {"queueTimeout": "30s"},
         }
-        return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec | self.roles})
+        return pool_of(spec | self.roles)
 
     def requests(self, phases: Sequence[tuple[float, float]], seed: int) -> list[Request]:
         """Poisson arrivals. Each phase has a length in seconds and a rate."""

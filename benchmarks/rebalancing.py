@@ -11,12 +11,12 @@ import statistics
 
 import click
 
-from baton_core.pool.spec import InferencePool
 from baton_lab.results import summarize
 from baton_lab.simulator import simulate
 from baton_lab.timing import load_profile
 from baton_lab.workloads import Request
 from baton_lab.workloads.arrivals import arrival_times
+from benchmarks.scenarios import pool_of
 
 # The policy, KV tokens per engine, and requests per second.
 _CASES = (
@@ -50,7 +50,7 @@ def measure(policy: str, kv_tokens: int, rate: float, order: str | None, seed: i
             "rebalance": {"enabled": True, "order": order} if order else {},
         },
     }
-    pool = InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+    pool = pool_of(spec)
     profile = load_profile().model_copy(update={"kv_tokens": kv_tokens})
     run = simulate(pool, reasoning_requests(rate, seed), profile, seed=seed)
     summary = summarize(run.records, pool.spec.objectives)

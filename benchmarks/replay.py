@@ -25,8 +25,8 @@ from baton_lab.load import Target, run_load
 from baton_lab.results import Run, format_seconds, summarize
 from baton_lab.simulator import capacity, simulate
 from baton_lab.timing import DEFAULT_PROFILE, Profile, load_profile
-from baton_lab.workloads import Request, Workload, at_rate
-from benchmarks.scenarios import SCENARIOS, Scenario
+from baton_lab.workloads import Request, at_rate
+from benchmarks.scenarios import SCENARIOS, SMALL_SESSIONS, Scenario, pool_of, served_within
 
 _ATTAINMENT = 0.75
 _SEEDS = 20
@@ -45,15 +45,6 @@ _HEADINGS = (
 )
 _SCENARIOS = {scenario.name: scenario for scenario in SCENARIOS if scenario.profile == DEFAULT_PROFILE}
 _SESSIONS = "sessions"
-_SMALL_SESSIONS = Workload().changed(
-    input_tokens="5000-9000",
-    prefix_tokens=1024,
-    output_tokens="20-60",
-    turns="20-60",
-    turn_tokens="20-100",
-    pause="1s",
-    duration="80s",
-)
 
 
 class _Replay(NamedTuple):
@@ -112,19 +103,18 @@ def _trace(scenario: Scenario, traces: Path, policy: str, prefill: int, count: i
 def _sessions(policy: str, users: int) -> _Replay:
     """Histories, caches and times are each about a fifteenth of a coding agent's on an H200."""
     spec = {
-        "model": {"name": "benchmark"},
         "topology": "Aggregated",
         "decode": {"replicas": 2},
         "objectives": {"ttft": "1s", "tpot": "50ms"},
         "router": {"policy": policy, "queueTimeout": "1m"},
     }
-    pool = InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+    pool = pool_of(spec)
     full_size = load_profile(DEFAULT_PROFILE)
     # Prompts are slow for their length, so that a lost history costs as much as a long one's. Steps are slow enough for
     # a machine with few cores.
     step = full_size.step.model_copy(update={"base_ms": 10.0, "prefill_token_ms": 8 * full_size.step.prefill_token_ms})
     profile = full_size.model_copy(update={"kv_tokens": 60_000, "step": step})
-    workload = _SMALL_SESSIONS.changed(concurrency=users)
+    workload = SMALL_SESSIONS.changed(concurrency=users, duration="80s")
     title = f"Sessions, {policy}: {users} users on 2 engines, {workload.duration:.0f} s"
     return _Replay(title, pool, profile, workload.build())
 
@@ -156,11 +146,8 @@ def _attainment(run: Run, pool: InferencePool) -> float:
 def _show(title: str, run: Run, replay: _Replay) -> tuple[float, float]:
     """Prints the run's row, and returns its attainment and its turns a second."""
     summary = summarize(run.records, replay.pool.spec.objectives)
-    # A timed loop's last turns come from fewer and fewer users.
     seconds = replay.requests[0].until
-    rate = summary.requests_per_second
-    if seconds:
-        rate = sum(record.ok and (record.finished_at or 0) <= seconds for record in run.records) / seconds
+    rate = len(served_within(run, seconds)) / seconds if seconds else summary.requests_per_second
     cells = [title, f"{summary.attainment:.1%}", f"{rate:.2f}", str(summary.failed)]
     cells.append(f"{summary.cache_hit_ratio or 0:.1%}")
     for times in (summary.ttft_seconds, summary.tpot_seconds):

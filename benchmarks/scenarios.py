@@ -1,11 +1,13 @@
 """The workloads, hardware and objectives on which scheduling is measured."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
 from baton_core.pool.spec import InferencePool
+from baton_lab.results import Record, Run
 from baton_lab.workloads import Request, Workload, between, load_trace
 
 ENGINES = 8
@@ -20,6 +22,25 @@ _H200 = "h200-llama-8b"
 _70B = "h100-llama-70b"
 # Shorter conversations than the preset's, so that new ones keep arriving for twice as long as one lasts.
 _AGENTS = Workload().changed(preset="agent", turns="3-9", output_tokens="50-200", pause="500ms", requests=6000)
+# Histories and pauses are each about a fifteenth of a coding agent's.
+SMALL_SESSIONS = Workload().changed(
+    input_tokens="5000-9000",
+    prefix_tokens=1024,
+    output_tokens="20-60",
+    turns="20-60",
+    turn_tokens="20-100",
+    pause="1s",
+)
+
+
+def pool_of(spec: Mapping[str, object]) -> InferencePool:
+    spec = {"model": {"name": "benchmark"}, **spec}
+    return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+
+
+def served_within(run: Run, seconds: float) -> list[Record]:
+    """What a timed loop is credited with, since its later turns come from fewer and fewer users."""
+    return [record for record in run.records if record.ok and (record.finished_at or 0) <= seconds]
 
 
 class Guess(NamedTuple):
@@ -54,7 +75,6 @@ class Scenario(NamedTuple):
     def pool(self, prefill: int, engines: int = ENGINES, **router: object) -> InferencePool:
         """A pool with so many prefill engines. With none it is aggregated."""
         spec: dict[str, object] = {
-            "model": {"name": "benchmark"},
             "decode": {"replicas": engines - prefill},
             "objectives": {"ttft": self.ttft, "tpot": self.tpot},
             "router": router,
@@ -64,7 +84,7 @@ class Scenario(NamedTuple):
         else:
             spec["topology"] = "Aggregated"
             router.pop("disaggregate", None)
-        return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+        return pool_of(spec)
 
 
 SCENARIOS = (

@@ -19,7 +19,7 @@ from baton_lab.results import format_seconds, summarize
 from baton_lab.simulator import simulate
 from baton_lab.timing import Profile, load_profile
 from baton_lab.workloads import Request, load_sessions, session_files, timed_loop
-from benchmarks.scenarios import ENGINES
+from benchmarks.scenarios import ENGINES, pool_of, served_within
 
 MAX_LENGTH = 200_000
 SECONDS = 1800
@@ -50,7 +50,7 @@ class Setup(NamedTuple):
             "engine": {"kvOffload": {"memory": self.offload}} if self.offload else {},
         }
         spec |= {"prefill": {"replicas": self.prefill}} if self.prefill else {"topology": "Aggregated"}
-        return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+        return pool_of(spec)
 
     def profile(self) -> Profile:
         profile = load_profile("h200-llama-8b")
@@ -89,7 +89,7 @@ def play(setup: Setup, sessions: Sequence[Request], users: int, seconds: float, 
     run = simulate(pool, timed_loop(sessions, users, seconds), setup.profile(), seed=seed)
     summary = summarize(run.records, pool.spec.objectives)
     assert summary.ttft_seconds
-    ended = [record for record in run.records if record.ok and (record.finished_at or 0) <= seconds]
+    ended = served_within(run, seconds)
     on_time = sum(record.meets(pool.spec.objectives) for record in ended)
     return Outcome(
         len(ended) / seconds,

@@ -14,6 +14,7 @@ from baton_lab.simulator import SimulatedRun, simulate
 from baton_lab.timing import load_profile
 from baton_lab.workloads import Request
 from baton_operator.autoscaling.snapshot import EngineView
+from benchmarks.scenarios import pool_of
 
 OBJECTIVES = Objectives.model_validate({"ttft": "2s", "tpot": "80ms"})
 _PROFILE = "h100-llama-70b"
@@ -55,8 +56,7 @@ class _Meter:
 
 
 def _pool(spec: Mapping[str, Any]) -> InferencePool:
-    spec = {"model": {"name": "llama-70b"}, "objectives": OBJECTIVES, **spec}
-    return InferencePool.model_validate({"metadata": {"name": "benchmark"}, "spec": spec})
+    return pool_of({"model": {"name": "llama-70b"}, "objectives": OBJECTIVES, **spec})
 
 
 def _run(requests: Sequence[Request], spec: Mapping[str, Any], give_up_below: float) -> Trial:

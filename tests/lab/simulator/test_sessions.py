@@ -12,6 +12,7 @@ from baton_lab.results import Summary, summarize
 from baton_lab.simulator import simulate
 from baton_lab.timing import load_profile
 from baton_lab.workloads import Workload
+from benchmarks.scenarios import SMALL_SESSIONS, served_within
 
 FULL_SIZE = load_profile("h200-llama-8b")
 # Prompts are slow for their length, so that a lost history costs as much as a long one's.
@@ -22,15 +23,7 @@ QUEUE_TIMEOUT_SECONDS = 60
 FEW_USERS = 6
 USERS_THAT_FILL_THE_CACHES = 14
 MANY_USERS = 32
-SESSIONS = Workload().changed(
-    input_tokens="5000-9000",
-    prefix_tokens=1024,
-    output_tokens="20-60",
-    turns="20-60",
-    turn_tokens="20-100",
-    pause="1s",
-    duration=f"{SECONDS}s",
-)
+SESSIONS = SMALL_SESSIONS.changed(duration=f"{SECONDS}s")
 
 
 class Outcome(NamedTuple):
@@ -71,7 +64,7 @@ def play(users, *, policy="latency", routers=1, offload=None, **workload):
     played = pool({"policy": policy, "replicas": routers}, engine=engine)
     onlooker = Onlooker()
     run = simulate(played, SESSIONS.changed(concurrency=users, **workload).build(), PROFILE, controller=onlooker)
-    turns = sum(record.ok and record.finished_at <= SECONDS for record in run.records)
+    turns = len(served_within(run, SECONDS))
     return Outcome(turns, summarize(run.records, played.spec.objectives), onlooker.demands)
 
 
@@ -97,7 +90,7 @@ def test_throughput_stays_level_with_sessions_of_a_coding_agents_shape():
     def turns(policy):
         played = pool({"policy": policy, "queueTimeout": "30m"}, objectives={"ttft": "10s", "tpot": "50ms"})
         requests = Workload().changed(preset="coding-agent", concurrency=48, duration="15m").build()
-        return sum(record.ok and record.finished_at <= 900 for record in simulate(played, requests, FULL_SIZE).records)
+        return len(served_within(simulate(played, requests, FULL_SIZE), 900))
 
     assert turns("latency") > 1.4 * turns("sticky")
 
