@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from baton_core.documents import parse, read_document
 from baton_core.errors import InputError
@@ -28,17 +28,53 @@ class StepTime(Schema):
     """For each request that is decoding."""
     decode_context_ms: Cost = 0.0
     """For each token in the context of a request that is decoding."""
+    batch_ms: tuple[Cost, ...] | None = Field(None, min_length=2, max_length=32)
+    """For a step of 1, 2, 4, 8 and so on tokens, counting prompt tokens and decoding requests alike.
+
+    Matrix products are not linear in the batch. A few tokens cost no more than one, since they read the same weights,
+    unless they go to different experts. The points are joined by straight lines, and the last line goes on.
+    """
+
+    @field_validator("batch_ms")
+    @classmethod
+    def _never_falls(cls, points: tuple[float, ...] | None) -> tuple[float, ...] | None:
+        if points and list(points) != sorted(points):
+            raise ValueError("a larger step cannot be faster, so no time may be below the one before it")
+        return points
 
     def seconds(
         self, prefill_tokens: float = 0, prefill_pairs: float = 0, decoding: float = 0, context_tokens: float = 0
     ) -> float:
-        return (
+        milliseconds = (
             self.base_ms
             + self.prefill_token_ms * prefill_tokens
             + self.prefill_pair_ms * prefill_pairs
             + self.decode_request_ms * decoding
             + self.decode_context_ms * context_tokens
-        ) / 1000
+        )
+        if self.batch_ms:
+            milliseconds += _on_curve(self.batch_ms, prefill_tokens + decoding)
+        return milliseconds / 1000
+
+    def slowed(self, factor: float) -> "StepTime":
+        """Every step takes so many times as long."""
+        terms = {name: ms * factor for name, ms in self if name != "batch_ms"}
+        return StepTime(**terms, batch_ms=self.batch_ms and tuple(ms * factor for ms in self.batch_ms))
+
+    def with_heavier_tokens(self, weight: int) -> "StepTime":
+        """Each token costs what so many did."""
+        terms = {name: ms * weight for name, ms in self if name not in ("base_ms", "batch_ms")}
+        curve = self.batch_ms
+        if curve:
+            curve = tuple(_on_curve(curve, weight << doublings) for doublings in range(len(curve)))
+        return StepTime(**terms, base_ms=self.base_ms, batch_ms=curve)
+
+
+def _on_curve(points: tuple[float, ...], tokens: float) -> float:
+    if tokens <= 1:
+        return points[0]
+    index = min(int(tokens).bit_length(), len(points) - 1) - 1
+    return points[index] + (points[index + 1] - points[index]) * (tokens / (1 << index) - 1)
 
 
 class Profile(Schema):
@@ -48,10 +84,24 @@ class Profile(Schema):
     """What tables and reports call this profile."""
     model: str | None = None
     """The model that was measured, as a pool's `spec.model.name` would give it."""
+    quantization: str | None = None
+    """The `spec.model.quantization` that the timings are for."""
+    kv_cache_dtype: str | None = None
+    """The `spec.model.kvCacheDtype` that the timings are for."""
+    max_length: int | None = Field(None, ge=2)
+    """The most tokens that a request may have, and so a planned pool's `spec.model.maxLength`."""
     gpus: int = Field(1, ge=1)
-    """The GPUs of one engine, which is its tensor parallelism."""
+    """The GPUs of one data-parallel rank, which is its tensor parallelism."""
+    data_parallel: int | None = Field(None, ge=1)
+    """The ranks of one engine, if it has several. The figures below are each rank's."""
+    expert_parallel: bool | None = None
+    """The experts are spread over all of an engine's GPUs."""
+    nodes: int | None = Field(None, ge=1)
+    """The machines that one engine spans, if it spans several."""
     source: str = ""
     """Where the timings came from."""
+    accuracy: str | None = None
+    """What is known of their error on real GPUs. `baton plan` prints it."""
     step: StepTime
     """The time of one step."""
     request_ms: Cost = 0.0
@@ -71,17 +121,39 @@ class Profile(Schema):
     startup: Duration | None = None
     """The time from starting an engine to its first step."""
 
-    def prefill_seconds(self, prompt_tokens: int) -> float:
-        """The time to the first token of an uncached prompt on an idle engine."""
-        extra_steps = (prompt_tokens - 1) // self.max_batched_tokens
-        fixed_ms = self.request_ms + extra_steps * self.step.base_ms
-        return fixed_ms / 1000 + self.step.seconds(prompt_tokens, prompt_tokens**2 / 2)
+    @property
+    def ranks(self) -> int:
+        return self.data_parallel or 1
+
+    @property
+    def engine_gpus(self) -> int:
+        return self.gpus * self.ranks
+
+    def prefill_seconds(self, prompt_tokens: int, cached_tokens: int = 0) -> float:
+        """The time to the first token of a prompt on an idle engine."""
+        tokens = prompt_tokens - cached_tokens
+        full_steps = (tokens - 1) // self.max_batched_tokens
+        last_chunk = tokens - full_steps * self.max_batched_tokens
+        full_steps_seconds = full_steps * self.step.seconds(self.max_batched_tokens)
+        pairs = tokens * (cached_tokens + tokens / 2)
+        return self.request_ms / 1000 + full_steps_seconds + self.step.seconds(last_chunk, pairs)
 
     def transfer_seconds(self, tokens: int) -> float:
         return tokens * self.kv_bytes_per_token / (self.transfer_gigabytes_per_second * 1e9)
 
     def reload_seconds(self, tokens: int) -> float:
         return tokens * self.kv_bytes_per_token / (self.reload_gigabytes_per_second * 1e9 * self.gpus)
+
+    def with_heavier_tokens(self, weight: int) -> "Profile":
+        """An engine that one request in so many loads as all of them load this one. It is quicker to simulate."""
+        changes = {
+            "step": self.step.with_heavier_tokens(weight),
+            "kv_tokens": self.kv_tokens // weight,
+            "kv_bytes_per_token": self.kv_bytes_per_token * weight,
+            "max_sequences": self.max_sequences // weight,
+            "max_batched_tokens": self.max_batched_tokens // weight,
+        }
+        return self.model_copy(update=changes)
 
 
 def steady_profile(step_seconds: float = 1e-6, *, kv_tokens: int = 2_000_000) -> Profile:

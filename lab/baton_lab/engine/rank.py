@@ -11,7 +11,6 @@ from baton_lab.engine.metrics import Metrics
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
 from baton_lab.engine.settings import Settings
-from baton_lab.timing import StepTime
 
 _TIMER_SECONDS = 0.001  # the event loop's resolution
 
@@ -93,7 +92,7 @@ class Rank:
         self.step()
 
     def slow_down(self, factor: float) -> None:
-        step = StepTime(**{term: ms * factor for term, ms in self._profile.step})
+        step = self._profile.step.slowed(factor)
         self.model.change_profile(self._profile.model_copy(update={"step": step}), self.now)
         self.step()
 

@@ -1,6 +1,5 @@
 """Fits the terms of a step's time to timings, and checks the fit on timings that it has not seen."""
 
-import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -8,9 +7,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from baton_core.errors import InputError
+from baton_lab.profiling.least_squares import Array, fit_costs
 from baton_lab.profiling.timings import Timing
 from baton_lab.timing import StepTime
 
@@ -21,8 +20,6 @@ _SHORTEST_STEP_MS = 0.001
 # The columns of a point: how often it pays each cost of a profile.
 _COSTS = 6
 _STEPS, _PREFILL_TOKENS, _PREFILL_PAIRS, _DECODE_REQUESTS, _CONTEXT_TOKENS, _REQUESTS = range(_COSTS)
-
-Array = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -46,10 +43,10 @@ def fit(timings: Iterable[Timing], max_batched_tokens: int) -> Fit:
     errors = np.zeros(len(times))
     for fold in range(_FOLDS):
         held_out = np.arange(len(times)) % _FOLDS == fold
-        predicted = terms[held_out] @ _solve(terms[~held_out], times[~held_out])
+        predicted = terms[held_out] @ fit_costs(terms[~held_out], times[~held_out])
         errors[held_out] = abs(predicted / times[held_out] - 1)
 
-    costs_ms = [float(f"{cost:.3g}") for cost in _solve(terms, times)]
+    costs_ms = [float(f"{cost:.3g}") for cost in fit_costs(terms, times)]
     step = StepTime(
         base_ms=max(costs_ms[_STEPS], _SHORTEST_STEP_MS),
         prefill_token_ms=costs_ms[_PREFILL_TOKENS],
@@ -84,18 +81,3 @@ def _points(timings: Iterable[Timing], max_batched_tokens: int) -> tuple[Array, 
 def _check_spread(terms: Array, column: str, spread: str) -> None:
     if len(terms) < _FEWEST_POINTS or np.linalg.matrix_rank(terms / terms.max(axis=0)) < terms.shape[1]:
         raise InputError(f"a fit needs {column} for at least {_FEWEST_POINTS} different points, {spread}")
-
-
-def _solve(terms: Array, times: Array) -> Array:
-    """Least relative squares with no cost below zero. With six costs, every subset of them can be tried."""
-    relative = terms / times[:, None]
-    scale = np.maximum(relative.max(axis=0), 1e-30)
-    best = np.zeros(len(scale))
-    least_residual = math.inf
-    for used in itertools.product((True, False), repeat=len(scale)):
-        costs = np.linalg.lstsq(relative / scale * used, np.ones(len(times)), rcond=None)[0] * used / scale
-        residual = float(np.sum((relative @ costs - 1) ** 2))
-        if costs.min() >= 0 and residual < least_residual:
-            best = costs
-            least_residual = residual
-    return np.abs(best)  # no negative zeros

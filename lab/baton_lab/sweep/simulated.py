@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
@@ -15,6 +16,16 @@ from baton_lab.simulator import simulate
 from baton_lab.simulator.ignored import ignored_settings
 from baton_lab.timing import Profile
 from baton_lab.workloads import Request
+
+_DESCRIPTIVE_FIELDS = (
+    "quantization",
+    "kv_cache_dtype",
+    "max_length",
+    "data_parallel",
+    "expert_parallel",
+    "nodes",
+    "accuracy",
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +39,7 @@ class SimulatorDeployer:
 
     @property
     def fingerprint(self) -> str:
-        # A field that came after the first release counts only where it is set, so that stored sweeps still resume.
-        later = {"reload_gigabytes_per_second"}
-        return "".join(profile.model_dump_json(exclude=later - profile.model_fields_set) for profile in self.profiles)
+        return "".join(map(_fingerprint, self.profiles))
 
     def is_simulated(self, pool: InferencePool) -> bool:
         return True
@@ -44,6 +53,16 @@ class SimulatorDeployer:
             return next((profile for profile in self.profiles if profile.gpus == size), self.profiles[0])
 
         yield _SimulatedDeployment(pool, {role: profile_for(role) for role in pool.spec.roles})
+
+
+def _fingerprint(profile: Profile) -> str:
+    """A field that came after the first release counts only where it changes a run, so that stored sweeps resume."""
+    left_out: dict[str, Any] = dict.fromkeys(_DESCRIPTIVE_FIELDS, True)
+    if "reload_gigabytes_per_second" not in profile.model_fields_set:
+        left_out["reload_gigabytes_per_second"] = True
+    if not profile.step.batch_ms:
+        left_out["step"] = {"batch_ms"}
+    return profile.model_dump_json(exclude=left_out)
 
 
 @dataclass(frozen=True)
