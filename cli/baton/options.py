@@ -9,6 +9,7 @@ import click
 
 if TYPE_CHECKING:
     from baton_core.pool.scheduling import Objectives
+    from baton_lab.profiling.gpus import Gpu
     from baton_lab.workloads import Workload
 
 _Callback = Callable[..., None]
@@ -99,6 +100,27 @@ def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
             raise click.BadParameter(f"{source} is empty", param_hint="--workload")
         base = parse(Workload, document, source).beside(Path(source))
     return base.changed(**flags)
+
+
+def gpu_option(callback: _Callback) -> _Callback:
+    """Adds `--gpu`, and passes on the `Gpu` that it names."""
+
+    def to_gpu(name: str) -> "Gpu":
+        from baton_lab.profiling.gpus import find_gpu
+
+        return find_gpu(name)
+
+    text = "Estimate the model's timings on this GPU, such as h100, h200 or b200. It needs the extra `plan`."
+    return click.option("--gpu", type=to_gpu, metavar="NAME", help=text)(callback)
+
+
+def precision_options(callback: _Callback) -> _Callback:
+    """Adds `--quantization` and `--kv-cache-dtype`, which go with `--gpu`."""
+    fp8 = click.Choice(["fp8"], case_sensitive=False)
+    text = "Have vLLM quantize 16-bit weights as it loads them. For other precisions, name a checkpoint that has them."
+    quantization = click.option("--quantization", type=fp8, help=text)
+    cache = click.option("--kv-cache-dtype", type=fp8, help="Halve the KV cache.  [default: as the checkpoint says]")
+    return quantization(cache(callback))
 
 
 def objective_options(callback: _Callback) -> _Callback:

@@ -1,8 +1,10 @@
 """What `baton simulate` does: plays one workload against one pool, or finds that pool's capacity."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from baton_core.errors import BatonError
+from baton_core.pool.names import Role
 from baton_core.pool.spec import InferencePool
 from baton_lab.autoscaled import AutoscalingController
 from baton_lab.progress import Progress
@@ -26,8 +28,9 @@ class Outcome:
 class Experiment:
     pool: InferencePool
     requests: list[Request]
-    profile: Profile
+    profiles: Mapping[Role, Profile]  # of each role that the pool has
     seed: int
+    estimated: bool = False  # the profiles were made from this pool
 
     def play(self, startup_seconds: float | None, progress: Progress) -> Outcome:
         controller = AutoscalingController(self.pool.spec) if self.pool.spec.autoscaling else None
@@ -35,7 +38,8 @@ class Experiment:
         run = simulate(
             self.pool,
             self.requests,
-            self.profile,
+            self.profiles["decode"],
+            prefill_profile=self.profiles.get("prefill"),
             seed=self.seed,
             controller=controller,
             startup_seconds=startup_seconds,
@@ -49,7 +53,8 @@ class Experiment:
         found = capacity(
             self.pool,
             self.requests,
-            self.profile,
+            self.profiles["decode"],
+            prefill_profile=self.profiles.get("prefill"),
             seed=self.seed,
             on_attempt=lambda rate: progress.stage(f"Trying {rate:.3g} requests/s"),
         )
@@ -61,5 +66,4 @@ class Experiment:
         return Outcome(self, found.run, found.summary, found.rate)
 
     def _ignored_settings(self) -> list[str]:
-        spec = self.pool.spec
-        return ignored_settings(spec, dict.fromkeys(spec.roles, self.profile))
+        return ignored_settings(self.pool.spec, self.profiles, made_for_it=self.estimated)

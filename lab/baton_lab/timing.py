@@ -144,6 +144,9 @@ class Profile(Schema):
     def reload_seconds(self, tokens: int) -> float:
         return tokens * self.kv_bytes_per_token / (self.reload_gigabytes_per_second * 1e9 * self.gpus)
 
+    def with_link(self, gigabytes_per_second: float) -> "Profile":
+        return self.model_copy(update={"transfer_gigabytes_per_second": gigabytes_per_second})
+
     def with_heavier_tokens(self, weight: int) -> "Profile":
         """An engine that one request in so many loads as all of them load this one. It is quicker to simulate."""
         changes = {

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from baton.options import objective_options, objectives_from, time_option, workload_options
+from baton.options import gpu_option, objective_options, objectives_from, time_option, workload_options
 
 if TYPE_CHECKING:
+    from baton_lab.profiling.gpus import Gpu
     from baton_lab.workloads import Workload
 
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 @workload_options()
 @objective_options
 @click.option("--profile", metavar="NAME|FILE", help="The engines' timing profile.  [default: h200-llama-8b]")
+@gpu_option
 @click.option("--policy", metavar="NAME", help="The scheduling policy.  [default: the pool's]")
 @time_option(
     "--startup-time",
@@ -37,6 +39,7 @@ def command(
     ttft: str | None,
     tpot: str | None,
     profile: str | None,
+    gpu: "Gpu | None",
     policy: str | None,
     startup_seconds: float | None,
     find_capacity: bool,
@@ -50,6 +53,7 @@ def command(
 
     \b
     baton simulate pool.yaml --trace trace.jsonl.gz --rate 12
+    baton simulate pool.yaml --gpu h100 --workload chat --rate 20
     baton simulate pool.yaml --workload agent --requests 3000 --capacity --policy kv-cost
     """
     from baton.outputs import check_writable
@@ -61,6 +65,8 @@ def command(
     from baton_lab.experiment import Experiment
     from baton_lab.timing import DEFAULT_PROFILE, load_profile
 
+    if gpu and profile:
+        raise click.UsageError("give --gpu or --profile, not both")
     if plot:
         from baton_lab import timeline  # matplotlib takes a second to load
 
@@ -75,7 +81,13 @@ def command(
     spec = pool.spec.model_copy(update={"router": router, "objectives": objectives})
     pool = pool.model_copy(update={"spec": spec})
 
-    experiment = Experiment(pool, workload.build(), load_profile(profile or DEFAULT_PROFILE), workload.seed)
+    if gpu:
+        from baton_lab.profiling.for_pool import estimate_for_pool  # it needs the extra `plan`
+
+        profiles = estimate_for_pool(spec, gpu)
+    else:
+        profiles = dict.fromkeys(spec.roles, load_profile(profile or DEFAULT_PROFILE))
+    experiment = Experiment(pool, workload.build(), profiles, workload.seed, estimated=gpu is not None)
     with TerminalProgress() as progress:
         outcome = experiment.find_capacity(progress) if find_capacity else experiment.play(startup_seconds, progress)
     print_outcome(outcome, as_json)

@@ -48,6 +48,10 @@ class TerminalProgress(Progress):
         if not self._console.is_terminal:
             self._console.print(Text(text if requests is None else f"{text}: {requests:,} requests"))
 
+    def say(self, text: str) -> None:
+        """A line that stays when the bar has gone."""
+        self._console.print(Text(text))
+
     def advance(self, finished: int, failed: int) -> None:
         self._finished += finished
         self._failed += failed

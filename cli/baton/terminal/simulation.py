@@ -22,7 +22,7 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
         return
     console = Console(highlight=False)
     policy = experiment.pool.spec.router.policy
-    profile = experiment.profile.name
+    profile = " and ".join(dict.fromkeys(profile.name for profile in experiment.profiles.values()))
     console.print(Text(f"Simulated with the {policy} policy and the {profile} profile\n", style="bold"))
     if outcome.capacity:
         handoffs = f"{run.handoff_share:.0%} of them on two engines"
@@ -32,7 +32,7 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in run.served_whole.most_common())
         console.print(f"Served whole: {reasons}")
     if run.served_whole[SLOW_LINK]:
-        speed = experiment.profile.transfer_gigabytes_per_second
+        speed = experiment.profiles["decode"].transfer_gigabytes_per_second
         console.print(f"{SLOW_LINK}: at {speed:g} GB/s, moving their KV cache would take longer than computing it")
     console.print(f"{run.migrations:,} migrations, {run.gpu_hours:,.2f} GPU-hours")
     for seconds, decision in outcome.decisions:
@@ -44,7 +44,7 @@ def _document(outcome: Outcome) -> dict[str, Any]:
     experiment = outcome.experiment
     return {
         "policy": experiment.pool.spec.router.policy,
-        "profile": experiment.profile.name,
+        "profile": experiment.profiles["decode"].name,
         "seed": experiment.seed,
         "capacityPerSecond": outcome.capacity,
         "summary": outcome.summary.model_dump(mode="json"),

@@ -1,85 +1,124 @@
 """Searches the simulator for the deployment that serves a workload best."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from baton_core.errors import BatonError, InputError
 from baton_core.pool.scheduling import Objectives
-from baton_lab.planner.candidate import TOPOLOGIES, Candidate, Topology
-from baton_lab.planner.closed_loop import ClosedLoopSearch
-from baton_lab.planner.open_loop import OpenLoopSearch
-from baton_lab.planner.search import MOST_ENGINES, Search, fewest_engines
+from baton_lab.planner.candidate import TOPOLOGIES, Candidate, Deployment, Layout, Topology
+from baton_lab.planner.closed_loop import GoodputJudge
+from baton_lab.planner.judge import Judge
+from baton_lab.planner.link import LinkLimit, link_limit
+from baton_lab.planner.open_loop import CapacityJudge
+from baton_lab.planner.search import MOST_ENGINES, WORTHWHILE_GAIN, Offload, Search
+from baton_lab.planner.trials import Trials
+from baton_lab.planner.workers import workers
 from baton_lab.progress import Progress
-from baton_lab.timing import Profile
 from baton_lab.workloads import Workload
 
-__all__ = ["MOST_ENGINES", "TOPOLOGIES", "Candidate", "Plan", "Topology", "plan"]
-
-WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
+__all__ = ["TOPOLOGIES", "Candidate", "Deployment", "Goal", "Layout", "Offload", "Plan", "Topology", "plan"]
 
 
 @dataclass(frozen=True)
-class Plan:
-    best: Candidate
-    rival: Candidate | None  # the best of the other topology
-    candidates: list[Candidate]
-    users: int | None = None  # if so, the candidates' rates are their goodput with so many
-
-
-def plan(
-    workload: Workload,
-    objectives: Objectives,
-    profiles: Sequence[Profile],
-    *,
-    gpus: int | None = None,
-    rate: float | None = None,
-    users: int | None = None,
-    topologies: Sequence[Topology] = TOPOLOGIES,
-    kv_offload: str | None = None,
-    progress: Progress | None = None,
-) -> Plan:
+class Goal:
     """The most traffic that `gpus` can serve, or else the fewest GPUs that serve `rate` or `users`.
 
     With both `gpus` and `users`, it is the most goodput that those GPUs give those users.
     """
-    if gpus:
-        _check_budget(gpus, profiles, topologies)
-    if users:
-        workload = workload.changed(concurrency=users)
-    kind = ClosedLoopSearch if users else OpenLoopSearch
-    searches: list[Search] = [
-        kind(workload, objectives, profile, kv_offload, progress or Progress()) for profile in profiles
-    ]
-    merit: Callable[[Candidate], Any] = _discounted_rate if gpus else _fewest_gpus_then_rate
-    finalists: dict[Topology, Candidate] = {}
-    for topology in topologies:
-        if gpus:
-            found = [search.best_of(gpus // search.profile.gpus, topology) for search in searches]
-        else:
-            found = [search.smallest(topology, rate or 0) for search in searches]
-        serving = [candidate for candidate in found if candidate and candidate.rate]
-        if serving:
-            finalists[topology] = max(serving, key=merit)
-    if not finalists:
-        raise BatonError(f"no deployment meets the objectives. {searches[0].obstacle()}")
-    best, *others = sorted(finalists.values(), key=merit, reverse=True)
-    tried = [candidate for search in searches for _, candidate in sorted(search.tried.items())]
-    return Plan(best, others[0] if others else None, tried, users)
+
+    gpus: int | None = None
+    rate: float | None = None
+    users: int | None = None
 
 
-def _discounted_rate(candidate: Candidate) -> float:
-    return candidate.rate / WORTHWHILE_GAIN if candidate.prefill else candidate.rate
+@dataclass(frozen=True)
+class Plan:
+    goal: Goal
+    best: Candidate
+    rival: Candidate | None  # the best of the other topology
+    candidates: list[Candidate]
+    link: LinkLimit | None = None  # an aggregated pool moves no KV cache, and has none
 
 
-def _fewest_gpus_then_rate(candidate: Candidate) -> tuple[int, float]:
-    return -candidate.gpus, _discounted_rate(candidate)
+def plan(
+    goal: Goal,
+    workload: Workload,
+    objectives: Objectives,
+    layouts: Sequence[Layout],
+    offload: Offload,
+    progress: Progress,
+    on_first_answer: Callable[[Plan], object],
+) -> Plan:
+    """The first answer comes from short runs, and the plan from full ones."""
+    if goal.gpus:
+        _check_budget(goal.gpus, layouts)
+    judge: Judge
+    if goal.users:
+        judge = GoodputJudge(workload, objectives, goal.users)
+    else:
+        judge = CapacityJudge(workload, objectives, goal.rate)
+    with workers(judge) as measure:
+        searches = []
+        for topology in TOPOLOGIES:
+            its_layouts = [layout for layout in layouts if layout.topology == topology]
+            searches.append(Search(its_layouts, offload, Trials(judge, measure, progress), goal.gpus))
+        found = asyncio.run(_search(goal, searches, on_first_answer))
+    if not found:
+        raise BatonError(f"no deployment meets the objectives. {judge.obstacle(_most_able(goal, layouts, searches))}")
+    return found
 
 
-def _check_budget(gpus: int, profiles: Sequence[Profile], topologies: Iterable[Topology]) -> None:
-    smallest = min(profile.gpus for profile in profiles)
-    needed = smallest * min(map(fewest_engines, topologies))
+async def _search(goal: Goal, searches: list[Search], on_first_answer: Callable[[Plan], object]) -> Plan | None:
+    first_answer = _choose(goal, await asyncio.gather(*(search.estimate() for search in searches)), searches)
+    if first_answer:
+        on_first_answer(first_answer)
+    found = _choose(goal, await asyncio.gather(*(search.confirm() for search in searches)), searches)
+    if not (found and found.best.deployment.prefill):
+        return found
+    trials = searches[TOPOLOGIES.index("Disaggregated")].trials
+    return replace(found, link=await link_limit(found.best, _rate_to_stay_best(found), trials))
+
+
+def _choose(goal: Goal, finalists: Iterable[Candidate | None], searches: list[Search]) -> Plan | None:
+    def merit(candidate: Candidate) -> tuple[int, float]:
+        deployment = candidate.deployment
+        rate = candidate.rate / WORTHWHILE_GAIN if deployment.prefill else candidate.rate
+        return 0 if goal.gpus else -deployment.gpus, rate
+
+    ranked = sorted(filter(None, finalists), key=merit, reverse=True)
+    if not ranked:
+        return None
+    tried = [candidate for search in searches for candidate in sorted(search.tried.values(), key=_table_order)]
+    return Plan(goal, ranked[0], ranked[1] if len(ranked) > 1 else None, tried)
+
+
+def _table_order(candidate: Candidate) -> tuple[str, int, int, str]:
+    deployment = candidate.deployment
+    return str(deployment.layout), deployment.gpus, deployment.prefill, deployment.kv_offload or ""
+
+
+def _rate_to_stay_best(found: Plan) -> float:
+    """With neither a rival nor a rate to keep, any loss that can be measured counts."""
+    needs = [found.goal.rate] if found.goal.rate else []
+    rival = found.rival
+    if rival and (found.goal.gpus or rival.deployment.gpus == found.best.deployment.gpus):
+        needs.append(rival.rate * WORTHWHILE_GAIN)
+    return max(needs, default=found.best.rate)
+
+
+def _most_able(goal: Goal, layouts: Sequence[Layout], searches: list[Search]) -> Deployment:
+    """The largest deployment that was tried or, if every engine was too small to try, the roomiest."""
+    tried = [deployment for search in searches for deployment in search.tried]
+    if tried:
+        return max(tried, key=lambda each: (each.gpus, each.layout.decode.gpus))
+    fitting = [layout for layout in layouts if layout.fewest_gpus <= (goal.gpus or layout.fewest_gpus)]
+    return Deployment(max(fitting, key=lambda layout: layout.longest_request_tokens), 0, 1)
+
+
+def _check_budget(gpus: int, layouts: Sequence[Layout]) -> None:
+    needed = min(layout.fewest_gpus for layout in layouts)
     if gpus < needed:
         raise InputError(f"--gpus: the smallest deployment of this kind needs {needed} GPUs")
-    if gpus // smallest > MOST_ENGINES:
+    if gpus // max(layout.decode.engine_gpus for layout in layouts) > MOST_ENGINES:
         raise InputError(f"--gpus: a plan has at most {MOST_ENGINES} engines. Plan a part of the pool, and repeat it.")

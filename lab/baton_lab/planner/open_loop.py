@@ -1,106 +1,91 @@
 """Judges each deployment by its capacity."""
 
 import math
-from dataclasses import replace
 
 from baton_core.errors import InputError
-from baton_lab.planner.candidate import Candidate, Topology
-from baton_lab.planner.search import MOST_ENGINES, TOLERANCE, Search, fewest_engines
-from baton_lab.simulator import Capacity, capacity
+from baton_core.pool.scheduling import Objectives
+from baton_lab.planner.candidate import Candidate, Deployment
+from baton_lab.planner.judge import SHORT_RUN_REQUESTS, SHORTEST_RUN_SECONDS, Judge
+from baton_lab.simulator import capacity
 from baton_lab.simulator.sustained import SUSTAINED_SECONDS
 from baton_lab.workloads import Request, Workload, arrival_rate
 
+TOLERANCE = 0.025
+_SHORT_RUN_TOLERANCE = 0.04
+_ROUGH_RATE_ERROR = 0.17
+_SHORT_RUN_ERROR = 0.05
 _FEWEST_GENERATED_REQUESTS = 500
 _MOST_GENERATED_REQUESTS = 30_000
 _MOST_REQUESTS_IN_A_RUN = 100_000  # a pool that would need more is simulated as a smaller one of the same proportions
 _FEWEST_ENGINES_TO_SCALE_FROM = 8
-_MOST_SIZES_THAT_SERVE_NOTHING = 3
 
 
-class OpenLoopSearch(Search):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        requests_per_engine = self._work.likely_rate_per_engine * SUSTAINED_SECONDS
-        self._most_simulated = max(_FEWEST_ENGINES_TO_SCALE_FROM, int(_MOST_REQUESTS_IN_A_RUN / requests_per_engine))
-        self._found: dict[Candidate, Capacity] = {}
-        self._failed_at: dict[Candidate, float] = {}  # zero where no rate will do
+class CapacityJudge(Judge):
+    def __init__(self, workload: Workload, objectives: Objectives, rate: float | None) -> None:
+        requests = _requests(workload)
+        self._is_sized = bool(workload.trace or workload.requests or workload.duration)
+        if not self._is_sized:
+            requests = _requests(workload.changed(requests=SHORT_RUN_REQUESTS))
+        super().__init__(workload, objectives, requests)
+        self._rate = rate or 0
 
-    def smallest(self, topology: Topology, rate: float) -> Candidate | None:
-        """Narrows the gap between a size that is too small and one that is enough, guessing from each result."""
-        too_few = fewest_engines(topology) - 1
-        enough = MOST_ENGINES + 1
-        found = None
-        served_nothing = 0
-        engines = math.ceil(rate / self._rate_per_engine())
-        while too_few + 1 < enough and served_nothing < _MOST_SIZES_THAT_SERVE_NOTHING:
-            engines = min(max(engines, too_few + 1), enough - 1)
-            best = self.best_of(engines, topology)
-            if best and best.rate >= rate:
-                enough = engines
-                found = best
-            else:
-                too_few = engines
-            if best and best.rate:
-                engines = math.ceil(engines * rate / best.rate)
-            else:
-                served_nothing += 1
-                engines *= 2
-        return found
+    @property
+    def wanted_rate(self) -> float:
+        return self._rate
 
-    def _build_requests(self) -> list[Request]:
-        return _requests(self.workload)
+    def is_enough(self, candidate: Candidate) -> bool:
+        return candidate.rate >= self._rate
 
-    def _rate_per_engine(self) -> float:
-        rates = [each.rate / each.engines for each in self.tried.values() if each.rate]
-        return max(rates, default=self._work.likely_rate_per_engine)
+    def growth(self, candidate: Candidate) -> float | None:
+        return self._rate / candidate.rate if candidate.rate else None
 
-    def _requests_for(self, engines: int) -> list[Request]:
-        """As the workload says. If it is generated and gives no size, enough that a run repeats it about once."""
-        if self.workload.trace or self.workload.requests or self.workload.duration:
-            return self._requests
-        count = round(engines * self._work.likely_rate_per_engine * SUSTAINED_SECONDS / 2)
-        count = min(max(count, _FEWEST_GENERATED_REQUESTS), _MOST_GENERATED_REQUESTS)
-        return _requests(self.workload.changed(requests=count))
+    def stand_in(self, deployment: Deployment, in_full: bool) -> Deployment:
+        rate = self._likely_rate(deployment)
+        if in_full:
+            share = _MOST_REQUESTS_IN_A_RUN / (rate * SUSTAINED_SECONDS)
+        else:
+            share = SHORT_RUN_REQUESTS * self._token_weight(deployment, rate) / (rate * SHORTEST_RUN_SECONDS)
+        return deployment.shrunk_to(max(_FEWEST_ENGINES_TO_SCALE_FROM, int(share * deployment.engines)))
 
-    def _measured(self, candidate: Candidate, to_beat: float) -> Candidate:
-        simulated = candidate.shrunk_to(self._most_simulated)
-        scale = candidate.times_the_size_of(simulated)
-        found = self._capacity(simulated, to_beat / scale)
+    def measured(self, deployment: Deployment, in_full: bool, guess: float, at_least: float) -> Candidate:
+        likely_rate = self._likely_rate(deployment)
+        weight = 1 if in_full else self._token_weight(deployment, likely_rate)
+        heavy = deployment.with_profiles(lambda profile: profile.with_heavier_tokens(weight))
+        guess_error = _SHORT_RUN_ERROR if in_full else _ROUGH_RATE_ERROR
+        found = capacity(
+            heavy.pool(self.objectives),
+            self._requests_at(likely_rate) if in_full else self.requests,
+            heavy.layout.decode,
+            prefill_profile=heavy.layout.prefill,
+            seed=self.workload.seed,
+            guess=guess / weight or None,
+            guess_error=None if at_least else guess_error,
+            at_least=at_least / weight or None,
+            tolerance=TOLERANCE if in_full else _SHORT_RUN_TOLERANCE,
+            cut_at=math.inf if in_full else self._short_run_seconds(likely_rate / weight),
+        )
         if not found:
-            return replace(candidate, below=to_beat or None)
-        warnings = list(found.run.warnings)
-        if simulated != candidate:
-            warnings.append(f"To save time, {simulated} was simulated, and its rate multiplied by {scale:.3g}.")
-        return replace(
-            candidate,
-            rate=found.rate * scale,
+            return Candidate(deployment, in_full, below=at_least or None)
+        return Candidate(
+            deployment,
+            in_full,
+            rate=found.rate * weight,
             summary=found.summary,
             handoff_share=found.run.handoff_share,
-            warnings=tuple(warnings),
+            warnings=tuple(found.run.warnings),
         )
 
-    def _capacity(self, candidate: Candidate, at_least: float) -> Capacity | None:
-        """Large deployments that shrink to the same one share its runs."""
-        if candidate in self._found or at_least >= self._failed_at.get(candidate, math.inf):
-            return self._found.get(candidate)
-        self.progress.stage(f"Simulating {candidate} ({self.profile.name})")
-        guess = None
-        if any(each.rate for each in self.tried.values()):
-            guess = candidate.engines * self._rate_per_engine()
-        found = capacity(
-            candidate.pool(self.objectives),
-            self._requests_for(candidate.engines),
-            self.profile,
-            seed=self.workload.seed,
-            guess=guess,
-            at_least=at_least or None,
-            tolerance=TOLERANCE,
-        )
-        if found:
-            self._found[candidate] = found
-        else:
-            self._failed_at[candidate] = at_least
-        return found
+    def _likely_rate(self, deployment: Deployment) -> float:
+        """Above zero, since arithmetic can be too harsh."""
+        return max(deployment.gpus * self._rate_per_gpu(deployment), _FEWEST_GENERATED_REQUESTS / SUSTAINED_SECONDS)
+
+    def _requests_at(self, rate: float) -> list[Request]:
+        """As the workload says. If it is generated and gives no size, enough that a run repeats it about once."""
+        if self._is_sized:
+            return list(self.requests)
+        count = round(rate * SUSTAINED_SECONDS / 2)
+        count = min(max(count, SHORT_RUN_REQUESTS), _MOST_GENERATED_REQUESTS)
+        return _requests(self.workload.changed(requests=count))
 
 
 def _requests(workload: Workload) -> list[Request]:

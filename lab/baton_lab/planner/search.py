@@ -1,103 +1,182 @@
-"""Moves among the splits of one profile's engines. How a split is judged is up to a subclass."""
+"""Finds the best deployment of one topology.
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+Arithmetic picks a few layouts and a likely split for each. Short runs move from there while a neighbour is better.
+Only the best, and one that came close, are then measured in full.
+"""
 
-from baton_core.pool.scheduling import Objectives
-from baton_lab.planner.candidate import Candidate, Topology
-from baton_lab.progress import Progress
-from baton_lab.simulator.work import estimate_work
-from baton_lab.timing import Profile
-from baton_lab.workloads import Request, Workload
+import asyncio
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+
+from baton_lab.planner.candidate import Candidate, Deployment, Layout, splits
+from baton_lab.planner.open_loop import TOLERANCE
+from baton_lab.planner.rough import rough_rate
+from baton_lab.planner.trials import Trials
 
 MOST_ENGINES = 256
-TOLERANCE = 0.025
+WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
+
+_MOST_LAYOUTS = 3
+_LEAST_ROUGH_SHARE = 0.6  # of the best layout's rough rate, for another to be tried
+_CLOSE_SHARE = 0.94  # of the best rate in short runs, for a deployment to be a finalist too
+_MOST_SIZES_THAT_SERVE_NOTHING = 3
 
 
-def fewest_engines(topology: Topology) -> int:
-    return 2 if topology == "Disaggregated" else 1
+@dataclass(frozen=True)
+class Offload:
+    """The tier in CPU memory that each engine gets."""
+
+    size: str | None = None  # as the user gave it
+    most_gib_per_gpu: int = 0  # or else the search chooses, for a workload with sessions, among this, half and none
+
+    def sized(self, deployment: Deployment, share: float = 1) -> Deployment:
+        """A pool has one size for both roles, so the smaller engine sets it."""
+        gpus = min(profile.engine_gpus for profile in deployment.layout.profiles)
+        gibibytes = int(share * self.most_gib_per_gpu * gpus)
+        return replace(deployment, kv_offload=f"{gibibytes}Gi" if gibibytes else self.size)
 
 
-@dataclass
-class Search(ABC):
-    workload: Workload
-    objectives: Objectives
-    profile: Profile
-    kv_offload: str | None
-    progress: Progress
-    tried: dict[tuple[int, int], Candidate] = field(default_factory=dict)  # by engines, then prefill engines
+class Search:
+    def __init__(self, layouts: Sequence[Layout], offload: Offload, trials: Trials, gpus: int | None) -> None:
+        """With no `gpus`, it looks for the fewest that are enough."""
+        self.tried: dict[Deployment, Candidate] = {}
+        self.trials = trials
+        self._judge = trials.judge
+        self._layouts = [each for each in layouts if each.longest_request_tokens >= self._judge.shape.longest_tokens]
+        self._offload = offload if self._judge.shape.has_sessions else Offload(offload.size)
+        self._gpus = gpus
+        self._finalists: dict[int, list[Candidate]] = {}  # by GPUs
+        self._first_answer: Candidate | None = None
 
-    def __post_init__(self) -> None:
-        self._requests = self._build_requests()
-        self._longest_tokens = max(request.input_tokens + request.output_tokens for request in self._requests)
-        self._work = estimate_work(self._requests, self.profile, self.objectives)
+    async def estimate(self) -> Candidate | None:
+        """From short runs."""
+        self._first_answer = await self._answer(self._estimated)
+        return self._first_answer
 
-    @abstractmethod
-    def smallest(self, topology: Topology, rate: float) -> Candidate | None:
-        """The fewest engines that serve this rate, or in a closed loop the workload's users."""
+    async def confirm(self) -> Candidate | None:
+        return await self._answer(self._confirmed)
 
-    @abstractmethod
-    def _build_requests(self) -> list[Request]: ...
-
-    @abstractmethod
-    def _measured(self, candidate: Candidate, to_beat: float) -> Candidate:
-        """The candidate with its figures, which may be left out if its rate is below `to_beat`."""
-
-    def best_of(self, engines: int, topology: Topology) -> Candidate | None:
-        """Climbs from the split that the work suggests, in ever smaller strides."""
-        if engines < fewest_engines(topology) or self._longest_tokens > self.profile.kv_tokens:
+    async def _answer(self, best_on: Callable[[int], Awaitable[Candidate | None]]) -> Candidate | None:
+        if not self._layouts:
             return None
-        if topology == "Aggregated":
-            return self._try(engines, 0)
-        best = self._try(engines, self._likely_prefill(engines))
-        stride = max(1, engines // 8)
-        while stride >= max(1, engines // 32):
-            better = self._better_neighbour(best, stride)
-            if better:
-                best = better
-            else:
-                stride //= 2
+        best = await (best_on(self._gpus) if self._gpus else self._fewest(best_on))
+        return best if best and best.rate else None
+
+    async def _estimated(self, gpus: int) -> Candidate | None:
+        if gpus not in self._finalists:
+            self._finalists[gpus] = await self._narrow(gpus)
+        return next(iter(self._finalists[gpus]), None)
+
+    async def _confirmed(self, gpus: int) -> Candidate | None:
+        leader = await self._estimated(gpus)
+        if not leader:
+            return None
+        best = await self._try(leader.deployment, in_full=True)
+        for runner_up in self._finalists[gpus][1:]:
+            deployment = runner_up.deployment
+            challenger = await self._try(deployment, in_full=True, at_least=best.rate * (1 + TOLERANCE))
+            best = max(best, challenger, key=_rate)
         return best
 
-    def obstacle(self) -> str:
-        """Why even an idle engine would miss the objectives, if it would."""
-        longest = self._longest_tokens
-        if longest > self.profile.kv_tokens:
-            return f"A request of {longest:,} tokens does not fit in the KV cache; cut it with --max-length."
-        prompts = sorted(request.input_tokens for request in self._requests)
-        prompt = prompts[len(prompts) * 9 // 10]
-        ttft = self.profile.prefill_seconds(prompt)
-        tpot = self.profile.step.seconds(decoding=1, context_tokens=prompt)
-        if ttft > self.objectives.ttft or tpot > self.objectives.tpot:
-            return (
-                f"One prompt in ten has {prompt:,} tokens or more, for which an idle engine has a TTFT of "
-                f"{ttft * 1000:,.0f} ms and a TPOT of {tpot * 1000:,.1f} ms."
-            )
-        return f"An idle engine would meet them, so the load is too high or too bursty for {self._largest()} engines."
+    async def _narrow(self, gpus: int) -> list[Candidate]:
+        """The best deployment on at most so many GPUs, then any that came close."""
+        starts = self._starts(gpus)
+        if not starts:
+            return []
+        best = await self._try(starts[0])
+        seen = {best.deployment: best}
+        others = starts[1:]
+        stride = max(1, len(splits(best.deployment.layout, gpus)) // 8)
+        least_stride = max(1, stride // 4)
+        while stride >= least_stride:
+            untried = [each for each in others + self._neighbours(best.deployment, gpus, stride) if each not in seen]
+            found = await asyncio.gather(*(self._try(each, at_least=best.rate * _CLOSE_SHARE) for each in untried))
+            seen.update(zip(untried, found, strict=True))
+            leader = max([best, *found], key=_rate)
+            if leader is best:
+                stride //= 2
+            best = leader
+        close = [each for each in seen.values() if each is not best and each.rate > best.rate * _CLOSE_SHARE]
+        finalists = [best, *sorted(close, key=_rate, reverse=True)[:1]]
+        return await self._with_least_offload(finalists)
 
-    def _likely_prefill(self, engines: int) -> int:
-        """In the proportion of the best split so far or, before there is one, of the work."""
-        splits = [each for each in self.tried.values() if each.prefill and each.rate]
-        if splits:
-            leader = max(splits, key=lambda each: each.rate / each.gpus)
-            share = leader.prefill / leader.engines
-        else:
-            share = self._work.prefill_seconds / self._work.seconds
-        return min(max(round(share * engines), 1), engines - 1)
+    def _starts(self, gpus: int) -> list[Deployment]:
+        """The likely split of each of the most promising layouts, the best first."""
+        likely = []
+        for layout in self._layouts:
+            deployments = [self._offload.sized(each) for each in splits(layout, gpus) if each.engines <= MOST_ENGINES]
+            if deployments:
+                likely.append(max(deployments, key=self._rough_rate))
+        likely.sort(key=self._rough_rate, reverse=True)
+        least_rate = _LEAST_ROUGH_SHARE * max(map(self._rough_rate, likely), default=0)
+        return [each for each in likely[:_MOST_LAYOUTS] if self._rough_rate(each) >= least_rate]
 
-    def _better_neighbour(self, best: Candidate, stride: int) -> Candidate | None:
-        for prefill in (best.prefill - stride, best.prefill + stride):
-            if 0 < prefill < best.engines:
-                neighbour = self._try(best.engines, prefill, to_beat=best.rate * (1 + TOLERANCE))
-                if neighbour.rate > best.rate:
-                    return neighbour
-        return None
+    def _neighbours(self, deployment: Deployment, gpus: int, stride: int) -> list[Deployment]:
+        in_order = [self._offload.sized(each) for each in splits(deployment.layout, gpus)]
+        index = in_order.index(deployment)
+        nearby = [in_order[other] for other in (index - stride, index + stride) if 0 <= other < len(in_order)]
+        return [each for each in nearby if each.engines <= MOST_ENGINES]
 
-    def _largest(self) -> int:
-        return max((engines for engines, _ in self.tried), default=0)
+    async def _with_least_offload(self, finalists: list[Candidate]) -> list[Candidate]:
+        """CPU memory is not free, so a tier stays only as large as is worthwhile."""
+        best, *others = finalists
+        if not (self._offload.most_gib_per_gpu and best.rate):
+            return finalists
+        least_rate = best.rate / WORTHWHILE_GAIN
+        for share in (0, 0.5):
+            smaller = await self._try(self._offload.sized(best.deployment, share), at_least=least_rate)
+            if smaller.rate >= least_rate:
+                resized = [replace(each, deployment=self._offload.sized(each.deployment, share)) for each in others]
+                return [smaller, *resized]
+        return finalists
 
-    def _try(self, engines: int, prefill: int, to_beat: float = 0) -> Candidate:
-        if (engines, prefill) not in self.tried:
-            candidate = Candidate(self.profile, prefill, engines - prefill, self.kv_offload)
-            self.tried[engines, prefill] = self._measured(candidate, to_beat)
-        return self.tried[engines, prefill]
+    async def _fewest(self, best_on: Callable[[int], Awaitable[Candidate | None]]) -> Candidate | None:
+        """Narrows the gap between a size that is too small and one that is enough. Sizes count the smallest engine."""
+        unit = math.gcd(*(profile.engine_gpus for layout in self._layouts for profile in layout.profiles))
+        too_few = min(layout.fewest_gpus for layout in self._layouts) // unit - 1
+        enough = MOST_ENGINES * max(layout.decode.engine_gpus for layout in self._layouts) // unit + 1
+        size = math.ceil(self._likely_gpus() / unit)
+        stride = 1 if self._first_answer else max(1, size // 4)
+        found = None
+        served_nothing = 0
+        while too_few + 1 < enough and served_nothing < _MOST_SIZES_THAT_SERVE_NOTHING:
+            size = min(max(size, too_few + 1), enough - 1)
+            best = await best_on(size * unit)
+            if best and self._judge.is_enough(best):
+                found = best
+                enough = best.deployment.gpus // unit
+            else:
+                too_few = size
+            growth = best and self._judge.growth(best)
+            if not (best and best.rate):
+                served_nothing += 1
+                size *= 2
+            elif growth:
+                size = math.ceil(best.deployment.gpus / unit * growth)
+            else:
+                middle = (too_few + enough) // 2
+                size = max(enough - stride, middle) if found else min(too_few + stride, middle)
+                stride *= 2
+        return found
+
+    def _likely_gpus(self) -> float:
+        if self._first_answer:
+            return self._first_answer.deployment.gpus
+        large = self._starts(8 * max(layout.fewest_gpus for layout in self._layouts))
+        rate_per_gpu = max((self._rough_rate(each) / each.gpus for each in large), default=0)
+        return self._judge.wanted_rate / rate_per_gpu if rate_per_gpu else 1
+
+    def _rough_rate(self, deployment: Deployment) -> float:
+        return rough_rate(deployment, self._judge.shape, self._judge.objectives)
+
+    async def _try(self, deployment: Deployment, *, in_full: bool = False, at_least: float = 0) -> Candidate:
+        candidate = await self.trials.measured(deployment, in_full=in_full, at_least=at_least)
+        known = self.tried.get(deployment)
+        if in_full or not (known and known.in_full):
+            self.tried[deployment] = candidate
+        return candidate
+
+
+def _rate(candidate: Candidate) -> float:
+    return candidate.rate

@@ -6,6 +6,7 @@ model: meta-llama/Llama-2-70b-chat-hf
 gpus: 4
 source: >-
   Llama-2-70B on four H100. Fitted to the performance data of Mutinifni/splitwise-sim, by Pratyush Patel (MIT).
+accuracy: These timings are fitted to real H100s'. No whole run of this model has been compared with the simulator.
 step:
   baseMs: 28.5
   prefillTokenMs: 0.0866

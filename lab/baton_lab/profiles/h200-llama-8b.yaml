@@ -7,6 +7,9 @@ gpus: 1
 source: >-
   Llama-3.1-8B-FP8 on vLLM and one H200. Fitted to the planner data of ai-dynamo 1.6.1,
   by NVIDIA Corporation & Affiliates (Apache-2.0).
+accuracy: >-
+  These timings are fitted to a real H200's. Their TPOT is 1.4 to 3.0 times that of ten other runs of this model, which
+  cannot all have computed their prompts. docs/accuracy.md has the comparison.
 step:
   baseMs: 4.39
   prefillTokenMs: 0.0141

@@ -79,9 +79,8 @@ def _estimate(setup: Setup) -> Profile:
     kernels, kv_tokens = _fitting_kernels(setup, checkpoint)
     measured = load_profile()
     fitted = fit_step(kernels, kv_tokens, measured.max_sequences, setup.max_batched_tokens)
-    precision = setup.quantization or checkpoint.quantization or "16-bit"
     source = (
-        f"Estimated with no GPU for {setup.model} ({precision} weights) on {setup.gpu.name}, from {LIBRARY}. "
+        f"Estimated with no GPU for {setup.model} ({_weights(setup)}) on {setup.gpu.name}, from {LIBRARY}. "
         f"Its kernels were timed under vLLM {kernels.vllm_version}: {kernels.timed_share():.0%} of a step's time is "
         f"measured, and the rest modelled. The fit is within {fitted.error:.1%} of its steps on average. "
         f"requestMs is that of {measured.name}, and the link's speed is an assumption."
@@ -109,14 +108,18 @@ def _estimate(setup: Setup) -> Profile:
 
 def describe_case(setup: Setup) -> known_errors.Case:
     checkpoint = read_checkpoint(setup.model)
-    return known_errors.Case(setup.model, setup.gpu.name, checkpoint.has_experts, checkpoint.layers_by_width)
+    weights = _weights(setup)
+    return known_errors.Case(setup.model, setup.gpu.name, weights, checkpoint.has_experts, checkpoint.layers_by_width)
+
+
+def _weights(setup: Setup) -> str:
+    return setup.quantization or read_checkpoint(setup.model).quantization or "16-bit"
 
 
 def _fitting_kernels(setup: Setup, checkpoint: Checkpoint) -> tuple[Kernels, int]:
     """And the tokens that fit in the KV cache."""
     parallelism = setup.parallelism
-    weights = setup.quantization or checkpoint.quantization or ""
-    if weights.startswith("fp8") and not setup.gpu.has_fp8:
+    if _weights(setup).startswith("fp8") and not setup.gpu.has_fp8:
         raise Untimed(f"{setup.gpu.name} has no FP8 arithmetic, so FP8 weights have not been timed on it")
     if not checkpoint.has_experts and (parallelism.expert or parallelism.data > 1):
         raise Untimed(f"{setup.model} has no experts, so its engines have only tensor parallelism")

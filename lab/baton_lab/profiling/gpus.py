@@ -12,6 +12,7 @@ class Gpu(NamedTuple):
     gibibytes: int
     per_node: int = 8
     has_fp8: bool = True
+    is_blackwell: bool = False
 
 
 GPUS = (
@@ -19,11 +20,11 @@ GPUS = (
     Gpu("l40s", "l40s", 45),
     Gpu("h100", "h100_sxm", 80),
     Gpu("h200", "h200_sxm", 141),
-    Gpu("rtx-pro-6000", "rtx_pro_6000_server", 96),
-    Gpu("b200", "b200_sxm", 180),
-    Gpu("b300", "b300_sxm", 269),
-    Gpu("gb200", "gb200", 185, per_node=4),
-    Gpu("gb300", "gb300", 278, per_node=4),
+    Gpu("rtx-pro-6000", "rtx_pro_6000_server", 96, is_blackwell=True),
+    Gpu("b200", "b200_sxm", 180, is_blackwell=True),
+    Gpu("b300", "b300_sxm", 269, is_blackwell=True),
+    Gpu("gb200", "gb200", 185, per_node=4, is_blackwell=True),
+    Gpu("gb300", "gb300", 278, per_node=4, is_blackwell=True),
 )
 
 

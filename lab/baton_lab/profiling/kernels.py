@@ -202,5 +202,7 @@ class Kernels:
             yield
         except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
             setup = self._setup
-            cause = str(error).strip()[:200]
-            raise Untimed(f"{setup.model} cannot be timed on {setup.gpu.name} as {setup.parallelism}: {cause}") from error
+            cause = str(error).strip()[:200].rstrip(".")
+            raise Untimed(
+                f"{setup.model} cannot be timed on {setup.gpu.name} as {setup.parallelism}: {cause}"
+            ) from error

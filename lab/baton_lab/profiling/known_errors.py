@@ -6,6 +6,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from baton_lab.profiling.gpus import find_gpu
+
+BLOCK_FP8 = "fp8_block"
 FILE = Path(__file__).with_name("known_errors.json")
 
 
@@ -13,6 +16,7 @@ FILE = Path(__file__).with_name("known_errors.json")
 class Case:
     model: str
     gpu: str
+    weights: str  # their precision
     has_experts: bool
     layers_by_width: int  # a measure of the model's size
 
@@ -43,12 +47,18 @@ KNOWN_ERRORS = TypeAdapter(list[KnownError])
 def of_nearest_case(case: Case) -> str:
     nearest = min(KNOWN_ERRORS.validate_json(FILE.read_bytes()), key=lambda known: _distance(case, known.case))
     return (
-        f"The nearest case that was checked on real GPUs is {nearest.case.model} on {nearest.case.gpu}. Over "
-        f"{nearest.runs} aggregated runs, the median error was {nearest.tpot} on TPOT and {nearest.ttft} on TTFT."
+        f"The nearest case checked on real GPUs is {nearest.case.model} ({nearest.case.weights}) on {nearest.case.gpu}."
+        f" Over {nearest.runs} aggregated runs, the median error was {nearest.tpot} on TPOT and {nearest.ttft} on TTFT."
+        " docs/accuracy.md has the causes."
     )
 
 
-def _distance(case: Case, other: Case) -> tuple[bool, float, bool]:
-    """The kind of model counts most, then its size, then the GPU."""
+def _distance(case: Case, other: Case) -> tuple[bool, bool, bool, float]:
+    """Block FP8 comes first, since the times of its matrix products make the largest error, whatever the model."""
     size_ratio = case.layers_by_width / other.layers_by_width
-    return case.has_experts != other.has_experts, abs(math.log(size_ratio)), case.gpu != other.gpu
+    return (
+        (case.weights == BLOCK_FP8) != (other.weights == BLOCK_FP8),
+        case.has_experts != other.has_experts,
+        find_gpu(case.gpu).is_blackwell != find_gpu(other.gpu).is_blackwell,
+        abs(math.log(size_ratio)) + (case.gpu != other.gpu) + (case.weights != other.weights),
+    )

@@ -37,25 +37,31 @@ def capacity(
     routers: int | None = None,
     at_least: float | None = None,
     guess: float | None = None,
+    guess_error: float | None = None,
     tolerance: float = 0.02,
+    prefill_profile: Profile | None = None,
+    cut_at: float = math.inf,
     on_attempt: Callable[[float], object] = lambda rate: None,
 ) -> Capacity | None:
     """The highest rate that the pool keeps up for ten minutes, to within `tolerance`, and the run at that rate.
 
     None means that no rate will do. When choosing among pools, pass the best rate so far as `at_least`: a pool that
-    cannot reach it then costs one short run, and gives None.
+    cannot reach it then costs one short run, and gives None. `guess_error` is how far off `guess` may well be, and
+    `cut_at` ends each run after so many seconds.
     """
     if not requests:
         raise InputError("the workload has no requests")
 
     def attempt(rate: float) -> Trial | None:
         on_attempt(rate)
-        trial = sustain(pool, requests, profile, rate, seed=seed, routers=routers)
+        trial = sustain(
+            pool, requests, profile, rate, seed=seed, routers=routers, prefill_profile=prefill_profile, cut_at=cut_at
+        )
         return None if trial.failure else trial
 
-    ceiling = MAX_REQUESTS / window_at(math.inf, requests, pool.spec.objectives).end
+    ceiling = MAX_REQUESTS / window_at(math.inf, requests, pool.spec.objectives, cut_at).end
     start = min(ceiling, at_least or guess or _likely_rate(pool, requests, profile))
-    step = 1 + tolerance if at_least or guess else 1.15
+    step = 1 + (guess_error or (tolerance if at_least or guess else 0.15))
     # Go down until a rate holds, or up until one fails, and bisect between the two.
     high = math.inf
     rate = start

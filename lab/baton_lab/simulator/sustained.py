@@ -21,6 +21,7 @@ from baton_lab.workloads import Request, arrival_rate, at_rate, with_fresh_prefi
 SUSTAINED_SECONDS = 600.0
 _LONGEST_SECONDS = 3600.0  # of a warm-up, and of a window that a lax objective has stretched
 _WARM_SHARE = 0.95  # of the full load, which the warm-up waits for
+_WARM_UP_SHARE_OF_SHORT_RUN = 0.6
 _SEED_STRIDE = 0.381966  # of a round; the golden section, which spreads any few seeds' beginnings evenly
 # A queue that grows throughout must reach the bound on TTFT early in the window, however lax the objective is.
 WINDOW_IN_TTFT_BOUNDS = 10
@@ -37,11 +38,15 @@ class Window(NamedTuple):
         return self.end - self.start
 
 
-def window_at(rate: float, requests: Sequence[Request], objectives: Objectives) -> Window:
-    """It has room for the whole workload, so that a quiet stretch cannot stand for the rest."""
+def window_at(rate: float, requests: Sequence[Request], objectives: Objectives, cut_at: float = math.inf) -> Window:
+    """It has room for the whole workload, so that a quiet stretch cannot stand for the rest.
+
+    A run that is cut short gives only an estimate.
+    """
     start = min(_warm_up_seconds(rate, requests, objectives), _LONGEST_SECONDS)
     to_show_growth = min(WINDOW_IN_TTFT_BOUNDS * CAPACITY_TAIL_FACTOR * objectives.ttft, _LONGEST_SECONDS)
-    return Window(start, start + max(SUSTAINED_SECONDS, to_show_growth, len(requests) / rate))
+    end = start + max(SUSTAINED_SECONDS, to_show_growth, len(requests) / rate)
+    return Window(min(start, _WARM_UP_SHARE_OF_SHORT_RUN * cut_at), min(end, cut_at))
 
 
 def _warm_up_seconds(rate: float, requests: Sequence[Request], objectives: Objectives) -> float:
@@ -98,13 +103,15 @@ def sustain(
     seed: int = 0,
     routers: int | None = None,
     stop_early: bool = True,
+    prefill_profile: Profile | None = None,
+    cut_at: float = math.inf,
 ) -> Trial:
     """Plays the workload at this rate until the window's requests have ended, or until the pool has failed.
 
     The seed also says where in the workload the run begins.
     """
     objectives = pool.spec.objectives
-    window = window_at(rate, requests, objectives)
+    window = window_at(rate, requests, objectives, cut_at)
     played = repeated(requests, rate, window.end, skipped_share=seed * _SEED_STRIDE % 1)
     judge = _Judge(objectives, window, len(played))
 
@@ -112,7 +119,16 @@ def sustain(
         judge.on_end(record)
         return judge.has_seen_all or (stop_early and judge.failure is not None)
 
-    run = simulate(pool, played, profile, seed=seed, routers=routers, on_send=judge.on_send, give_up=is_decided)
+    run = simulate(
+        pool,
+        played,
+        profile,
+        seed=seed,
+        routers=routers,
+        prefill_profile=prefill_profile,
+        on_send=judge.on_send,
+        give_up=is_decided,
+    )
     run.records = judge.counted
     run.gave_up = run.gave_up and not judge.has_seen_all
     summary = summarize(run.records, objectives, run.gaps)
