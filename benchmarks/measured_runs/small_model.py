@@ -37,7 +37,7 @@ def _requests_per_second(run: MeasuredRun) -> float:
 
 
 def _least_busy_share(run: MeasuredRun) -> float:
-    """The GPU time that each second of the run needs if nothing is cached, with every kernel at the data sheet's peak."""
+    """The GPU time that a second of the run needs if nothing is cached, with every kernel at its peak."""
     flops = 2 * _WEIGHTS_IN_LAYERS * (run.input_tokens + run.output_tokens) + _FLOPS_PER_PAIR * run.input_tokens**2 / 2
     bytes_read = _FP8_KV_BYTES_PER_TOKEN * run.output_tokens * (run.input_tokens + run.output_tokens / 2)
     return _requests_per_second(run) * (flops / _FP8_FLOPS_PER_SECOND + bytes_read / _MEMORY_BYTES_PER_SECOND)

@@ -29,7 +29,7 @@ class Advice:
 
 
 def first_answer(plan: Plan) -> str:
-    return f"First answer, from short runs: {_choice(plan, 'about ')}. Confirming it in full."
+    return f"First answer, from short runs: {_choice(plan, 'about ')}. The search goes on."
 
 
 def manifest_text(advice: Advice) -> str:

@@ -19,6 +19,8 @@ from baton_lab.workloads import Workload
 
 __all__ = ["TOPOLOGIES", "Candidate", "Deployment", "Goal", "Layout", "Offload", "Plan", "Topology", "plan"]
 
+_FIRST_ANSWER_SECONDS = 40  # if the short runs take longer, the best of them so far is shown
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -70,9 +72,16 @@ def plan(
 
 
 async def _search(goal: Goal, searches: list[Search], on_first_answer: Callable[[Plan], object]) -> Plan | None:
-    first_answer = _choose(goal, await asyncio.gather(*(search.estimate() for search in searches)), searches)
+    estimates = asyncio.gather(*(search.estimate() for search in searches))
+    first_answer = None
+    wait_seconds = _FIRST_ANSWER_SECONDS
+    while not (first_answer or estimates.done()):
+        await asyncio.wait([estimates], timeout=wait_seconds)
+        first_answer = _choose(goal, (search.best_so_far() for search in searches), searches)
+        wait_seconds = 1
     if first_answer:
         on_first_answer(first_answer)
+    await estimates
     found = _choose(goal, await asyncio.gather(*(search.confirm() for search in searches)), searches)
     if not (found and found.best.deployment.prefill):
         return found

@@ -1,5 +1,6 @@
 """One deployment that a plan considers."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -117,6 +118,10 @@ class Candidate:
     summary: Summary | None = None
     handoff_share: float = 0.0
     warnings: tuple[str, ...] = ()
+
+    def reaches(self, rate: float) -> bool:
+        """A run at just that rate counts, whatever scaling it did to its last digit."""
+        return self.rate >= rate or math.isclose(self.rate, rate)
 
 
 def splits(layout: Layout, gpus: int) -> list[Deployment]:

@@ -22,10 +22,7 @@ class GoodputJudge(Judge):
 
     @property
     def wanted_rate(self) -> float:
-        shape = self.shape
-        return self._users / (
-            shape.pause_seconds + self.objectives.ttft / 2 + shape.output_tokens * self.objectives.tpot
-        )
+        return self._users / (self._turn_seconds + self.objectives.ttft / 2)
 
     def is_enough(self, candidate: Candidate) -> bool:
         return bool(candidate.summary and candidate.summary.within_capacity)

@@ -12,13 +12,13 @@ from baton_lab.planner.candidate import Candidate, Deployment
 from baton_lab.planner.rough import shape_of, whole_load
 from baton_lab.workloads import Request, Workload
 
-SHORT_RUN_REQUESTS = 2500
-SHORTEST_RUN_SECONDS = 240.0
-_SHORTEST_RUN_IN_TTFTS = 40  # so that a growing queue shows
+SHORT_RUN_REQUESTS = 2000
+_SHORTEST_RUN_IN_TTFTS = 20  # so that a growing queue shows
+_SHORTEST_RUN_IN_TURNS = 6  # of a conversation, so that the load builds up
 # Heavier requests make the load lumpier and each prompt slower. These keep that from deciding a run.
-_FEWEST_DECODING = 24
+_FEWEST_DECODING = 16
 _FEWEST_LONGEST_REQUESTS_IN_KV = 4
-_LARGEST_PREFILL_SHARE_OF_TTFT = 0.15
+_LARGEST_PREFILL_SHARE_OF_TTFT = 0.2
 
 
 class Judge(ABC):
@@ -29,6 +29,10 @@ class Judge(ABC):
         self.objectives = objectives
         self.requests = requests
         self.shape = shape_of(requests)
+        self._turn_seconds = self.shape.pause_seconds + self.shape.output_tokens * objectives.tpot
+        self._shortest_run_seconds = max(
+            _SHORTEST_RUN_IN_TTFTS * objectives.ttft, _SHORTEST_RUN_IN_TURNS * self._turn_seconds
+        )
 
     @property
     @abstractmethod
@@ -71,12 +75,7 @@ class Judge(ABC):
         return f"An idle engine would meet them, so the load is too high or too bursty for {deployment.gpus} GPUs."
 
     def _short_run_seconds(self, rate: float) -> float:
-        return max(SHORT_RUN_REQUESTS / rate, SHORTEST_RUN_SECONDS, _SHORTEST_RUN_IN_TTFTS * self.objectives.ttft)
-
-    def _rate_per_gpu(self, deployment: Deployment) -> float:
-        """Roughly, and the same for every split of one layout."""
-        decode = deployment.layout.decode
-        return whole_load(decode, self.shape, self.objectives).rate / decode.gpus
+        return max(SHORT_RUN_REQUESTS / rate, self._shortest_run_seconds)
 
     def _token_weight(self, deployment: Deployment, rate: float) -> int:
         """For a short run at about this rate."""
@@ -84,7 +83,7 @@ class Judge(ABC):
         prompts = self.shape.uncached
         prefill_seconds = (layout.prefill or layout.decode).step.seconds(prompts.long_tokens)
         limits = [
-            rate * SHORTEST_RUN_SECONDS / SHORT_RUN_REQUESTS,
+            rate * self._shortest_run_seconds / SHORT_RUN_REQUESTS,
             whole_load(layout.decode, self.shape, self.objectives).decoding / _FEWEST_DECODING,
             _LARGEST_PREFILL_SHARE_OF_TTFT * self.objectives.ttft / prefill_seconds,
         ]

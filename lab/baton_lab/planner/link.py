@@ -30,7 +30,7 @@ async def link_limit(best: Candidate, needed_rate: float, trials: Trials) -> Lin
         index = (len(untried) - 1) // 2
         speed = untried[index]
         slower = deployment.with_profiles(partial(Profile.with_link, gigabytes_per_second=speed))
-        if (await trials.measured(slower, in_full=False, at_least=at_least)).rate >= at_least:
+        if (await trials.measured(slower, in_full=False, at_least=at_least)).reaches(at_least):
             limit = limit._replace(holds_at=speed)
             untried = untried[index + 1 :]
         else:

@@ -4,20 +4,22 @@ import math
 
 from baton_core.errors import InputError
 from baton_core.pool.scheduling import Objectives
+from baton_core.quantities import parse_bytes
 from baton_lab.planner.candidate import Candidate, Deployment
-from baton_lab.planner.judge import SHORT_RUN_REQUESTS, SHORTEST_RUN_SECONDS, Judge
+from baton_lab.planner.judge import SHORT_RUN_REQUESTS, Judge
+from baton_lab.planner.rough import whole_load
 from baton_lab.simulator import capacity
 from baton_lab.simulator.sustained import SUSTAINED_SECONDS
 from baton_lab.workloads import Request, Workload, arrival_rate
 
 TOLERANCE = 0.025
 _SHORT_RUN_TOLERANCE = 0.04
-_ROUGH_RATE_ERROR = 0.17
+_ROUGH_RATE_ERROR = 0.165  # two halvings bring it within the tolerance
 _SHORT_RUN_ERROR = 0.05
-_FEWEST_GENERATED_REQUESTS = 500
+_LOWEST_LIKELY_RATE = 2.0  # arithmetic can be far too harsh, which would make a short run long
 _MOST_GENERATED_REQUESTS = 30_000
 _MOST_REQUESTS_IN_A_RUN = 100_000  # a pool that would need more is simulated as a smaller one of the same proportions
-_FEWEST_ENGINES_TO_SCALE_FROM = 8
+_FEWEST_ENGINES_TO_SCALE_FROM = 16
 
 
 class CapacityJudge(Judge):
@@ -44,7 +46,7 @@ class CapacityJudge(Judge):
         if in_full:
             share = _MOST_REQUESTS_IN_A_RUN / (rate * SUSTAINED_SECONDS)
         else:
-            share = SHORT_RUN_REQUESTS * self._token_weight(deployment, rate) / (rate * SHORTEST_RUN_SECONDS)
+            share = SHORT_RUN_REQUESTS * self._token_weight(deployment, rate) / (rate * self._shortest_run_seconds)
         return deployment.shrunk_to(max(_FEWEST_ENGINES_TO_SCALE_FROM, int(share * deployment.engines)))
 
     def measured(self, deployment: Deployment, in_full: bool, guess: float, at_least: float) -> Candidate:
@@ -76,8 +78,11 @@ class CapacityJudge(Judge):
         )
 
     def _likely_rate(self, deployment: Deployment) -> float:
-        """Above zero, since arithmetic can be too harsh."""
-        return max(deployment.gpus * self._rate_per_gpu(deployment), _FEWEST_GENERATED_REQUESTS / SUSTAINED_SECONDS)
+        """The same for every split of one layout, so that their runs are alike."""
+        decode = deployment.layout.decode
+        tier_bytes = parse_bytes(deployment.kv_offload or "0")
+        rate_per_gpu = whole_load(decode, self.shape, self.objectives, tier_bytes).rate / decode.gpus
+        return max(deployment.gpus * rate_per_gpu, _LOWEST_LIKELY_RATE)
 
     def _requests_at(self, rate: float) -> list[Request]:
         """As the workload says. If it is generated and gives no size, enough that a run repeats it about once."""

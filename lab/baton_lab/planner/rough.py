@@ -86,7 +86,7 @@ class Load(NamedTuple):
 def rough_rate(deployment: Deployment, shape: Shape, objectives: Objectives) -> float:
     """The requests a second that it may keep up."""
     prefill, decode = deployment.layout
-    tier_bytes = parse_bytes(deployment.kv_offload) if deployment.kv_offload else 0
+    tier_bytes = parse_bytes(deployment.kv_offload or "0")
     decode_ranks = deployment.decode * decode.ranks
     if not prefill:
         return decode_ranks * whole_load(decode, shape, objectives, tier_bytes).rate

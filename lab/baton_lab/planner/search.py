@@ -47,12 +47,17 @@ class Search:
         self._offload = offload if self._judge.shape.has_sessions else Offload(offload.size)
         self._gpus = gpus
         self._finalists: dict[int, list[Candidate]] = {}  # by GPUs
-        self._first_answer: Candidate | None = None
+        self._estimate: Candidate | None = None
 
-    async def estimate(self) -> Candidate | None:
+    async def estimate(self) -> None:
         """From short runs."""
-        self._first_answer = await self._answer(self._estimated)
-        return self._first_answer
+        self._estimate = await self._answer(self._estimated)
+
+    def best_so_far(self) -> Candidate | None:
+        serving = [each for each in self.tried.values() if each.rate]
+        if self._gpus:
+            return self._estimate or max(serving, key=_rate, default=None)
+        return min(filter(self._judge.is_enough, serving), key=lambda each: each.deployment.gpus, default=None)
 
     async def confirm(self) -> Candidate | None:
         return await self._answer(self._confirmed)
@@ -126,7 +131,7 @@ class Search:
         least_rate = best.rate / WORTHWHILE_GAIN
         for share in (0, 0.5):
             smaller = await self._try(self._offload.sized(best.deployment, share), at_least=least_rate)
-            if smaller.rate >= least_rate:
+            if smaller.reaches(least_rate):
                 resized = [replace(each, deployment=self._offload.sized(each.deployment, share)) for each in others]
                 return [smaller, *resized]
         return finalists
@@ -137,7 +142,7 @@ class Search:
         too_few = min(layout.fewest_gpus for layout in self._layouts) // unit - 1
         enough = MOST_ENGINES * max(layout.decode.engine_gpus for layout in self._layouts) // unit + 1
         size = math.ceil(self._likely_gpus() / unit)
-        stride = 1 if self._first_answer else max(1, size // 4)
+        stride = 1 if self._estimate else max(1, size // 4)
         found = None
         served_nothing = 0
         while too_few + 1 < enough and served_nothing < _MOST_SIZES_THAT_SERVE_NOTHING:
@@ -161,8 +166,8 @@ class Search:
         return found
 
     def _likely_gpus(self) -> float:
-        if self._first_answer:
-            return self._first_answer.deployment.gpus
+        if self._estimate:
+            return self._estimate.deployment.gpus
         large = self._starts(8 * max(layout.fewest_gpus for layout in self._layouts))
         rate_per_gpu = max((self._rough_rate(each) / each.gpus for each in large), default=0)
         return self._judge.wanted_rate / rate_per_gpu if rate_per_gpu else 1

@@ -25,6 +25,7 @@ def workers(judge: Judge) -> Iterator[Measure]:
     """The workers end with the block, or with this process, even in the middle of a run."""
 
     async def measure_here(deployment: Deployment, in_full: bool, guess: float, at_least: float) -> Candidate:
+        await asyncio.sleep(0)  # lets the other topology and the first answer have their turn
         return judge.measured(deployment, in_full, guess, at_least)
 
     async def measure_there(deployment: Deployment, in_full: bool, guess: float, at_least: float) -> Candidate:

@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from baton_core.errors import BatonError, InputError
 from baton_lab.profiling.setup import Setup
@@ -121,7 +122,7 @@ class Kernels:
         self._path = read_checkpoint(setup.model).path
         parallelism = setup.parallelism
         system = setup.gpu.system
-        self._layout = {
+        self._layout: dict[str, Any] = {
             "tp_size": parallelism.tensor,
             "pp_size": 1,
             "attention_dp_size": parallelism.data,
@@ -138,6 +139,7 @@ class Kernels:
             self._model = models.get_model(self._path, config, _BACKEND)
             # A kernel that was not timed is scaled from the nearest one that was.
             database = perf_database.get_database_view(system, _BACKEND, _VERSION, database_mode="HYBRID")
+            assert database
             self.vllm_version: str = database.version
             spec = build_engine_spec_json(
                 self._model,

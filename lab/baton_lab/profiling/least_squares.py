@@ -22,7 +22,7 @@ def fit_costs(terms: Array, times: Array) -> Array:
         if gains.max() < _NO_GAIN:
             break
         costs = _refit(matrix, costs, int(gains.argmax()))
-    return costs / scale
+    return np.divide(costs, scale)
 
 
 def _refit(matrix: Array, costs: Array, added: int) -> Array:

@@ -8,7 +8,7 @@ from baton_core.errors import InputError
 from baton_core.pool.spec import InferencePool
 from baton_lab.results import Summary
 from baton_lab.simulator.run import SimulatedRun
-from baton_lab.simulator.sustained import Trial, sustain, window_at
+from baton_lab.simulator.sustained import Trial, share_of_full_load, sustain, window_at
 from baton_lab.simulator.work import estimate_work
 from baton_lab.timing import Profile
 from baton_lab.workloads import Request
@@ -60,7 +60,10 @@ def capacity(
         return None if trial.failure else trial
 
     ceiling = MAX_REQUESTS / window_at(math.inf, requests, pool.spec.objectives, cut_at).end
-    start = min(ceiling, at_least or guess or _likely_rate(pool, requests, profile))
+    expected = at_least or guess or _likely_rate(pool, requests, profile)
+    # A run that is cut short is too brief for counting what it sent, so that is worked out.
+    load_share = share_of_full_load(cut_at, expected, requests, pool.spec.objectives)
+    start = min(ceiling, expected / load_share)
     step = 1 + (guess_error or (tolerance if at_least or guess else 0.15))
     # Go down until a rate holds, or up until one fails, and bisect between the two.
     high = math.inf
@@ -89,6 +92,8 @@ def capacity(
             f"The workload is too short to have the peaks of real traffic: the run repeats its {len(requests)} "
             "requests. Give it more."
         )
+    if cut_at < math.inf:
+        return Capacity(best.rate * load_share, best.run, best.summary)
     found = _credited(best)
     return None if at_least and found.rate < at_least else found
 

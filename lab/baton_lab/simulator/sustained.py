@@ -50,15 +50,29 @@ def window_at(rate: float, requests: Sequence[Request], objectives: Objectives, 
 
 
 def _warm_up_seconds(rate: float, requests: Sequence[Request], objectives: Objectives) -> float:
-    """How long after its conversation began nearly every request has ended, at the speed of the TPOT objective."""
-    stretch = (arrival_rate(requests) or 0) / rate
-    ends: list[float] = []
-    for request in requests:
-        seconds = request.output_tokens * objectives.tpot
-        if request.after is not None and request.is_follow_up:
-            seconds += max(ends[request.after] + request.at, request.not_before * stretch)
-        ends.append(seconds)
+    """How long after its conversation began nearly every request has ended."""
+    ends = [end for _, end in _times_in_conversation(rate, requests, objectives)]
     return sorted(ends)[int(_WARM_SHARE * len(ends))]
+
+
+def share_of_full_load(seconds: float, rate: float, requests: Sequence[Request], objectives: Objectives) -> float:
+    """So long into a run, since no conversation has yet reached the turns that come later than that."""
+    return sum(start <= seconds for start, _ in _times_in_conversation(rate, requests, objectives)) / len(requests)
+
+
+def _times_in_conversation(
+    rate: float, requests: Sequence[Request], objectives: Objectives
+) -> list[tuple[float, float]]:
+    """When each request starts and ends, from the start of its conversation, at the speed of the TPOT objective."""
+    stretch = (arrival_rate(requests) or 0) / rate
+    times: list[tuple[float, float]] = []
+    for request in requests:
+        start = 0.0
+        if request.after is not None and request.is_follow_up:
+            _, last_end = times[request.after]
+            start = max(last_end + request.at, request.not_before * stretch)
+        times.append((start, start + request.output_tokens * objectives.tpot))
+    return times
 
 
 def repeated(requests: Sequence[Request], rate: float, seconds: float, skipped_share: float = 0) -> list[Request]:

@@ -1,34 +1,16 @@
-import json
-
 import pytest
-from click.testing import CliRunner
 
-from baton.main import main
 from baton_core.documents import to_yaml
 from baton_core.pool.spec import load_pool
 from baton_lab.planner import open_loop
-from baton_lab.simulator import sustained
 from baton_lab.timing import load_profile
+from tests.lab.planner.command import plan, run
 
 LONG_PROMPTS = "--input-tokens 16000 --output-tokens 10 --ttft 2s --requests 80"
 LONG_ANSWERS = "--input-tokens 200 --output-tokens 600 --ttft 1s --tpot 5ms --requests 50"
 
 
-@pytest.fixture(autouse=True)
-def short_runs(monkeypatch):
-    """A plan takes dozens of runs. That each lasts ten minutes is tested in simulator/test_search.py."""
-    monkeypatch.setattr(sustained, "SUSTAINED_SECONDS", 5)
-    monkeypatch.setattr(sustained, "WINDOW_IN_TTFT_BOUNDS", 0)
-
-
-def run(args):
-    return CliRunner().invoke(main, ["plan", *args.split()])
-
-
-def plan(args):
-    result = run(f"{args} --json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
+pytestmark = pytest.mark.usefixtures("brief_runs")
 
 
 def test_long_prompts_get_more_prefill_and_long_answers_more_decode():
