@@ -10,7 +10,7 @@ apiVersion: baton.dev/v1alpha1
 kind: InferencePool
 metadata: {name: demo}
 spec:
-  model: {name: some/model}
+  model: {name: nvidia/Llama-3.1-8B-Instruct-FP8}
   prefill: {replicas: 1, dataParallel: 2}
   decode: {replicas: 1}
 """
@@ -52,6 +52,20 @@ def test_a_setting_that_the_profile_overrules_is_named(run, engine, warning):
     result = run("--requests", 2, "--json", pool=f"{POOL}  engine: {engine}\n")
     [found] = json.loads(result.stdout)["warnings"]
     assert warning in found
+
+
+def test_another_models_timings_get_a_warning_and_a_gpu_gives_its_own(run):
+    qwen = POOL.replace("nvidia/Llama-3.1-8B-Instruct-FP8", "Qwen/Qwen3-32B")
+    borrowed, own = (
+        json.loads(run("--requests", 5, "--json", *gpu, pool=qwen).stdout) for gpu in ([], ["--gpu", "h100"])
+    )
+
+    assert "not of Qwen/Qwen3-32B" in borrowed["warnings"][0]
+    assert (own["profile"], own["warnings"]) == ("h100-tp1", [])
+    seconds_to_read_its_weights = 64e9 / 3.35e12
+    assert (
+        own["summary"]["tpotSeconds"]["p50"] > seconds_to_read_its_weights > borrowed["summary"]["tpotSeconds"]["p50"]
+    )
 
 
 def test_an_endpoint_is_said_to_be_ignored(run):

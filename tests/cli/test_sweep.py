@@ -56,7 +56,7 @@ def test_each_role_is_simulated_with_the_profile_of_its_tensor_parallelism(write
     one, two, four = json.loads(result.stdout)["points"]
     assert [point["gpus"] for point in (one, two, four)] == [2, 3, 2]
     assert two["summary"]["ttftSeconds"]["mean"] < 0.8 * one["summary"]["ttftSeconds"]["mean"]
-    assert "prefill.tensorParallel is 1 here" in four["warnings"][0]
+    assert "prefill.tensorParallel is 1 here" in four["warnings"][-1]
 
 
 def test_the_simulator_names_the_hardware_settings_that_it_ignores(write):
@@ -67,7 +67,7 @@ def test_the_simulator_names_the_hardware_settings_that_it_ignores(write):
 
 def test_a_warning_that_holds_for_several_points_is_printed_once(write):
     write({"prefill.expertParallel": True, "prefill.dataParallel": 2, "workload.concurrency": [1, 2, 4]})
-    [warning] = [line for line in sweep("--on", "simulator").stderr.splitlines() if line.startswith("Warning")]
+    [warning] = [line for line in sweep("--on", "simulator").stderr.splitlines() if "expertParallel has" in line]
     assert "1 user (and 2 more): prefill.expertParallel has no effect" in warning
 
 

@@ -119,7 +119,9 @@ def _estimated(gpu: "Gpu", given: dict[str, Any]) -> _Made:
         kv_cache_dtype=given.get("kv_cache_dtype"),
         max_batched_tokens=given["max_batched_tokens"],
     )
-    known: dict[str, Any] = {name: given[name] for name in ("max_sequences", "kv_tokens", "kv_bytes_per_token") if name in given}
+    known: dict[str, Any] = {
+        name: given[name] for name in ("max_sequences", "kv_tokens", "kv_bytes_per_token") if name in given
+    }
     profile = estimate_profile(setup).model_copy(update=known)
     return _Made(profile, f"{profile.source}\n{profile.accuracy}", None, [])
 

@@ -88,10 +88,13 @@ def rough_rate(deployment: Deployment, shape: Shape, objectives: Objectives) -> 
     prefill, decode = deployment.layout
     tier_bytes = parse_bytes(deployment.kv_offload or "0")
     decode_ranks = deployment.decode * decode.ranks
-    if not prefill:
-        return decode_ranks * whole_load(decode, shape, objectives, tier_bytes).rate
+    whole_rate = decode_ranks * whole_load(decode, shape, objectives, tier_bytes).rate
+    decode_rate = decode_ranks * _load(decode, shape, None, objectives).rate
+    if not (prefill and decode_rate):
+        return whole_rate
     prefill_rate = deployment.prefill * prefill.ranks * _prefill_rate(prefill, shape, objectives, tier_bytes)
-    return min(prefill_rate, decode_ranks * _load(decode, shape, None, objectives).rate)
+    handoff_rate = min(prefill_rate, decode_rate)
+    return handoff_rate + whole_rate * (1 - handoff_rate / decode_rate)  # decode engines with room serve requests whole
 
 
 @functools.cache
@@ -133,6 +136,8 @@ def _load(profile: Profile, shape: Shape, prompts: Prompts | None, objectives: O
     decoding = bisect.bisect(
         range(1, most + 1), objectives.tpot, key=lambda batch: _token_seconds(profile, shape, prompts, batch)
     )
+    if _token_seconds(profile, shape, None, 1) > objectives.tpot:
+        return Load(0)
     decoding = max(decoding, 1)  # a request that is alone waits for no prompt
     seconds = _token_seconds(profile, shape, prompts, decoding)
     utilization = _prefill_utilization(profile, prompts, objectives) if prompts else _USABLE_SHARE

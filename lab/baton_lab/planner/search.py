@@ -113,7 +113,8 @@ class Search:
             deployments = [self._offload.sized(each) for each in splits(layout, gpus) if each.engines <= MOST_ENGINES]
             if deployments:
                 likely.append(max(deployments, key=self._rough_rate))
-        likely.sort(key=self._rough_rate, reverse=True)
+        # Where arithmetic gives none a chance, the largest engines are the fastest.
+        likely.sort(key=lambda each: (self._rough_rate(each), each.layout.fewest_gpus), reverse=True)
         least_rate = _LEAST_ROUGH_SHARE * max(map(self._rough_rate, likely), default=0)
         return [each for each in likely[:_MOST_LAYOUTS] if self._rough_rate(each) >= least_rate]
 

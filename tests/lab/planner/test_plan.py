@@ -32,13 +32,6 @@ def test_it_says_when_disaggregation_does_not_pay_and_writes_the_pool(tmp_path):
     assert pool.spec.objectives.tpot == 0.005
 
 
-def test_disaggregation_pays_when_prefills_would_stall_the_streams():
-    found = plan("--gpus 4 --input-tokens 12000 --output-tokens 60 --ttft 2s --tpot 8ms --requests 100")
-
-    assert found["verdict"].startswith("Disaggregation pays")
-    assert found["best"]["capacityPerSecond"] > 1.05 * found["rival"]["capacityPerSecond"]
-
-
 def test_a_rate_gets_the_fewest_engines_that_serve_it():
     found = plan(f"--rate 9 --topology aggregated {LONG_PROMPTS}")
     capacities = {candidate["gpus"]: candidate["capacityPerSecond"] for candidate in found["candidates"]}
@@ -84,6 +77,7 @@ def test_it_chooses_among_profiles_by_what_they_serve_on_the_same_gpus(tmp_path)
         ("--concurrency 2 --rate 2", "--rate or --concurrency, not both"),
         ("--concurrency 2 --requests 20 --tpot 1ms", "a TPOT of 4.5 ms"),
         ("--rate nan", "must be above zero"),
+        ("--gpus 2 --price -1", "must be above zero"),
         ("--gpus 2 --profile h100-llama-70b", "needs 4 GPUs"),
         ("--gpus 100000", "at most 256 engines"),
         ("--gpus 2 --kv-offload lots", "kvOffload.memory"),
@@ -118,3 +112,41 @@ def test_offload_is_simulated_and_kept_in_the_manifest(tmp_path):
 
     assert offloaded["pool"]["spec"]["engine"]["kvOffload"] == {"memory": "64Gi"}
     assert offloaded["best"]["capacityPerSecond"] > 1.5 * without["best"]["capacityPerSecond"]
+
+
+STALLED_STREAMS = "--gpus 4 --input-tokens 12000 --output-tokens 60 --ttft 2s --tpot 8ms --requests 100"
+
+
+def test_disaggregation_pays_when_prefills_would_stall_the_streams_until_the_link_is_too_slow():
+    found = plan(STALLED_STREAMS)
+    link = found["link"]
+    slow = plan(f"{STALLED_STREAMS} --link-speed {link['changesAtGigabytesPerSecond'] / 2}")
+
+    assert found["verdict"].startswith("Disaggregation pays")
+    assert found["best"]["capacityPerSecond"] > 1.05 * found["rival"]["capacityPerSecond"]
+    assert link["changesAtGigabytesPerSecond"] < link["holdsAtGigabytesPerSecond"] <= 25
+    assert link["assumedGigabytesPerSecond"] == 25
+    assert slow["best"]["topology"] == "Aggregated"
+
+
+def test_only_finalists_are_confirmed_and_a_price_gives_the_cost_of_their_tokens():
+    found = plan(f"--gpus 4 --topology Disaggregated {LONG_PROMPTS} --tpot 10ms --price 3")
+    millions_of_requests_an_hour = found["best"]["capacityPerSecond"] * 3600 / 1e6
+
+    assert found["best"]["confirmed"]
+    assert not all(candidate["confirmed"] for candidate in found["candidates"])
+    assert found["cost"] == pytest.approx(
+        {
+            "perHour": 12,
+            "perMillionOutputTokens": 12 / (10 * millions_of_requests_an_hour),
+            "perMillionTokens": 12 / (16_010 * millions_of_requests_an_hour),
+        }
+    )
+
+
+def test_another_models_timings_get_a_warning():
+    args = f"--gpus 1 {LONG_PROMPTS} --model"
+    [other] = plan(f"{args} Qwen/Qwen3-32B")["warnings"][:1]
+
+    assert "those of nvidia/Llama-3.1-8B-Instruct-FP8 (the profile h200-llama-8b), not of Qwen/Qwen3-32B" in other
+    assert "not of" not in run(f"{args} nvidia/Llama-3.1-8B-Instruct-FP8").stderr
