@@ -27,6 +27,7 @@ from benchmarks.measured_runs import small_model
 from benchmarks.measured_runs.runs import MeasuredRun, Times, estimated_profile, read_runs, replay
 
 _PLOT = Path(__file__).parents[2] / "docs" / "images" / "accuracy.svg"
+_TICKS = {"tpot_ms": (0.5, 1, 2, 5, 10), "ttft_ms": (0.001, 0.01, 0.1, 0.5, 1, 5)}
 _TARGETS = {"meta-llama/Llama-3.1-70B": 0.10, "All": 0.20}  # for the median error of TPOT
 
 Key = TypeVar("Key", bound=Hashable)
@@ -126,6 +127,7 @@ def _plot(replayed: list[Replayed]) -> None:
         axes.boxplot(ratios, orientation="horizontal", whis=(0, 100), medianprops={"color": "#d9730d"})
         axes.set_yticks(range(1, len(groups) + 1), list(groups))
         axes.set_xscale("log")
+        axes.set_xticks(_TICKS[time])
         axes.xaxis.set_major_formatter("{x:g}")
         axes.axvline(1, color="#2a6fbb")
         axes.set_title(time.removesuffix("_ms").upper())

@@ -22,7 +22,8 @@ def fit_costs(terms: Array, times: Array) -> Array:
         if gains.max() < _NO_GAIN:
             break
         costs = _refit(matrix, costs, int(gains.argmax()))
-    return np.divide(costs, scale)
+    costs /= scale
+    return costs
 
 
 def _refit(matrix: Array, costs: Array, added: int) -> Array:
