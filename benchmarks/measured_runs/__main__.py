@@ -28,6 +28,7 @@ from benchmarks.measured_runs.runs import MeasuredRun, Times, estimated_profile,
 
 _PLOT = Path(__file__).parents[2] / "docs" / "images" / "accuracy.svg"
 _TICKS = {"tpot_ms": (0.5, 1, 2, 5, 10), "ttft_ms": (0.001, 0.01, 0.1, 0.5, 1, 5)}
+_FEWEST_RUNS_TO_QUOTE = 10
 _TARGETS = {"meta-llama/Llama-3.1-70B": 0.10, "All": 0.20}  # for the median error of TPOT
 
 Key = TypeVar("Key", bound=Hashable)
@@ -108,6 +109,7 @@ def _write_known_errors(replayed: list[Replayed]) -> None:
     known = [
         KnownError(case, len(some), _errors(some, "tpot_ms"), _errors(some, "ttft_ms"))
         for case, some in _grouped(replayed, lambda each: each.case).items()
+        if len(some) >= _FEWEST_RUNS_TO_QUOTE and case.model != small_model.MODEL  # its runs had cached prompts
     ]
     known_errors.FILE.write_bytes(known_errors.KNOWN_ERRORS.dump_json(known, indent=1) + b"\n")
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from baton_lab.timing import load_profile
 from benchmarks.measured_runs.runs import MeasuredRun, replay
 
+MODEL = "nvidia/Llama-3.1-8B-Instruct-FP8"
+
 # Llama-3.1-8B, from its config.
 _WEIGHTS_IN_LAYERS = 6.98e9
 _FLOPS_PER_PAIR = 4 * 32 * 4096  # two products, in each layer, over its width
@@ -18,7 +20,7 @@ def table(runs: list[MeasuredRun]) -> Iterator[str]:
     profile = load_profile("h200-llama-8b")
     yield "| Tokens in, out | Users | Prompt tokens/s | Least share of the GPU | TPOT ratio | With prompts cached |"
     yield "|---|--:|--:|--:|--:|--:|"
-    ours = [run for run in runs if run.model == profile.model and run.setup.parallelism.gpus == profile.gpus]
+    ours = [run for run in runs if run.model == MODEL and run.setup.parallelism.gpus == profile.gpus]
     for run in sorted(ours, key=_least_busy_share, reverse=True):
         ratios = [replay(run, profile, cached_share).tpot_ms / run.measured.tpot_ms for cached_share in (0, 1)]
         cells = [

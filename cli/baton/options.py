@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,17 @@ def _workload(source: str | None, flags: dict[str, Any]) -> "Workload":
             raise click.BadParameter(f"{source} is empty", param_hint="--workload")
         base = parse(Workload, document, source).beside(Path(source))
     return base.changed(**flags)
+
+
+def above_zero(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise click.BadParameter("must be above zero")
+    return value
+
+
+def link_speed_option(callback: _Callback) -> _Callback:
+    text = "How fast an engine pulls KV cache.  [default: the profile's, or 25]"
+    return click.option("--link-speed", type=float, callback=above_zero, metavar="GB/S", help=text)(callback)
 
 
 def gpu_option(callback: _Callback) -> _Callback:

@@ -11,6 +11,7 @@ from baton_core.schema import Duration, Schema
 
 DEFAULT_PROFILE = "h200-llama-8b"
 _BUILT_IN = Path(__file__).with_name("profiles")
+_LONGEST_SHARE_OF_KV = 0.8  # an estimate of the room is not exact
 
 Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -89,7 +90,7 @@ class Profile(Schema):
     kv_cache_dtype: str | None = None
     """The `spec.model.kvCacheDtype` that the timings are for."""
     max_length: int | None = Field(None, ge=2)
-    """The most tokens that a request may have, and so a planned pool's `spec.model.maxLength`."""
+    """The model's own limit on the tokens of a request."""
     gpus: int = Field(1, ge=1)
     """The GPUs of one data-parallel rank, which is its tensor parallelism."""
     data_parallel: int | None = Field(None, ge=1)
@@ -111,7 +112,7 @@ class Profile(Schema):
     kv_bytes_per_token: int = Field(ge=1)
     """The size of one token's KV cache, over all the engine's GPUs."""
     transfer_gigabytes_per_second: Cost = Field(25.0, gt=0)
-    """The speed at which one engine pulls KV cache."""
+    """The speed at which one rank pulls KV cache."""
     reload_gigabytes_per_second: Cost = Field(25.0, gt=0)
     """The speed at which each GPU reloads KV cache from CPU memory. The default is that of 16 lanes of PCIe 4."""
     max_sequences: int = Field(1024, ge=1)
@@ -129,6 +130,16 @@ class Profile(Schema):
     def engine_gpus(self) -> int:
         return self.gpus * self.ranks
 
+    @property
+    def length_limit(self) -> int | None:
+        """A `spec.model.maxLength` that vLLM will start with. It refuses one that does not fit in the KV cache."""
+        return self.max_length and min(self.max_length, int(_LONGEST_SHARE_OF_KV * self.kv_tokens))
+
+    @property
+    def link_gigabytes_per_second(self) -> float:
+        """Into one engine, whose ranks share it."""
+        return self.transfer_gigabytes_per_second * self.ranks
+
     def prefill_seconds(self, prompt_tokens: int, cached_tokens: int = 0) -> float:
         """The time to the first token of a prompt on an idle engine."""
         tokens = prompt_tokens - cached_tokens
@@ -145,7 +156,7 @@ class Profile(Schema):
         return tokens * self.kv_bytes_per_token / (self.reload_gigabytes_per_second * 1e9 * self.gpus)
 
     def with_link(self, gigabytes_per_second: float) -> "Profile":
-        return self.model_copy(update={"transfer_gigabytes_per_second": gigabytes_per_second})
+        return self.model_copy(update={"transfer_gigabytes_per_second": gigabytes_per_second / self.ranks})
 
     def with_heavier_tokens(self, weight: int) -> "Profile":
         """An engine that one request in so many loads as all of them load this one. It is quicker to simulate."""

@@ -1,12 +1,19 @@
 """`baton plan`."""
 
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from baton.options import gpu_option, objective_options, objectives_from, precision_options, workload_options
+from baton.options import (
+    above_zero,
+    gpu_option,
+    link_speed_option,
+    objective_options,
+    objectives_from,
+    precision_options,
+    workload_options,
+)
 
 if TYPE_CHECKING:
     from baton_lab.planner import Goal, Topology
@@ -15,18 +22,12 @@ if TYPE_CHECKING:
     from baton_lab.workloads import Workload
 
 
-def _above_zero(context: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not 0 < value < math.inf:
-        raise click.BadParameter("must be above zero")
-    return value
-
-
 @click.command(short_help="Find the split of GPUs that serves a workload best.")
 @click.option("--gpus", type=click.IntRange(1), metavar="N", help="Find the most traffic that these GPUs can serve.")
 @click.option(
     "--rate",
     type=float,
-    callback=_above_zero,
+    callback=above_zero,
     metavar="N",
     help="Find the fewest GPUs that serve this many requests a second.",
 )
@@ -57,14 +58,8 @@ def _above_zero(context: click.Context, parameter: click.Parameter, value: float
 @click.option(
     "--kv-offload", metavar="SIZE", help="Give each engine a KV tier in CPU memory, such as 256Gi, or 0 for none."
 )
-@click.option(
-    "--link-speed",
-    type=float,
-    callback=_above_zero,
-    metavar="GB/S",
-    help="How fast an engine pulls KV cache.  [default: the profile's, or 25]",
-)
-@click.option("--price", type=float, callback=_above_zero, metavar="N", help="The price of one GPU for an hour.")
+@link_speed_option
+@click.option("--price", type=float, callback=above_zero, metavar="N", help="The price of one GPU for an hour.")
 @click.option(
     "-o",
     "--output",
@@ -117,13 +112,15 @@ def command(
     objectives = objectives_from(ttft, tpot)
     if output:
         check_writable(output)
-    offload = Offload(kv_offload)
-    warnings = []
+    offload = Offload(None if kv_offload == "0" else kv_offload)
     if gpu:
         if profile_names or not model:
             raise click.UsageError("--gpu goes with --model, and in place of --profile")
+        from baton_lab.profiling.estimate import manifest_warnings  # it needs the extra `plan`
+
         setup = Setup(model, gpu, quantization=quantization, kv_cache_dtype=kv_cache_dtype)
         layouts = choices.estimated_layouts(setup, gpus)
+        warnings = manifest_warnings(model)
         model = None  # the profiles have its name, and a folder's whole path
         if not kv_offload:
             offload = Offload(most_gib_per_gpu=choices.most_offload_gib_per_gpu(gpu))

@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from baton.options import gpu_option, objective_options, objectives_from, time_option, workload_options
+from baton.options import (
+    gpu_option,
+    link_speed_option,
+    objective_options,
+    objectives_from,
+    time_option,
+    workload_options,
+)
 
 if TYPE_CHECKING:
     from baton_lab.profiling.gpus import Gpu
@@ -18,6 +25,7 @@ if TYPE_CHECKING:
 @objective_options
 @click.option("--profile", metavar="NAME|FILE", help="The engines' timing profile.  [default: h200-llama-8b]")
 @gpu_option
+@link_speed_option
 @click.option("--policy", metavar="NAME", help="The scheduling policy.  [default: the pool's]")
 @time_option(
     "--startup-time",
@@ -40,6 +48,7 @@ def command(
     tpot: str | None,
     profile: str | None,
     gpu: "Gpu | None",
+    link_speed: float | None,
     policy: str | None,
     startup_seconds: float | None,
     find_capacity: bool,
@@ -87,6 +96,8 @@ def command(
         profiles = estimate_for_pool(spec, gpu)
     else:
         profiles = dict.fromkeys(spec.roles, load_profile(profile or DEFAULT_PROFILE))
+    if link_speed:
+        profiles = {role: each.with_link(link_speed) for role, each in profiles.items()}
     experiment = Experiment(pool, workload.build(), profiles, workload.seed, estimated=gpu is not None)
     with TerminalProgress() as progress:
         outcome = experiment.find_capacity(progress) if find_capacity else experiment.play(startup_seconds, progress)

@@ -45,13 +45,13 @@ def manifest_text(advice: Advice) -> str:
 
 def print_advice(advice: Advice, written_to: Path | None, *, as_json: bool) -> None:
     plan = advice.plan
-    print_warnings(plan.best.warnings)
+    print_warnings(plan.warnings)
     if as_json:
         print_json(_document(advice))
         return
     console = Console(highlight=False)
     console.print(_table(plan))
-    if not all(candidate.in_full for candidate in plan.candidates):
+    if not all(candidate.in_full for candidate in _worth_showing(plan)):
         console.print("~ is an estimate from short runs.")
     console.print("", Text(f"Deploy {_choice(plan)}, simulated.", style="bold"), sep="\n", soft_wrap=True)
     lines = [_verdict(advice), _cost(advice.cost), _link(plan), plan.best.deployment.layout.decode.accuracy]
@@ -102,7 +102,7 @@ def _amount(money: float) -> str:
 
 
 def _link_speed(plan: Plan) -> float:
-    return plan.best.deployment.layout.decode.transfer_gigabytes_per_second
+    return plan.best.deployment.layout.decode.link_gigabytes_per_second
 
 
 def _link(plan: Plan) -> str:
@@ -135,7 +135,7 @@ def _document(advice: Advice) -> dict[str, Any]:
             "changesAtGigabytesPerSecond": plan.link and plan.link.changes_at,
         },
         "accuracy": plan.best.deployment.layout.decode.accuracy,
-        "warnings": [*advice.earlier_warnings, *plan.best.warnings],
+        "warnings": [*advice.earlier_warnings, *plan.warnings],
         "candidates": [_candidate_document(candidate, plan) for candidate in plan.candidates],
         "pool": advice.pool.manifest(),
     }
@@ -169,7 +169,7 @@ def _table(plan: Plan) -> Table:
     for heading in ("GPUs", *measures, "Handed\noff", f"TTFT\n{_ttft_figure(plan)}", "TPOT\np90", "Token gap\np99"):
         table.add_column(heading, justify="right")
     groups: dict[str, list[Candidate]] = {}
-    for candidate in plan.candidates:
+    for candidate in _worth_showing(plan):
         groups.setdefault(candidate.deployment.details, []).append(candidate)
     for details, candidates in groups.items():
         if len(groups) > 1:
@@ -180,6 +180,12 @@ def _table(plan: Plan) -> Table:
             style = "bold" if candidate is plan.best else None
             table.add_row(name, str(deployment.gpus), *_figures(candidate, plan), style=style)
     return table
+
+
+def _worth_showing(plan: Plan) -> list[Candidate]:
+    """A search for the fewest GPUs passes through many sizes."""
+    sizes = {finalist.deployment.gpus for finalist in (plan.best, plan.rival) if finalist}
+    return [each for each in plan.candidates if plan.goal.gpus or each.in_full or each.deployment.gpus in sizes]
 
 
 def _ttft_figure(plan: Plan) -> str:

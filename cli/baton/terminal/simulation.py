@@ -32,7 +32,7 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in run.served_whole.most_common())
         console.print(f"Served whole: {reasons}")
     if run.served_whole[SLOW_LINK]:
-        speed = experiment.profiles["decode"].transfer_gigabytes_per_second
+        speed = experiment.profiles["decode"].link_gigabytes_per_second
         console.print(f"{SLOW_LINK}: at {speed:g} GB/s, moving their KV cache would take longer than computing it")
     console.print(f"{run.migrations:,} migrations, {run.gpu_hours:,.2f} GPU-hours")
     for seconds, decision in outcome.decisions:

@@ -42,6 +42,17 @@ class Plan:
     candidates: list[Candidate]
     link: LinkLimit | None = None  # an aggregated pool moves no KV cache, and has none
 
+    @property
+    def warnings(self) -> list[str]:
+        warnings = list(self.best.warnings)
+        layout = self.best.deployment.layout
+        if layout.longest_request_tokens < (layout.decode.max_length or 0):
+            warnings.append(
+                f"These engines' KV caches limit a request to {layout.longest_request_tokens:,} tokens, of the model's "
+                f"{layout.decode.max_length:,}. If you need more, plan for a workload that has such requests."
+            )
+        return warnings
+
 
 def plan(
     goal: Goal,

@@ -39,7 +39,7 @@ class Layout(NamedTuple):
 
     @property
     def longest_request_tokens(self) -> int:
-        return min(min(profile.kv_tokens, profile.max_length or profile.kv_tokens) for profile in self.profiles)
+        return min(profile.length_limit or profile.kv_tokens for profile in self.profiles)
 
     def changed(self, change: Callable[[Profile], Profile]) -> "Layout":
         return Layout(self.prefill and change(self.prefill), change(self.decode))
@@ -77,7 +77,7 @@ class Deployment:
         """The pool that was simulated, batch limits included."""
         decode = self.layout.decode
         model = model or decode.model or "model"
-        max_length = min((profile.max_length for profile in self.layout.profiles if profile.max_length), default=None)
+        max_length = min(filter(None, (profile.length_limit for profile in self.layout.profiles)), default=None)
         settings = {"quantization": decode.quantization, "kvCacheDtype": decode.kv_cache_dtype, "maxLength": max_length}
         spec = {
             "model": {"name": model, **_without_unset(settings)},

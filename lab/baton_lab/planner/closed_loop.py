@@ -13,6 +13,8 @@ _FEWEST_USERS_IN_A_SHORT_RUN = 50
 
 
 class GoodputJudge(Judge):
+    most_layouts = 6  # a deployment takes one run here, where a capacity takes several
+
     def __init__(self, workload: Workload, objectives: Objectives, users: int) -> None:
         workload = workload.changed(concurrency=users)
         if not (workload.duration or workload.requests):
@@ -26,6 +28,10 @@ class GoodputJudge(Judge):
 
     def is_enough(self, candidate: Candidate) -> bool:
         return bool(candidate.summary and candidate.summary.within_capacity)
+
+    def sufficiency(self, candidate: Candidate) -> float:
+        """Not its goodput, which a faster engine can raise while more of its requests are late."""
+        return candidate.summary.attainment if candidate.summary else 0
 
     def measured(self, deployment: Deployment, in_full: bool, guess: float, at_least: float) -> Candidate:
         weight = 1

@@ -6,6 +6,7 @@ tokens are that many times as heavy. Its steps then take as long as the real one
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from baton_core.pool.scheduling import Objectives
 from baton_lab.planner.candidate import Candidate, Deployment
@@ -23,6 +24,8 @@ _LARGEST_PREFILL_SHARE_OF_TTFT = 0.2
 
 class Judge(ABC):
     """It is copied to each worker process."""
+
+    most_layouts: ClassVar[int]  # of one topology, that are worth short runs
 
     def __init__(self, workload: Workload, objectives: Objectives, requests: Sequence[Request]) -> None:
         self.workload = workload
@@ -46,6 +49,10 @@ class Judge(ABC):
     @abstractmethod
     def is_enough(self, candidate: Candidate) -> bool:
         """Whether it serves the rate or the users that were asked for."""
+
+    def sufficiency(self, candidate: Candidate) -> float:
+        """The higher, the nearer it is to being enough."""
+        return candidate.rate
 
     def growth(self, candidate: Candidate) -> float | None:
         """How many times its GPUs would be just enough, if its figures tell."""

@@ -21,7 +21,7 @@ class LinkLimit(NamedTuple):
 async def link_limit(best: Candidate, needed_rate: float, trials: Trials) -> LinkLimit:
     """The advice changes when `best` falls below `needed_rate`. Short runs tell how much of its rate it loses."""
     deployment = best.deployment
-    assumed = deployment.layout.decode.transfer_gigabytes_per_second
+    assumed = deployment.layout.decode.link_gigabytes_per_second
     share_needed = min(needed_rate / best.rate, 1 / WORTHWHILE_GAIN)  # a smaller loss cannot be told from chance
     at_least = share_needed * (await trials.measured(deployment, in_full=False)).rate
     limit = LinkLimit(assumed, None)

@@ -23,6 +23,8 @@ _FEWEST_ENGINES_TO_SCALE_FROM = 16
 
 
 class CapacityJudge(Judge):
+    most_layouts = 3
+
     def __init__(self, workload: Workload, objectives: Objectives, rate: float | None) -> None:
         requests = _requests(workload)
         self._is_sized = bool(workload.trace or workload.requests or workload.duration)

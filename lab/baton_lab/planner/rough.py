@@ -93,7 +93,8 @@ def rough_rate(deployment: Deployment, shape: Shape, objectives: Objectives) -> 
     if not (prefill and decode_rate):
         return whole_rate
     prefill_rate = deployment.prefill * prefill.ranks * _prefill_rate(prefill, shape, objectives, tier_bytes)
-    handoff_rate = min(prefill_rate, decode_rate)
+    link_rate = _USABLE_SHARE * decode_ranks / decode.transfer_seconds(round(shape.cached.tokens))
+    handoff_rate = min(prefill_rate, decode_rate, link_rate)
     return handoff_rate + whole_rate * (1 - handoff_rate / decode_rate)  # decode engines with room serve requests whole
 
 

@@ -6,7 +6,7 @@ Only the best, and one that came close, are then measured in full.
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from baton_lab.planner.candidate import Candidate, Deployment, Layout, splits
@@ -17,10 +17,9 @@ from baton_lab.planner.trials import Trials
 MOST_ENGINES = 256
 WORTHWHILE_GAIN = 1.05  # any less is within the search's error, and no reason to run a more complex pool
 
-_MOST_LAYOUTS = 3
-_LEAST_ROUGH_SHARE = 0.6  # of the best layout's rough rate, for another to be tried
+_LEAST_ROUGH_SHARE = 0.5  # of the best layout's rough rate, for another to be tried
 _CLOSE_SHARE = 0.94  # of the best rate in short runs, for a deployment to be a finalist too
-_MOST_SIZES_THAT_SERVE_NOTHING = 3
+_MOST_FRUITLESS_DOUBLINGS = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,11 @@ class Search:
         return min(filter(self._judge.is_enough, serving), key=lambda each: each.deployment.gpus, default=None)
 
     async def confirm(self) -> Candidate | None:
+        if self._finalists and not (self._gpus or self._estimate):
+            # Short runs found no size enough, so there is no hope unless the largest is.
+            largest = await self._confirmed(max(self._finalists))
+            if not (largest and self._judge.is_enough(largest)):
+                return None
         return await self._answer(self._confirmed)
 
     async def _answer(self, best_on: Callable[[int], Awaitable[Candidate | None]]) -> Candidate | None:
@@ -81,7 +85,7 @@ class Search:
         for runner_up in self._finalists[gpus][1:]:
             deployment = runner_up.deployment
             challenger = await self._try(deployment, in_full=True, at_least=best.rate * (1 + TOLERANCE))
-            best = max(best, challenger, key=_rate)
+            best = max(best, challenger, key=lambda each: (self._judge.is_enough(each) and not self._gpus, each.rate))
         return best
 
     async def _narrow(self, gpus: int) -> list[Candidate]:
@@ -91,20 +95,31 @@ class Search:
             return []
         best = await self._try(starts[0])
         seen = {best.deployment: best}
-        others = starts[1:]
         stride = max(1, len(splits(best.deployment.layout, gpus)) // 8)
         least_stride = max(1, stride // 4)
         while stride >= least_stride:
-            untried = [each for each in others + self._neighbours(best.deployment, gpus, stride) if each not in seen]
-            found = await asyncio.gather(*(self._try(each, at_least=best.rate * _CLOSE_SHARE) for each in untried))
+            leaders = self._leaders(seen.values())
+            neighbours = [each for leader in leaders for each in self._neighbours(leader.deployment, gpus, stride)]
+            untried = [each for each in dict.fromkeys(starts + neighbours) if each not in seen]
+            at_least = leaders[0].rate * _CLOSE_SHARE
+            found = await asyncio.gather(*(self._try(each, at_least=at_least) for each in untried))
             seen.update(zip(untried, found, strict=True))
-            leader = max([best, *found], key=_rate)
-            if leader is best:
+            if self._leaders(seen.values()) == leaders:
                 stride //= 2
-            best = leader
-        close = [each for each in seen.values() if each is not best and each.rate > best.rate * _CLOSE_SHARE]
-        finalists = [best, *sorted(close, key=_rate, reverse=True)[:1]]
-        return await self._with_least_offload(finalists)
+        best, *others = sorted(seen.values(), key=self._merit, reverse=True)
+        close = [each for each in others[:1] if self._merit(each) > self._merit(best) * _CLOSE_SHARE]
+        return await self._with_least_offload([best, *close])
+
+    def _leaders(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """The best split so far of each layout that has figures, the best first."""
+        leaders: dict[Layout, Candidate] = {}
+        for candidate in sorted(candidates, key=self._merit, reverse=True):
+            if candidate.rate or not leaders:
+                leaders.setdefault(candidate.deployment.layout, candidate)
+        return list(leaders.values())
+
+    def _merit(self, candidate: Candidate) -> float:
+        return candidate.rate if self._gpus else self._judge.sufficiency(candidate)
 
     def _starts(self, gpus: int) -> list[Deployment]:
         """The likely split of each of the most promising layouts, the best first."""
@@ -116,7 +131,7 @@ class Search:
         # Where arithmetic gives none a chance, the largest engines are the fastest.
         likely.sort(key=lambda each: (self._rough_rate(each), each.layout.fewest_gpus), reverse=True)
         least_rate = _LEAST_ROUGH_SHARE * max(map(self._rough_rate, likely), default=0)
-        return [each for each in likely[:_MOST_LAYOUTS] if self._rough_rate(each) >= least_rate]
+        return [each for each in likely[: self._judge.most_layouts] if self._rough_rate(each) >= least_rate]
 
     def _neighbours(self, deployment: Deployment, gpus: int, stride: int) -> list[Deployment]:
         in_order = [self._offload.sized(each) for each in splits(deployment.layout, gpus)]
@@ -140,13 +155,15 @@ class Search:
     async def _fewest(self, best_on: Callable[[int], Awaitable[Candidate | None]]) -> Candidate | None:
         """Narrows the gap between a size that is too small and one that is enough. Sizes count the smallest engine."""
         unit = math.gcd(*(profile.engine_gpus for layout in self._layouts for profile in layout.profiles))
-        too_few = min(layout.fewest_gpus for layout in self._layouts) // unit - 1
+        smallest_sizes = [layout.fewest_gpus // unit for layout in self._layouts]
+        too_few = min(smallest_sizes) - 1
         enough = MOST_ENGINES * max(layout.decode.engine_gpus for layout in self._layouts) // unit + 1
         size = math.ceil(self._likely_gpus() / unit)
         stride = 1 if self._estimate else max(1, size // 4)
         found = None
-        served_nothing = 0
-        while too_few + 1 < enough and served_nothing < _MOST_SIZES_THAT_SERVE_NOTHING:
+        highest_rate = 0.0
+        fruitless = 0
+        while too_few + 1 < enough and fruitless < _MOST_FRUITLESS_DOUBLINGS:
             size = min(max(size, too_few + 1), enough - 1)
             best = await best_on(size * unit)
             if best and self._judge.is_enough(best):
@@ -154,16 +171,18 @@ class Search:
                 enough = best.deployment.gpus // unit
             else:
                 too_few = size
+            rate = best.rate if best else 0
             growth = best and self._judge.growth(best)
-            if not (best and best.rate):
-                served_nothing += 1
+            if not found and rate <= highest_rate * (1 + TOLERANCE):
+                fruitless += size >= max(smallest_sizes)  # until then, a larger engine may be all that it lacks
                 size *= 2
-            elif growth:
+            elif best and growth:
                 size = math.ceil(best.deployment.gpus / unit * growth)
             else:
                 middle = (too_few + enough) // 2
                 size = max(enough - stride, middle) if found else min(too_few + stride, middle)
                 stride *= 2
+            highest_rate = max(highest_rate, rate)
         return found
 
     def _likely_gpus(self) -> float:

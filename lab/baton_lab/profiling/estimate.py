@@ -8,14 +8,12 @@ from baton_core.errors import InputError
 from baton_lab.profiling import known_errors
 from baton_lab.profiling.gpus import GPUS
 from baton_lab.profiling.kernel_fit import fit_step
-from baton_lab.profiling.kernels import LIBRARY, Checkpoint, Kernels, Untimed, read_checkpoint
+from baton_lab.profiling.kernels import LIBRARY, QUANTIZATIONS, Checkpoint, Kernels, Untimed, read_checkpoint
 from baton_lab.profiling.setup import Parallelism, Setup
 from baton_lab.timing import Profile, load_profile
 
 _ENGINE_SIZES = (1, 2, 4, 8, 16, 32)  # in GPUs
 _FEWEST_KV_TOKENS = 8192  # with less, an engine is of no use
-# vLLM refuses to start unless the longest request fits, and the estimate of the room is not exact.
-_LONGEST_SHARE_OF_KV = 0.8
 
 
 class DoesNotFit(InputError):
@@ -68,6 +66,11 @@ def _checked(setup: Setup) -> Setup:
                 f"{setup.quantization}. Leave the quantization out, or name a checkpoint with 16-bit weights."
             )
         setup = replace(setup, quantization=None)
+    if checkpoint.quantization not in (None, *QUANTIZATIONS):
+        raise InputError(
+            f"{setup.model}: there are no timings for {checkpoint.quantization} weights. "
+            f"There are for 16-bit ones, and for {', '.join(QUANTIZATIONS)}."
+        )
     if checkpoint.has_fp8_cache:
         setup = replace(setup, kv_cache_dtype=setup.kv_cache_dtype or "fp8")
     return setup
@@ -78,20 +81,23 @@ def _estimate(setup: Setup) -> Profile:
     parallelism = setup.parallelism
     kernels, kv_tokens = _fitting_kernels(setup, checkpoint)
     measured = load_profile()
-    fitted = fit_step(kernels, kv_tokens, measured.max_sequences, setup.max_batched_tokens)
+    # A hybrid model keeps a large state for each request, and vLLM does not start unless a full batch's fit.
+    states_that_fit = int(kv_tokens * kernels.kv_bytes_per_token / kernels.shortest_request_bytes)
+    max_sequences = max(1, min(measured.max_sequences, states_that_fit))
+    fitted = fit_step(kernels, kv_tokens, max_sequences, setup.max_batched_tokens)
     source = (
         f"Estimated with no GPU for {setup.model} ({_weights(setup)}) on {setup.gpu.name}, from {LIBRARY}. "
         f"Its kernels were timed under vLLM {kernels.vllm_version}: {kernels.timed_share():.0%} of a step's time is "
         f"measured, and the rest modelled. The fit is within {fitted.error:.1%} of its steps on average. "
         f"requestMs is that of {measured.name}, and the link's speed is an assumption."
     )
-    return Profile(
+    profile = Profile(
         format_version=1,
         name=f"{setup.gpu.name}-{parallelism}",
         model=str(Path(setup.model).resolve()) if Path(setup.model).is_dir() else setup.model,
         quantization=setup.quantization,
         kv_cache_dtype=setup.kv_cache_dtype,
-        max_length=min(checkpoint.context_tokens, int(kv_tokens * _LONGEST_SHARE_OF_KV) // 1024 * 1024),
+        max_length=checkpoint.context_tokens,
         gpus=parallelism.tensor,
         data_parallel=parallelism.data if parallelism.data > 1 else None,
         expert_parallel=parallelism.expert or None,
@@ -102,8 +108,23 @@ def _estimate(setup: Setup) -> Profile:
         request_ms=measured.request_ms,
         kv_tokens=kv_tokens,
         kv_bytes_per_token=round(kernels.kv_bytes_per_token * parallelism.tensor),
+        max_sequences=max_sequences,
         max_batched_tokens=setup.max_batched_tokens,
     )
+    return profile.with_link(measured.link_gigabytes_per_second)
+
+
+def manifest_warnings(model: str) -> list[str]:
+    """What a planned pool may need that only its user can give."""
+    warnings = []
+    if read_checkpoint(model).has_own_code:
+        warnings.append(
+            f"{model} comes with Python code of its own. If vLLM asks for it, and you trust it, "
+            "set spec.model.trustRemoteCode."
+        )
+    if Path(model).is_dir():
+        warnings.append("The model is a folder on this machine. On Kubernetes, put it on a volume: spec.model.weights.")
+    return warnings
 
 
 def describe_case(setup: Setup) -> known_errors.Case:
@@ -121,6 +142,8 @@ def _fitting_kernels(setup: Setup, checkpoint: Checkpoint) -> tuple[Kernels, int
     parallelism = setup.parallelism
     if _weights(setup).startswith("fp8") and not setup.gpu.has_fp8:
         raise Untimed(f"{setup.gpu.name} has no FP8 arithmetic, so FP8 weights have not been timed on it")
+    if setup.kv_cache_dtype and not setup.gpu.has_fp8:
+        raise Untimed(f"an FP8 KV cache has not been timed on {setup.gpu.name}, so leave it at 16 bits there")
     if not checkpoint.has_experts and (parallelism.expert or parallelism.data > 1):
         raise Untimed(f"{setup.model} has no experts, so its engines have only tensor parallelism")
     if not _divides_heads(checkpoint, parallelism.tensor):

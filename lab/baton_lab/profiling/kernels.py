@@ -32,6 +32,7 @@ except ImportError as error:
     ) from error
 
 LIBRARY = "aiconfigurator-core 0.12.0, by NVIDIA Corporation & Affiliates (Apache-2.0)"
+QUANTIZATIONS = ("fp8", "fp8_block", "nvfp4", "mxfp4", "mixed_precision", "compressed-tensors")
 
 _BACKEND = "vllm"
 _VERSION = "current"
@@ -60,6 +61,7 @@ class Checkpoint:
     is_hybrid: bool  # it has Mamba or gated delta nets
     quantization: str | None
     has_fp8_cache: bool
+    has_own_code: bool
 
 
 @functools.cache
@@ -83,6 +85,7 @@ def read_checkpoint(model: str) -> Checkpoint:
         is_hybrid=models.get_model_family(path) in _HYBRID_FAMILIES,
         quantization=raw.get("quant_algo"),
         has_fp8_cache=raw.get("kv_cache_quant_algo") == "fp8" or architecture == "DeepseekV4ForCausalLM",
+        has_own_code="auto_map" in raw,
     )
 
 
@@ -181,6 +184,11 @@ class Kernels:
     def kv_bytes_per_token(self) -> float:
         """On each GPU."""
         return self._model.get_kvcache_bytes_per_sequence(_TYPICAL_REQUEST_TOKENS) / _TYPICAL_REQUEST_TOKENS
+
+    @property
+    def shortest_request_bytes(self) -> float:
+        """Of KV cache, on each GPU."""
+        return self._model.get_kvcache_bytes_per_sequence(1)
 
     def gpu_bytes(self) -> tuple[float, float]:
         """The weights on each GPU, and what they leave for the KV cache. That is negative if they do not fit."""

@@ -8,7 +8,6 @@ from pydantic import TypeAdapter
 
 from baton_lab.profiling.gpus import find_gpu
 
-BLOCK_FP8 = "fp8_block"
 FILE = Path(__file__).with_name("known_errors.json")
 
 
@@ -54,11 +53,15 @@ def of_nearest_case(case: Case) -> str:
 
 
 def _distance(case: Case, other: Case) -> tuple[bool, bool, bool, float]:
-    """Block FP8 comes first, since the times of its matrix products make the largest error, whatever the model."""
     size_ratio = case.layers_by_width / other.layers_by_width
     return (
-        (case.weights == BLOCK_FP8) != (other.weights == BLOCK_FP8),
+        _is_mistimed(case) != _is_mistimed(other),
         case.has_experts != other.has_experts,
         find_gpu(case.gpu).is_blackwell != find_gpu(other.gpu).is_blackwell,
         abs(math.log(size_ratio)) + (case.gpu != other.gpu) + (case.weights != other.weights),
     )
+
+
+def _is_mistimed(case: Case) -> bool:
+    """The times of these matrix products are far too long, whatever the model."""
+    return case.weights == "fp8_block" and find_gpu(case.gpu).is_blackwell

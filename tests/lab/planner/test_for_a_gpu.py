@@ -28,7 +28,7 @@ def test_qwen_on_16_h100s_gives_a_manifest_that_validates_and_simulates(tmp_path
     assert (spec.model.name, spec.model.quantization, spec.model.kv_cache_dtype) == ("Qwen/Qwen3-32B", "fp8", "fp8")
     assert "First answer" in result.stderr
     assert "32.00 an hour" in result.stdout and "at 25 GB/s" in result.stdout
-    assert "nearest case checked on real GPUs is Qwen/Qwen3-32B" in result.stdout
+    assert "nearest case checked on real GPUs is meta-llama/Llama-3.1-70B (fp8) on h100" in result.stdout
     assert json.loads(simulated.stdout)["warnings"] == []
 
 
@@ -46,6 +46,28 @@ def test_each_role_gets_its_own_parallelism():
     spec = plan(f"{QWEN} --gpus 12 --topology Disaggregated {LONG_PROMPTS} --ttft 10s --tpot 7ms")["pool"]["spec"]
 
     assert spec["prefill"].get("tensorParallel", 1) < spec["decode"]["tensorParallel"] == 8
+
+
+def test_a_rate_that_only_the_largest_engine_serves_gets_that_engine():
+    best = plan(f"{QWEN} --rate 0.1 --topology Aggregated {LONG_PROMPTS} --ttft 10s --tpot 7ms")["best"]
+
+    assert (best["profile"], best["gpus"]) == ("h100-tp8", 8)
+
+
+def test_a_slow_link_is_spread_over_more_decode_engines():
+    args = f"{QWEN} --gpus 13 --concurrency 40 --duration 30s --input-tokens 8000 --tpot 25ms --ttft 8s"
+    found = plan(f"{args} --link-speed 3 --topology Disaggregated")
+
+    assert found["best"]["decode"] >= 4
+    assert found["best"]["summary"]["attainment"] >= 0.9
+
+
+def test_the_search_gives_up_when_more_gpus_do_not_help():
+    args = "--concurrency 4 --duration 20s --input-tokens 1000-30000 --output-tokens 20 --ttft 500ms"
+    result = run(f"{QWEN} {args} --topology Aggregated")
+
+    assert "no deployment meets the objectives" in result.stderr
+    assert result.stderr.count("Confirming") <= 2
 
 
 def test_offload_is_chosen_only_for_sessions_that_outgrow_the_gpus():

@@ -7,7 +7,13 @@ from click.testing import CliRunner
 
 from baton.main import main
 from baton_lab.profiling import known_errors
-from baton_lab.profiling.estimate import can_hand_off, describe_case, estimate_profile, estimate_profiles
+from baton_lab.profiling.estimate import (
+    can_hand_off,
+    describe_case,
+    estimate_profile,
+    estimate_profiles,
+    manifest_warnings,
+)
 from baton_lab.profiling.gpus import GPUS, find_gpu
 from baton_lab.profiling.kernels import Kernels
 from baton_lab.profiling.setup import Parallelism, Setup
@@ -93,7 +99,25 @@ def test_a_folder_is_read_by_its_config(tmp_path, monkeypatch):
 def test_the_length_limit_is_one_that_fits_in_the_cache():
     one_gpu = estimate_profile(Setup(DENSE, H100))
 
-    assert one_gpu.max_length < one_gpu.kv_tokens < 40_960
+    assert one_gpu.length_limit < one_gpu.kv_tokens < one_gpu.max_length == 40_960
+
+
+def test_a_hybrid_models_batch_is_one_whose_states_fit():
+    hybrid = estimate_profile(Setup("Qwen/Qwen3.5-27B", H100))
+    state_bytes = 48 * 48 * 128 * 128 * 4  # layers with a state, heads, the sizes of a key and a value, float32
+
+    assert 100 < hybrid.max_sequences <= hybrid.kv_tokens * hybrid.kv_bytes_per_token / state_bytes
+
+
+def test_the_ranks_of_an_engine_share_its_link():
+    engine = estimate_profile(Setup(EXPERTS, H100, Parallelism(data=4, expert=True)))
+
+    assert (engine.link_gigabytes_per_second, engine.transfer_gigabytes_per_second) == (25, 6.25)
+
+
+def test_a_model_with_code_of_its_own_gets_a_warning():
+    assert "trustRemoteCode" in manifest_warnings("moonshotai/Kimi-K2.5")[0]
+    assert manifest_warnings(DENSE) == []
 
 
 def test_an_engine_spans_nodes_only_if_it_must():
@@ -130,6 +154,7 @@ def test_a_gpu_is_known_by_its_usual_names(name):
     [
         (DENSE, "h200", None, "Qwen/Qwen3-32B (16-bit) on h100"),
         ("meta-llama/Meta-Llama-3.1-405B", "h200", "fp8", "meta-llama/Llama-3.1-70B (fp8) on h100"),
+        ("Qwen/Qwen3-32B-FP8", "h100", None, "Qwen/Qwen3-32B (16-bit) on h100"),
         ("Qwen/Qwen3-32B-FP8", "b300", None, "MiniMaxAI/MiniMax-M2.5 (fp8_block) on b200"),
     ],
 )
@@ -151,6 +176,7 @@ def test_the_error_quoted_is_that_of_the_most_similar_case(model, gpu, quantizat
         (f"--model {DENSE} --gpu h100 --tensor-parallel 3", ["cannot be divided among 3 GPUs", "runs on 1 h100"]),
         (f"--model {DENSE} --gpu h100 --expert-parallel", ["has no experts"]),
         (f"--model {DENSE} --gpu a100 --quantization fp8", ["no FP8 arithmetic", "runs on 1 h100"]),
+        (f"--model {DENSE} --gpu a100 --kv-cache-dtype fp8", ["leave it at 16 bits"]),
         ("--model openai/gpt-oss-20b --gpu h100 --quantization fp8", ["already quantized (mxfp4)"]),
         ("--model Qwen/Qwen3-33B --gpu h100", ["did not give its config.json", "HF_TOKEN", DENSE]),
         ("--gpu h100", ["either --model and --gpu, or"]),
@@ -171,6 +197,7 @@ def test_a_refusal_says_what_would_work(args, messages):
         (json.dumps(CONFIG | {"architectures": ["NewForCausalLM"]}), "NewForCausalLM. There are for"),
         (json.dumps({"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2}), "lacks 'hidden_size'"),
         ("\ufeff" + json.dumps(CONFIG), "BOM"),
+        (json.dumps(CONFIG | {"quantization_config": {"quant_method": "awq"}}), "no timings for awq weights"),
         ("[]", "cannot be read"),
         (None, "config.json not found"),
     ],
