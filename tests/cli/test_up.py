@@ -16,6 +16,7 @@ import pytest
 
 from baton.runner import Runner
 from baton.runner.group import Group
+from baton.runner.local import LocalSite
 from baton.runner.machine import Ports
 from baton_core.documents import to_yaml
 from baton_core.errors import BatonError
@@ -96,7 +97,7 @@ def test_up_holds_a_tenant_to_its_limit_and_says_what_is_wrong_with_the_keys(tmp
 
 
 def group_of(pools, **options):
-    defaults = {"port": 0, "vllm": None, "simulate": False, "log_dir": None, "on_event": lambda _: None}
+    defaults = {"port": 0, "site": LocalSite(), "simulate": False, "log_dir": None, "on_event": lambda _: None}
     return Group([InferencePool.model_validate(pool) for pool in pools], **defaults | options)
 
 
@@ -118,7 +119,8 @@ def test_up_serves_the_pools_of_several_files_at_their_endpoint(tmp_path):
 def test_each_pool_gets_gpus_of_its_own_and_one_that_fails_stops_all(fake_vllm, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     script = 'case $CUDA_VISIBLE_DEVICES in 4) exec sleep 600;; *) echo "on GPU $CUDA_VISIBLE_DEVICES"; exit 1;; esac'
-    group = group_of([manifest(name, topology="Aggregated") for name in "ab"], vllm=fake_vllm(script), log_dir=tmp_path)
+    pools = [manifest(name, topology="Aggregated") for name in "ab"]
+    group = group_of(pools, site=LocalSite(fake_vllm(script)), log_dir=tmp_path)
     with pytest.raises(BatonError, match=r"pool b: decode-0 exited .* on GPU 5"):
         group.start()
     assert not any(process.running for runner in group.runners.values() for process in runner.processes)
@@ -221,7 +223,7 @@ def test_each_engine_has_its_own_gpus_and_ports(fake_vllm, tmp_path, monkeypatch
     report = 'echo "$CUDA_VISIBLE_DEVICES $VLLM_NIXL_SIDE_CHANNEL_PORT $VLLM_PORT"; touch "$0.$$"'
     wait_for_all = 'until [ "$(ls "$0".* | wc -l)" = 3 ]; do sleep 0.02; done'
     pool = pool_of(prefill={"replicas": 2, "dataParallel": 2})
-    runner = Runner(pool, vllm=fake_vllm(f"{report}\n{wait_for_all}"), first_gpu=1, log_dir=tmp_path)
+    runner = Runner(pool, site=LocalSite(fake_vllm(f"{report}\n{wait_for_all}"), first_gpu=1), log_dir=tmp_path)
     with pytest.raises(BatonError, match="exited with status 0"):
         runner.start()
     gpus, channels = zip(*(engine.log.read_text().split() for engine in runner.engines), strict=True)

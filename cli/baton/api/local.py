@@ -2,13 +2,13 @@
 
 import shlex
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from baton.runner import Runner
+from baton.runner.local import LocalSite
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool.spec import InferencePool
@@ -51,12 +51,10 @@ def runners_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Callabl
     log_dir = settings.get("log_dir")
     if not isinstance(first_gpu, int) or first_gpu < 0:
         raise InputError("first_gpu must be an integer of at least 0")
-    return partial(
-        Runner,
+    return lambda: Runner(
         manifest,
         port=settings.get("port"),
-        vllm=settings.get("vllm"),
+        site=LocalSite(settings.get("vllm"), first_gpu),
         simulate=settings.get("simulate", False),
-        first_gpu=first_gpu,
         log_dir=Path(log_dir) if log_dir else None,
     )

@@ -31,11 +31,12 @@ def command(files: tuple[Path, ...], port: int, vllm: str | None, simulate: bool
     from rich.live import Live
 
     from baton.runner.group import Group
+    from baton.runner.local import LocalSite
     from baton_core.pool.spec import load_pools
 
     pools = [pool for file in files for pool in load_pools(file)]
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    group = Group(pools, port=port, vllm=vllm, simulate=simulate, log_dir=log_dir, on_event=console.print)
+    group = Group(pools, port=port, site=LocalSite(vllm), simulate=simulate, log_dir=log_dir, on_event=console.print)
     # A shell starts a background job with SIGINT ignored, and Python would leave it so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -43,8 +44,7 @@ def command(files: tuple[Path, ...], port: int, vllm: str | None, simulate: bool
         with Live(console=console, get_renderable=lambda: _progress(group), transient=True):
             group.start()
         click.echo(_summary(group))
-        while True:
-            time.sleep(1)
+        group.serve()
     except KeyboardInterrupt:
         console.print("stopping")
     finally:

@@ -1,5 +1,6 @@
-"""Runs a pool on this machine: one process for each engine, and one for the router."""
+"""Runs a pool without Kubernetes: a process for each engine, here or in a Slurm job, and one here for the router."""
 
+import secrets
 import shutil
 import tempfile
 import threading
@@ -10,8 +11,10 @@ from typing import Self
 
 from baton.runner import layout
 from baton.runner.health import unused_engines, wrong_answer
+from baton.runner.local import LocalSite
 from baton.runner.machine import Ports, is_free, require_free
 from baton.runner.process import Process
+from baton.runner.site import Site
 from baton_core.errors import BatonError, InputError
 from baton_core.pool.endpoint import SharedEndpoint
 from baton_core.pool.names import ADMIN_PORT, ROUTER_PORT
@@ -33,6 +36,7 @@ class Runner:
 
     `on_event` gets a sentence about each change, from any thread. `stop` may be called from any thread too, and makes a
     `start` that is still waiting raise. Without `log_dir`, logs go to a temporary directory, kept only after a failure.
+    Engines run at `site`, which is by default this machine, with its `vllm`.
     """
 
     url: str
@@ -48,7 +52,7 @@ class Runner:
         shared: SharedEndpoint | None = None,
         vllm: Path | str | None = None,
         simulate: bool = False,
-        first_gpu: int = 0,
+        site: Site | None = None,
         log_dir: Path | None = None,
         on_event: Callable[[str], None] | None = None,
     ) -> None:
@@ -61,8 +65,9 @@ class Runner:
         self._port = port
         self._admin_port = admin_port
         self._shared = shared
-        self._vllm = vllm
-        self._first_gpu = first_gpu
+        self._name = pool.metadata.name
+        self._site = site or LocalSite(vllm)
+        self.engine_key = secrets.token_hex(32) if self._site.is_on_network else None
         self._given_log_dir = log_dir
         self._on_event = on_event or (lambda _: None)
         self._ports = Ports(avoid=(port, port + _ADMIN_OFFSET) if port else ())
@@ -71,6 +76,9 @@ class Runner:
         self._backoff_seconds: dict[Process, float] = {}
         self._restart_at: dict[Process, float] = {}
         self._logs_to_remove: Path | None = None
+        self._key_folder: Path | None = None
+        self._lost: dict[Process, str] = {}  # why each can never run again
+        self._drain_deadline = 0.0
         self.engines: list[Process] = []
         self.processes: list[Process] = []  # the engines, then the router
 
@@ -86,7 +94,7 @@ class Runner:
         try:
             with self._lock:
                 self._refuse_if_stopped()
-                self._plan()
+                self.plan()
                 for process in self.processes:
                     process.start()
             self._wait_until(lambda: all(process.ready for process in self.processes))
@@ -95,6 +103,26 @@ class Runner:
             self.stop()
             raise
         threading.Thread(target=self._supervise, name="baton-runner", daemon=True).start()
+
+    @property
+    def why_lost(self) -> str | None:
+        """Why no engine can ever run again, if so."""
+        causes = [self._lost.get(engine, "") for engine in self.engines]
+        return "; ".join(dict.fromkeys(causes)) if all(causes) else None
+
+    def begin_drain(self) -> None:
+        """Has the router finish its requests and exit. The engines go on until `stop`, but nothing is restarted."""
+        self._stopped.set()
+        with self._lock:
+            self._drain_deadline = time.monotonic() + self._spec.drain_timeout
+            for router in self.processes[-1:]:
+                router.terminate()
+
+    @property
+    def is_draining(self) -> bool:
+        alive = [process for process in self.processes if process.running and not process.exit_status()]
+        router_and_engine_live = len(alive) > 1 and alive[-1] is self.processes[-1]
+        return router_and_engine_live and time.monotonic() < self._drain_deadline
 
     def stop(self) -> None:
         self._stopped.set()
@@ -105,14 +133,17 @@ class Runner:
             for process in self.processes:
                 process.stop(max(deadline - time.monotonic(), 0))
             self._ports.release()
-            if self._logs_to_remove:
-                shutil.rmtree(self._logs_to_remove, ignore_errors=True)
+            for folder in filter(None, (self._logs_to_remove, self._key_folder)):
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _refuse_if_stopped(self) -> None:
         if self._stopped.is_set():
             raise BatonError("the pool was stopped before it was ready")
 
-    def _plan(self) -> None:
+    def plan(self) -> None:
+        """Chooses ports and GPUs, unless that is done. `start` does it too, and `stop` gives the ports back."""
+        if self.processes:
+            return
         if not any(self._spec.counts().values()):
             raise InputError("the pool has no engines to run: its replicas are 0")
         if self._port:
@@ -125,27 +156,38 @@ class Runner:
 
         self.log_dir = self._given_log_dir or Path(tempfile.mkdtemp(prefix="baton-"))
         self._logs_to_remove = None if self._given_log_dir else self.log_dir
-        self.engines = list(layout.engine_processes(self._spec, self._ports, self.log_dir, self._vllm, self._first_gpu))
+        self.engines = self._site.place(self._name, self._spec, self._ports, self.log_dir, self.engine_key)
+        key_file = self._write_engine_key()
         try:
             self.log_dir.mkdir(parents=True, exist_ok=True)
             self.processes = [
                 *self.engines,
-                layout.router_process(self._spec, self.engines, port, admin_port, self.log_dir, self._shared),
+                layout.router_process(self._spec, self.engines, port, admin_port, self.log_dir, self._shared, key_file),
             ]
         except OSError as error:
             raise BatonError(f"cannot write logs to {self.log_dir}: {error.strerror}") from None
         for field in layout.ignored_fields(self._spec):
-            self._on_event(f"{field} has no effect on this machine")
+            self._on_event(f"{field} has no effect {self._site.where}")
         if self._spec.endpoint and not self._shared:
             self._on_event("spec.endpoint has no effect on a pool that runs by itself")
         if self._skips_check:
             self._on_event("spec.rollout.check is ignored, since simulated engines cannot give the model's answer")
-        warning = layout.offload_warning(self._spec)
-        if warning:
-            self._on_event(warning)
-        for warning in (*layout.key_warnings(self._spec), *agreement.warnings(self._spec)):
+        for warning in (
+            *self._site.warnings(self._spec),
+            *layout.key_warnings(self._spec),
+            *agreement.warnings(self._spec),
+        ):
             self._on_event(warning)
         self._on_event(f"logs are in {self.log_dir}")
+
+    def _write_engine_key(self) -> Path | None:
+        """In a folder that only this user can read, and apart from the logs, which people copy and share."""
+        if not self.engine_key:
+            return None
+        self._key_folder = Path(tempfile.mkdtemp(prefix="baton-key-"))
+        path = self._key_folder / "engine-key"
+        path.write_text(self.engine_key)
+        return path
 
     def _wait_for_discovery(self) -> None:
         """Until the router has seen and warmed every engine, it would serve the first requests on too few."""
@@ -181,7 +223,7 @@ class Runner:
         while not self._stopped.wait(_POLL_SECONDS):
             for process in self.processes:
                 with self._lock:
-                    if not self._stopped.is_set():
+                    if not (self._stopped.is_set() or process in self._lost):
                         self._keep_running(process)
 
     def _keep_running(self, process: Process) -> None:
@@ -207,25 +249,31 @@ class Runner:
         self._restart_at[process] = time.monotonic() + delay_seconds
         self._backoff_seconds[process] = min(2 * delay_seconds or 1, _MAX_BACKOFF_SECONDS)
         process.stop()
-        self._on_event(f"{failure}; restarting it" + (f" in {delay_seconds:.0f} s" if delay_seconds else ""))
+        loss = process.why_lost()
+        if loss:
+            self._lost[process] = loss
+            self._on_event(f"{failure}; it stays down, since {loss}")
+        else:
+            self._on_event(f"{failure}; restarting it" + (f" in {delay_seconds:.0f} s" if delay_seconds else ""))
 
     def _check(self, process: Process) -> str | None:
         """Notes that a process has become ready, or says how it has failed."""
         age = time.monotonic() - process.started_at
         limit = self._spec.engine.startup_timeout
-        failure = process.exit_status()
+        part = process.failed_part()
+        failure = part.exit_status()
         if not failure and not process.ready:
             if process.probe():
                 process.ready = True
-                self._on_event(f"{process.name} is ready at {process.url} after {age:.0f} s (pid {process.pid})")
+                self._on_event(f"{process.name} is ready at {process.url} after {age:.0f} s ({process.place})")
             elif age > limit:
                 failure = f"was not ready within spec.engine.startupTimeout ({format_duration(limit)})"
         if not failure:
             return None
         self._logs_to_remove = None
-        cause = logs.cause(process.output())
+        cause = logs.cause(part.output())
         if not cause and not process.ready:
-            cause = process.last_line()
+            cause = part.last_line()
         if cause:
             failure += f": {cause}"
-        return f"{process.name} {failure} (see {process.log})"
+        return f"{part.name} {failure} (see {part.log})"

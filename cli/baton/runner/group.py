@@ -1,20 +1,23 @@
 """Runs several pools side by side, each on GPUs of its own, and joins those that share an endpoint."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from baton.runner import Runner, layout
 from baton.runner.health import pools_known
 from baton.runner.machine import Ports, require_free
+from baton.runner.site import Site
 from baton_core.errors import BatonError, InputError
 from baton_core.pool.endpoint import Peer, SharedEndpoint
 from baton_core.pool.spec import InferencePool
 
 _MEETING_SECONDS = 30.0
+_POLL_SECONDS = 0.1
 
 
 class Group:
@@ -25,7 +28,7 @@ class Group:
         pools: Sequence[InferencePool],
         *,
         port: int,
-        vllm: str | None,
+        site: Site,
         simulate: bool,
         log_dir: Path | None,
         on_event: Callable[[str], None],
@@ -39,41 +42,63 @@ class Group:
         for index, (name, members) in enumerate(self.addresses.items()):
             placements |= self._place(name, members, fixed_ports[index] if port else None)
 
-        first_gpu = 0
         is_alone = len(pools) == 1
         for pool in pools:
             name = pool.metadata.name
             self.runners[name] = Runner(
                 pool,
-                vllm=vllm,
+                site=site,
                 simulate=simulate,
-                first_gpu=first_gpu,
                 log_dir=log_dir if is_alone or not log_dir else log_dir / name,
                 on_event=on_event if is_alone else partial(_tell, on_event, name),
                 **placements[name],
             )
-            if pool.spec.engine.device == "GPU" and not pool.spec.engine.simulate:
-                first_gpu += pool.spec.gpus
 
     def start(self) -> None:
         """Returns once every pool serves at its address. If one fails, nothing is left running."""
         with ThreadPoolExecutor(len(self.runners)) as threads:
             try:
+                for name, runner in self.runners.items():  # in order, and before any engine starts
+                    with self._naming(name):
+                        runner.plan()
                 starts = {threads.submit(runner.start): name for name, runner in self.runners.items()}
                 for start in as_completed(starts):
-                    error = start.exception()
-                    if isinstance(error, BatonError) and len(starts) > 1:
-                        raise BatonError(f"pool {starts[start]}: {error}")
-                    start.result()
+                    with self._naming(starts[start]):
+                        start.result()
                 self._wait_for_endpoints()
             except BaseException:
                 self.stop()
                 raise
 
+    def serve(self) -> NoReturn:
+        """Waits for an interrupt, or raises once there is nothing left to serve with."""
+        while True:
+            time.sleep(_POLL_SECONDS)
+            causes = [runner.why_lost or "" for runner in self.runners.values()]
+            if all(causes):
+                raise BatonError(f"no engine is left: {'; '.join(dict.fromkeys(causes))}")
+
+    def drain(self) -> None:
+        """Returns once the requests under way have finished, or have had their pool's `drainTimeout`."""
+        for runner in self.runners.values():
+            runner.begin_drain()
+        while any(runner.is_draining for runner in self.runners.values()):
+            time.sleep(_POLL_SECONDS)
+
     def stop(self) -> None:
         for runner in self.runners.values():
             runner.stop()
         self._ports.release()
+
+    @contextmanager
+    def _naming(self, pool: str) -> Iterator[None]:
+        """Among several pools, an error says which one it is about."""
+        try:
+            yield
+        except BatonError as error:
+            if len(self.runners) == 1:
+                raise
+            raise BatonError(f"pool {pool}: {error}") from None
 
     def _place(self, name: str, pools: list[InferencePool], port: int | None) -> dict[str, dict[str, Any]]:
         """The ports of each pool at one address. With no Service here, the first pool's router takes the clients."""
@@ -108,7 +133,7 @@ class Group:
             while pools_known(self.runners[names[0]].admin_url) != set(names):
                 if time.monotonic() > deadline:
                     raise BatonError(f"the routers of the endpoint {endpoint} do not reach each other")
-                time.sleep(0.1)
+                time.sleep(_POLL_SECONDS)
 
 
 def _by_address(pools: Sequence[InferencePool]) -> dict[str, list[InferencePool]]:

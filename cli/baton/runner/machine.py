@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import sysconfig
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from baton_core.errors import BatonError
@@ -29,14 +29,14 @@ class Ports:
         self._claims: list[socket.socket] = []
         self._left = range(0)
 
-    def take(self, count: int = 1) -> int:
-        """The first of this many consecutive ports."""
+    def take(self, count: int = 1, is_free_there: Callable[[int], bool] | None = None) -> int:
+        """The first of this many consecutive ports. For those of another machine, give a way to check one."""
         while True:
             if len(self._left) < count:
                 self._left = self._claim()
             ports = self._left[:count]
             self._left = self._left[count:]
-            if all(map(is_free, ports)):
+            if all(map(is_free_there or is_free, ports)):
                 return ports.start
 
     def release(self) -> None:

@@ -2,6 +2,7 @@
 
 A killed parent runs no clean-up, and vLLM starts processes of its own. So each process leads a new process group, in
 which a shell waits on a pipe from the parent. However the parent ends, the pipe closes and the shell kills the group.
+A line on the pipe asks the process to stop, for a parent that cannot signal it.
 """
 
 import contextlib
@@ -18,9 +19,10 @@ from baton_core.vllm import logs
 
 _WATCHDOG_SCRIPT = """
 exec 3<&0 </dev/null
-(trap '' TERM; read -r _ <&3; kill -KILL 0) &
+(trap '' TERM; while read -r _ <&3; do kill -TERM $$; done; kill -KILL 0) >/dev/null 2>&1 &
 exec "$@" 3<&-
 """
+_WATCHDOG = ("/bin/sh", "-c", _WATCHDOG_SCRIPT)
 _TAIL_BYTES = 256 * 1024
 
 
@@ -44,11 +46,17 @@ class Process:
         """Whether it has been started and not stopped. It may have exited by itself."""
         return self._child is not None
 
+    @property
+    def place(self) -> str:
+        """How a person finds it."""
+        return f"pid {self.pid}"
+
     def start(self) -> None:
         with self.log.open("ab") as log:
             self._log_start = log.tell()
             self._child = subprocess.Popen(
-                ["/bin/sh", "-c", _WATCHDOG_SCRIPT, self.name, *self.command],
+                self._launcher([*_WATCHDOG, self.name, *self.command]),
+                bufsize=0,
                 env=self.env,
                 stdin=subprocess.PIPE,
                 stdout=log,
@@ -65,6 +73,14 @@ class Process:
             return None
         return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
 
+    def failed_part(self) -> "Process":
+        """Of an engine that is several processes, the one whose status and log say why it ended."""
+        return self
+
+    def why_lost(self) -> str | None:
+        """Why it can never be started again, if so."""
+        return None
+
     def terminate(self) -> None:
         if self._child:
             self._child.terminate()
@@ -77,8 +93,7 @@ class Process:
         if child:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(grace_seconds)
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
+            self._kill(child)
             child.communicate()
 
     def output(self) -> str:
@@ -94,6 +109,14 @@ class Process:
     def last_line(self) -> str:
         lines = logs.lines(self.output()[-4096:])
         return lines[-1] if lines else ""
+
+    def _launcher(self, command: list[str]) -> list[str]:
+        """What runs the command where it belongs."""
+        return command
+
+    def _kill(self, child: subprocess.Popen[bytes]) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
 
 
 def _close_watchdog_pipes() -> None:
