@@ -205,6 +205,31 @@ spec:
                       type: object
                     maxItems: 64
                     type: array
+                  updatable:
+                    description: Change `checkpoint` and `adapters` in place, with no restart. It turns the network policy on.
+                    type: boolean
+                    default: false
+                  checkpoint:
+                    properties:
+                      path:
+                        description: A directory that the engines can read, with all the model's weights. Each version needs its own.
+                        maxLength: 1024
+                        pattern: ^\S
+                        type: string
+                      version:
+                        description: The name of these weights, such as `"40"`. Replies carry it in `x-baton-weights-version`.
+                        maxLength: 128
+                        pattern: ^[A-Za-z0-9][-._:+A-Za-z0-9]*$
+                        type: string
+                    required:
+                    - path
+                    - version
+                    type: object
+                    description: Weights to serve in place of the model's own. It needs `updatable`.
+                    x-kubernetes-validations:
+                    - rule: self.version != 'default'
+                      message: cannot be default, which names the weights that an engine starts with
+                      fieldPath: .version
                 required:
                 - name
                 type: object
@@ -216,6 +241,9 @@ spec:
                 - rule: '!has(self.aliases) || self.aliases.all(a, a != (has(self.servedName) ? self.servedName : self.name) && !(has(self.adapters) && self.adapters.exists(b, b.name == a)))'
                   message: none may be the name of the model or of an adapter
                   fieldPath: .aliases
+                - rule: '!has(self.checkpoint) || self.updatable'
+                  message: needs spec.model.updatable. To start engines from a checkpoint instead, put its path in spec.model.name
+                  fieldPath: .checkpoint
               topology:
                 description: An aggregated pool has decode engines only, and each serves requests whole. Embedding models need it.
                 enum:
@@ -1422,8 +1450,14 @@ spec:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
+                  trainers:
+                    description: Who may reach every port of the engines, to pause them and push weights. Each is a `from` entry too.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
                 type: object
-                description: Keep engine ports private to the pool and the operator. `{}` turns it on.
+                description: Keep engine ports private to the pool and the operator. `{}` turns it on, and so does `model.updatable`.
               inheritLabels:
                 description: Which of the pool's own labels its pods get, such as a team's or a queue's. A change replaces the pods.
                 items:

@@ -24,6 +24,10 @@ def _transfer(**config):
     return manifest(engine={"transfer": {"config": config}})
 
 
+def _checkpoint(version, **model):
+    return manifest(model={"updatable": True, "checkpoint": {"path": "/ckpt/40", "version": version}} | model)
+
+
 def tier(memory):
     return {"kvOffload": {"memory": memory}}
 
@@ -44,6 +48,10 @@ BAD = {
     "an endpoint with its routers' name": ("spec.endpoint.name", manifest(endpoint={"name": "test-routers"})),
     "an endpoint that cannot be a Service": ("spec.endpoint.name", manifest(endpoint={"name": "a.b"})),
     "a weight below zero": ("spec.endpoint.weight", manifest(endpoint={"name": "llm", "weight": -1})),
+    "a checkpoint in a pool that is not updatable": ("spec.model.checkpoint", _checkpoint("40", updatable=False)),
+    "a version that vLLM starts with": ("spec.model.checkpoint.version", _checkpoint("default")),
+    "a version that would break its header": ("spec.model.checkpoint.version", _checkpoint("40\r\nx: y")),
+    "a version that is a number": ("spec.model.checkpoint.version", _checkpoint(40)),
     "no model": ("spec.model", manifest() | {"spec": {}}),
     "model that looks like a flag": ("spec.model.name", manifest(model={"name": "--help"})),
     "a connector in place of NIXL": ("spec.engine.args", _args(*OWN_CONNECTOR)),
@@ -211,6 +219,7 @@ GOOD = {
             "adapters": [{"name": f"{number:a>128}", "path": "b"} for number in range(64)],
         }
     ),
+    "a checkpoint": _checkpoint("run-7.step_40"),
     "origins": manifest(router={"corsOrigins": ["*", "http://localhost:3000"], "keepAliveWhileQueued": True}),
     "wider prefill": manifest(prefill={"tensorParallel": 8}, decode={"tensorParallel": 2}),
     "aggregated ignores prefill's layout": manifest(

@@ -40,6 +40,7 @@ from baton_core.pool.routing import Routing
 from baton_core.pool.rules import violations
 from baton_core.pool.scheduling import Objectives
 from baton_core.pool.status import PoolStatus
+from baton_core.pool.weights import Adapter, Checkpoint
 from baton_core.quantities import parse_bytes
 from baton_core.schema import Duration, Schema
 from baton_core.vllm import offload
@@ -77,13 +78,6 @@ ConnectorConfig = Annotated[
 ]
 
 
-class Adapter(Schema):
-    name: str = Field(pattern=r"^[^-=,\s][^=,\s]*$", max_length=128)
-    """What clients put in `model` to use this adapter."""
-    path: str = Field(pattern=r"^[^,]+$", max_length=1024)
-    """A Hugging Face repository, or a directory that the engines can read."""
-
-
 class Model(Schema):
     name: str = Field(pattern=r"^[^-\s]", max_length=1024)
     """A Hugging Face repository, or a directory that the engines can read."""
@@ -113,6 +107,10 @@ class Model(Schema):
     """Run Python code from the model's repository."""
     adapters: tuple[Adapter, ...] = Field((), max_length=64)
     """LoRA adapters. Every engine loads them all."""
+    updatable: StrictBool = False
+    """Change `checkpoint` and `adapters` in place, with no restart. It turns the network policy on."""
+    checkpoint: Checkpoint | None = None
+    """Weights to serve in place of the model's own. It needs `updatable`."""
 
     @property
     def served_as(self) -> str:
@@ -258,6 +256,8 @@ class Rollout(Schema):
 class NetworkPolicy(Schema):
     scrapers: tuple[FreeForm, ...] = ()
     """Who else may reach the engines' HTTP ports, such as Prometheus. Each is a NetworkPolicy `from` entry."""
+    trainers: tuple[FreeForm, ...] = ()
+    """Who may reach every port of the engines, to pause them and push weights. Each is a `from` entry too."""
 
 
 class PoolSpec(Schema):
@@ -288,7 +288,7 @@ class PoolSpec(Schema):
     rollout: Rollout = Rollout()
     """How engines are replaced."""
     network_policy: NetworkPolicy | None = None
-    """Keep engine ports private to the pool and the operator. `{}` turns it on."""
+    """Keep engine ports private to the pool and the operator. `{}` turns it on, and so does `model.updatable`."""
     inherit_labels: tuple[LabelKey, ...] = Field((), max_length=32)
     """Which of the pool's own labels its pods get, such as a team's or a queue's. A change replaces the pods."""
 
