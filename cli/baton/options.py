@@ -1,7 +1,7 @@
 """The flags that several commands share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,6 +61,22 @@ def target_options(callback: _Callback) -> _Callback:
     namespace = click.option("-n", "--namespace", metavar="NAME", help=text)
     context = click.option("--context", metavar="NAME", help="The kubeconfig context.  [default: the current one]")
     return target(namespace(context(callback)))
+
+
+def slurm_options(callback: _Callback) -> _Callback:
+    """Adds the flags that go with `--on slurm`."""
+    text = "slurm: more options for each engine's srun, such as '--container-image=IMAGE'."
+    srun_args = click.option("--srun-args", metavar="'OPTIONS'", default="", show_default=False, help=text)
+    text = "slurm: allow an updatable pool, whose weights anyone on the cluster's network can then change."
+    trusted_network = click.option("--trusted-network", is_flag=True, help=text)
+    return srun_args(trusted_network(callback))
+
+
+def require_place(place: str, flags: Mapping[str, object], *its_places: str) -> None:
+    """Refuses any of these flags that is given, unless `--on` names one of the places that they are for."""
+    for flag, value in flags.items():
+        if value and place not in its_places:
+            raise click.UsageError(f"{flag} is for --on {' or --on '.join(its_places)}")
 
 
 def workload_options(*, without: tuple[str, ...] = ()) -> Callable[[_Callback], _Callback]:

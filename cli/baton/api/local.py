@@ -1,4 +1,4 @@
-"""A pool that runs on this machine. Imported on demand, since one that is reached by URL needs none of this."""
+"""A pool that this program runs. Imported on demand, since one that is reached by URL needs none of this."""
 
 import shlex
 from collections.abc import Callable, Mapping
@@ -8,12 +8,13 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from baton.runner import Runner
-from baton.runner.local import LocalSite
+from baton.runner.sites import SiteChoice
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool.spec import InferencePool
 
 _MODEL = ("revision", "dtype", "quantization", "kv_cache_dtype", "max_length", "load_format", "trust_remote_code")
+_SITE = ("on", "vllm", "first_gpu", "srun_args", "trusted_network")
 _ROLE = ("tensor_parallel", "data_parallel", "max_sequences", "gpu_memory_fraction")
 
 
@@ -47,14 +48,12 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
 
 def runners_for(manifest: InferencePool, settings: Mapping[str, Any]) -> Callable[[], Runner]:
     """A runner starts only once, so a pool that is started again needs another."""
-    first_gpu = settings.get("first_gpu", 0)
+    site = SiteChoice(**{name: settings[name] for name in _SITE if name in settings})
     log_dir = settings.get("log_dir")
-    if not isinstance(first_gpu, int) or first_gpu < 0:
-        raise InputError("first_gpu must be an integer of at least 0")
     return lambda: Runner(
         manifest,
         port=settings.get("port"),
-        site=LocalSite(settings.get("vllm"), first_gpu),
+        site=site.open(),
         simulate=settings.get("simulate", False),
         log_dir=Path(log_dir) if log_dir else None,
     )

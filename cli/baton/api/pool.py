@@ -47,7 +47,7 @@ class Constructors(ABC):
 
     @classmethod
     def from_manifest(cls, path: str | Path, **settings: Unpack[LocalSettings]) -> Self:
-        """The pool in an InferencePool manifest, on this machine. Nothing runs until it is started."""
+        """The pool in an InferencePool manifest, on this machine or in its Slurm job. Nothing runs until started."""
         from baton.api.local import runners_for
         from baton_core.pool.spec import load_pool
 

@@ -19,13 +19,16 @@ class PoolSettings(TypedDict, total=False):
 
 
 class LocalSettings(PoolSettings, total=False):
-    """How a pool runs on this machine."""
+    """How a pool runs on this machine, or in its Slurm job."""
 
     simulate: bool
     first_gpu: int
     port: int | None
     vllm: str | Path | None
     log_dir: str | Path | None
+    on: Literal["local", "slurm"]
+    srun_args: Sequence[str]
+    trusted_network: bool
 
 
 class ModelSettings(LocalSettings, total=False):

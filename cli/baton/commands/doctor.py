@@ -13,7 +13,7 @@ def command(target: str | None, namespace: str | None, context: str | None, as_j
 
     Name a POOL in a cluster, or leave it out if the namespace has only one. For a local pool, give its router's
     ADMIN_URL, such as http://127.0.0.1:9000. If it has keys, put a client's in BATON_API_KEY and the engines' in
-    BATON_ENGINE_KEY.
+    BATON_ENGINE_KEY. For a pool in a Slurm job, run it inside that job.
 
     It sends one short request to the pool's address and a few through each pair of engines, and changes nothing else.
     It does not wake a pool that has scaled to zero. The exit status is 1 if a check failed, and 3 if none did but the

@@ -7,14 +7,19 @@ from typing import TYPE_CHECKING
 
 import click
 
+from baton.options import require_place, slurm_options
+
 if TYPE_CHECKING:
+    from baton.runner.sites import SiteChoice
     from baton_lab.sweep.deployer import Deployer
     from baton_lab.sweep.grid import Grid
 
 
 @click.command(short_help="Deploy and measure a pool at every point of a grid.")
 @click.argument("file", type=click.Path(path_type=Path))
-@click.option("--on", "place", type=click.Choice(["cluster", "local", "simulator"]), help="Where the pools run.")
+@click.option(
+    "--on", "place", type=click.Choice(["cluster", "local", "slurm", "simulator"]), help="Where the pools run."
+)
 @click.option(
     "-o",
     "--output",
@@ -26,7 +31,8 @@ if TYPE_CHECKING:
 @click.option(
     "-n", "--namespace", metavar="NAME", help="cluster: the namespace.  [default: the pool's, or the context's]"
 )
-@click.option("--vllm", metavar="PATH", help="local: the vllm executable.  [default: the one on PATH]")
+@click.option("--vllm", metavar="PATH", help="local, slurm: the vllm executable.  [default: the one on PATH]")
+@slurm_options
 @click.option(
     "--profile",
     "profiles",
@@ -43,6 +49,8 @@ def command(
     context: str | None,
     namespace: str | None,
     vllm: str | None,
+    srun_args: str,
+    trusted_network: bool,
     profiles: tuple[str, ...],
     dry_run: bool,
     as_json: bool,
@@ -61,6 +69,7 @@ def command(
       decode: {replicas: [1, 2], tensorParallel: [1, 2]}
       workload: {concurrency: [8, 32, 128]}
     """
+    from baton.runner.sites import SiteChoice
     from baton.stopping import run_until_stopped
     from baton.terminal.progress import TerminalProgress
     from baton.terminal.results import show_results
@@ -72,22 +81,22 @@ def command(
         _list_points(grid, as_json)
         return
     if not place:
-        raise click.UsageError("say where the pools should run: --on cluster, --on local or --on simulator")
-    for flag, value, its_place in (
-        ("--context", context, "cluster"),
-        ("--namespace", namespace, "cluster"),
-        ("--vllm", vllm, "local"),
-        ("--profile", profiles, "simulator"),
-    ):
-        if value and place != its_place:
-            raise click.UsageError(f"{flag} is for --on {its_place}")
+        raise click.UsageError("say where the pools should run: --on cluster, --on local, --on slurm or --on simulator")
+    require_place(place, {"--context": context, "--namespace": namespace}, "cluster")
+    require_place(place, {"--vllm": vllm}, "local", "slurm")
+    require_place(place, {"--srun-args": srun_args, "--trusted-network": trusted_network}, "slurm")
+    require_place(place, {"--profile": profiles}, "simulator")
+    site = None
+    if place in ("local", "slurm"):
+        site = SiteChoice(place, vllm, srun_args=srun_args, trusted_network=trusted_network)
+        site.open()  # or outside a job, every point would fail
     folder = output or Path(f"{file.stem}-results")
     namespace = namespace or grid.base.metadata.namespace
     sweep: Sweep | None = None
 
     async def work() -> None:
         nonlocal sweep
-        async with _deployer(place, folder, context, namespace, vllm, profiles) as deployer:
+        async with _deployer(place, folder, context, namespace, site, profiles) as deployer:
             sweep = Sweep(grid, deployer, folder)
             done = [point for point in sweep.results.points if not point.error]
             if done:
@@ -120,17 +129,22 @@ def _list_points(grid: "Grid", as_json: bool) -> None:
 
 @asynccontextmanager
 async def _deployer(
-    place: str, folder: Path, context: str | None, namespace: str | None, vllm: str | None, profiles: tuple[str, ...]
+    place: str,
+    folder: Path,
+    context: str | None,
+    namespace: str | None,
+    site: "SiteChoice | None",
+    profiles: tuple[str, ...],
 ) -> AsyncIterator["Deployer"]:
     if place == "simulator":
         from baton_lab.sweep.simulated import SimulatorDeployer
         from baton_lab.timing import DEFAULT_PROFILE, load_profile
 
         yield SimulatorDeployer([load_profile(name) for name in profiles or [DEFAULT_PROFILE]])
-    elif place == "local":
+    elif site:
         from baton.local_deployer import LocalDeployer
 
-        yield LocalDeployer(vllm)
+        yield LocalDeployer(site)
     else:
         from baton_lab.sweep.cluster import cluster_deployer
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from baton.options import require_place, slurm_options
 from baton_core.pool.names import ROUTER_PORT
 
 if TYPE_CHECKING:
@@ -25,33 +26,58 @@ if TYPE_CHECKING:
 @click.option("--vllm", metavar="PATH", help="The vllm executable.  [default: the one on PATH]")
 @click.option("--simulate", is_flag=True, help="Run simulated engines, which need no GPU and no download.")
 @click.option("--log-dir", type=click.Path(path_type=Path), metavar="FOLDER", help="Keep all the logs here.")
-def command(files: tuple[Path, ...], port: int, vllm: str | None, simulate: bool, log_dir: Path | None) -> None:
-    """Serve the pools in each FILE on this machine, until Ctrl-C."""
+@click.option(
+    "--on",
+    "place",
+    type=click.Choice(["local", "slurm"]),
+    default="local",
+    help="Where the engines run: on this machine, or on the nodes of the Slurm job that this command is in.",
+)
+@slurm_options
+def command(
+    files: tuple[Path, ...],
+    port: int,
+    vllm: str | None,
+    simulate: bool,
+    log_dir: Path | None,
+    place: str,
+    srun_args: str,
+    trusted_network: bool,
+) -> None:
+    """Serve the pools in each FILE on this machine or in a Slurm job, until Ctrl-C."""
     from rich.console import Console
     from rich.live import Live
 
     from baton.runner.group import Group
-    from baton.runner.local import LocalSite
+    from baton.runner.sites import SiteChoice
     from baton_core.pool.spec import load_pools
 
+    require_place(place, {"--srun-args": srun_args, "--trusted-network": trusted_network}, "slurm")
     pools = [pool for file in files for pool in load_pools(file)]
+    site = SiteChoice(place, vllm, srun_args=srun_args, trusted_network=trusted_network).open()
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    group = Group(pools, port=port, site=LocalSite(vllm), simulate=simulate, log_dir=log_dir, on_event=console.print)
+    group = Group(pools, port=port, site=site, simulate=simulate, log_dir=log_dir, on_event=console.print)
     # A shell starts a background job with SIGINT ignored, and Python would leave it so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
         with Live(console=console, get_renderable=lambda: _progress(group), transient=True):
             group.start()
-        click.echo(_summary(group))
-        group.serve()
+        try:
+            click.echo(_summary(group, place))
+            group.serve()
+        except KeyboardInterrupt:
+            if place == "slurm":
+                console.print("finishing the requests under way; a second Ctrl-C does not wait for them")
+                group.drain()
+            raise
     except KeyboardInterrupt:
         console.print("stopping")
     finally:
         group.stop()
 
 
-def _summary(group: "Group") -> str:
+def _summary(group: "Group", place: str) -> str:
     lines = [f"Pool {name} is serving at {each.url} (admin: {each.admin_url})." for name, each in group.runners.items()]
     examples = []
     for name, pools in group.addresses.items():
@@ -59,7 +85,21 @@ def _summary(group: "Group") -> str:
         if url:
             lines.append(f"Endpoint {name} has {', '.join(pool.metadata.name for pool in pools)} at {url}.")
         examples.append(f"  {_curl(pools[0].spec, url or group.runners[name].url)}\n")
-    return "\n".join(lines) + " Try:\n\n" + "".join(examples) + "\nPress Ctrl-C to stop."
+    return "\n".join(lines) + " Try:\n\n" + "".join(examples) + "\n" + _next_steps(group, place)
+
+
+def _next_steps(group: "Group", place: str) -> str:
+    """The router of a batch job is on one of its nodes, where the user has no terminal."""
+    node = os.environ.get("SLURMD_NODENAME")
+    if place != "slurm" or not node:
+        return "Press Ctrl-C to stop."
+    job = os.environ["SLURM_JOB_ID"]
+    admin_url = next(iter(group.runners.values())).admin_url
+    return (
+        f"The router is on {node}. To run that, `baton status` or `baton doctor` from a login node:\n\n"
+        f"  srun --jobid={job} --overlap --gres=none -N1 -n1 -w {node} baton status {admin_url}\n\n"
+        f"To stop, press Ctrl-C or, in a batch job, run: scancel --batch --signal=TERM {job}"
+    )
 
 
 def _progress(group: "Group") -> "Table":

@@ -1,17 +1,21 @@
-"""The two ways to reach a pool: by a router's admin URL, or through a cluster's API server."""
+"""The ways to reach a pool: by a router's admin URL, by that and a Slurm job's steps, or through an API server."""
 
 import asyncio
 import base64
 import contextlib
 import inspect
 import json
-from collections.abc import AsyncIterator
+import os
+import sys
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Protocol
 
 import httpx
 from pydantic import ValidationError
 
 from baton.diagnosis import probe, tunnel
+from baton.runner.slurm import job as slurm
+from baton.runner.slurm.step import nodes_of
 from baton_core.addresses import is_http_url, is_loopback
 from baton_core.errors import BatonError, InputError
 from baton_core.keys import parse_client_keys, parse_keys
@@ -100,6 +104,42 @@ class UrlAccess:
         return None
 
 
+class SlurmAccess(UrlAccess):
+    """From inside a job. An engine that is one of its steps is probed by another step on the same node."""
+
+    def __init__(self, admin_url: str, job: slurm.Job) -> None:
+        super().__init__(admin_url)
+        self._job = job
+        self._probes = asyncio.Semaphore(_PROBES_AT_ONCE)
+        self._nodes: dict[str, list[str]] = {}  # by server
+
+    async def find_engines(self, servers: Iterable[str]) -> None:
+        with contextlib.suppress(BatonError):  # the checks will say which engines could not be probed
+            steps = await asyncio.to_thread(self._job.steps)
+            found = {server: nodes_of(httpx.URL(server).port or 0, steps) for server in servers}
+            self._nodes = {server: nodes for server, nodes in found.items() if nodes}
+
+    def hosts(self, server: str) -> list[str]:
+        return self._nodes.get(server, [server])
+
+    async def probe(self, host: str, function: str, argument: object) -> Any:
+        if is_http_url(host):
+            return await super().probe(host, function, argument)
+        async with self._probes:
+            command = [*self._job.srun("baton-doctor", host), sys.executable, "-c", _RUN_PROBE]
+            call = _probe_call(function, argument)
+            output = await asyncio.to_thread(slurm.run, command, stdin=call, seconds=_PROBE_SECONDS)
+        return _probe_answer(host, output)
+
+    async def engine_key(self) -> str | None:
+        """It was generated, so the user does not have it."""
+        for server, (leader, *_) in self._nodes.items():
+            key: str | None = await self.probe(leader, "engine_key", httpx.URL(server).port)
+            if key:
+                return key
+        return None
+
+
 class ClusterAccess:
     def __init__(self, cluster: Cluster, namespace: str, name: str | None, stack: contextlib.AsyncExitStack) -> None:
         self.cluster = cluster
@@ -157,17 +197,14 @@ class ClusterAccess:
         return parse_client_keys(await self._secret("apiKeysSecret")).for_tools
 
     async def _probe(self, host: str, container: str, function: str, argument: object) -> Any:
-        call = json.dumps([inspect.getsource(probe), function, argument]).encode() + b"\n"
+        call = _probe_call(function, argument).encode()
         command = ["python3", "-c", _RUN_PROBE]
         try:
             async with self._probes, asyncio.timeout(_PROBE_SECONDS):
                 output = await tunnel.execute(self.cluster, self.namespace, host, container, command, call)
         except TimeoutError:
             raise BatonError(f"no answer from inside {host}") from None
-        try:
-            return json.loads(output.strip().rpartition(b"\n")[2])  # a library that the probe loads may print too
-        except ValueError:
-            raise BatonError(f"the answer from inside {host} was cut short") from None
+        return _probe_answer(host, output.decode(errors="replace"))
 
     async def _secret(self, field: str) -> bytes:
         reference = self.pool["spec"].get("router", {}).get(field)
@@ -215,7 +252,9 @@ async def open_access(target: str | None, namespace: str | None, context: str | 
     if target and ":" in target:
         if namespace or context:
             raise InputError("--namespace and --context go with a pool's name, not with a URL")
-        yield UrlAccess(_admin_url(target))
+        url = _admin_url(target)
+        job_id = os.environ.get(slurm.JOB_VARIABLE)
+        yield SlurmAccess(url, slurm.Job(job_id)) if job_id else UrlAccess(url)
         return
     async with contextlib.AsyncExitStack() as stack:
         try:
@@ -224,6 +263,17 @@ async def open_access(target: str | None, namespace: str | None, context: str | 
             raise BatonError(f"{error}\nFor a local pool, give its admin URL, such as http://127.0.0.1:9000") from error
         # kubectl writes a pool as pdpool/NAME.
         yield ClusterAccess(cluster, namespace or cluster.namespace, target and target.rpartition("/")[2], stack)
+
+
+def _probe_call(function: str, argument: object) -> str:
+    return json.dumps([inspect.getsource(probe), function, argument]) + "\n"
+
+
+def _probe_answer(host: str, output: str) -> Any:
+    try:
+        return json.loads(output.strip().rpartition("\n")[2])  # a library that the probe loads may print too
+    except ValueError:
+        raise BatonError(f"the answer from inside {host} was cut short") from None
 
 
 def _admin_url(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from baton.diagnosis.access import ClusterAccess, PoolAccess
+from baton.diagnosis.access import ClusterAccess, PoolAccess, SlurmAccess
 from baton.diagnosis.checks import engines, history, installation, machines, service
 from baton.diagnosis.checks.bandwidth import check_bandwidth
 from baton.diagnosis.checks.side_channels import check_side_channels
@@ -45,6 +45,8 @@ async def diagnose(
         findings += service.check_routers(snapshot) + engines.check_engines(snapshot)
         if not any(engine.ready for engine in snapshot.engines):
             return findings + not_checked(_ENGINE_CHECKS, "no engine is ready")
+        if isinstance(access, SlurmAccess):
+            await access.find_engines(engine.url for engine in snapshot.engines if engine.ready)
         wants_rdma = "rdma" in pool.get("spec", {}).get("engine", {})
         findings += await _check_ready_engines(client, snapshot, engine_key, wants_rdma, on_progress)
     # The router would try a handoff that is known to fail, at the cost of an engine or of a lease.

@@ -20,6 +20,7 @@ from typing import Any
 
 _DIAL_SECONDS = 5.0  # as long as vLLM's own handshake waits
 _REQUEST_SECONDS = 50.0
+_LAUNCHERS = ("srun", "sh")
 _ZMTP_GREETING = b"\xff"
 _CONFIG_KEYS = re.compile(r"head|multi_query|kv_lora_rank|mamba|layer_types|layers_block_type|hybrid_override_pattern")
 
@@ -61,15 +62,11 @@ def post(request: dict[str, Any]) -> dict[str, Any]:
 def describe(port: int, root: str = "/") -> dict[str, Any] | None:
     """The facts of `Host`, for the engine that was started with this `--port`. None if there is no such process."""
     system = Path(root)
-    processes = sorted(system.glob("proc/[0-9]*"))
-    process = next((path for path in processes if _serves(_words(path, "cmdline"), port)), None)
-    if process is None:
-        return None
-    variables = _words(process, "environ")
-    if not variables:
+    process = _find_engine(system, port)
+    env = _environment(process) if process else {}
+    if not (process and env):
         return None
     argv = _words(process, "cmdline")
-    env = dict(variable.partition("=")[::2] for variable in variables)
     shared_memory = os.statvfs(system / "dev/shm")
     expert_parallel = bool({"--enable-expert-parallel", "--enable_expert_parallel", "-ep"} & set(argv))
     names_rdma_device = ":" in env.get("UCX_NET_DEVICES", "")  # such as mlx5_0:1
@@ -84,6 +81,22 @@ def describe(port: int, root: str = "/") -> dict[str, Any] | None:
         "model_config": _model_config(process, argv, env),
     }
     return facts | {"experts": _experts(system, argv, env) if expert_parallel else None}
+
+
+def engine_key(port: int) -> str | None:
+    """The one secret that is returned, and only when asked for. The kernel shows it to the engine's own user alone."""
+    process = _find_engine(Path("/"), port)
+    return _environment(process).get("VLLM_API_KEY") if process else None
+
+
+def _find_engine(system: Path, port: int) -> Path | None:
+    """An engine's own process, and not the `srun` or shell that has its words among its arguments."""
+    serving = [path for path in sorted(system.glob("proc/[0-9]*")) if _serves(_words(path, "cmdline"), port)]
+    return next((path for path in serving if Path(_words(path, "cmdline")[0]).name not in _LAUNCHERS), None)
+
+
+def _environment(process: Path) -> dict[str, str]:
+    return dict(variable.partition("=")[::2] for variable in _words(process, "environ"))
 
 
 def _words(process: Path, name: str) -> list[str]:

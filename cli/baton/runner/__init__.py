@@ -29,6 +29,7 @@ _GRACE_SECONDS = 5.0
 _DISCOVERY_SECONDS = 60.0
 _STEADY_SECONDS = 60.0  # a process that served this long is restarted with no delay
 _MAX_BACKOFF_SECONDS = 30.0
+_PROBE_TRIES = 3
 
 
 class Runner:
@@ -109,6 +110,11 @@ class Runner:
         """Why no engine can ever run again, if so."""
         causes = [self._lost.get(engine, "") for engine in self.engines]
         return "; ".join(dict.fromkeys(causes)) if all(causes) else None
+
+    def failed_engines(self) -> list[str]:
+        """Those that have died since the start, or do not answer now, as on a node that has lost its power."""
+        answers = {engine: any(engine.probe() for _ in range(_PROBE_TRIES)) for engine in self.engines}
+        return [engine.name for engine in self.engines if engine in self._restart_at or not answers[engine]]
 
     def begin_drain(self) -> None:
         """Has the router finish its requests and exit. The engines go on until `stop`, but nothing is restarted."""

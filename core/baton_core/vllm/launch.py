@@ -15,6 +15,7 @@ DEFAULT_IMAGES = {"GPU": f"vllm/vllm-openai:v{VLLM_VERSION}", "CPU": f"vllm/vllm
 KEY_VARIABLE = "VLLM_API_KEY"
 WEIGHTS_MOUNT = "/models"
 CACHE_MOUNT = "/cache"
+MEETING_PORTS = 2  # on the leader of an engine that spans nodes
 KEEP_ALIVE_SECONDS = 120  # the router drops an idle connection sooner, so it never writes to one that is closing
 CPU_KV_CACHE_BYTES = 2 * 1024**3  # by itself, each CPU engine would claim most of the machine's memory
 # A user id that the image does not know has no home to write kernels to, and no name, without which torch stops.
@@ -70,6 +71,16 @@ set -- "$@" --nnodes {nodes} --node-rank "$rank"
 [ "$rank" != 0 ] || exec "$@" --master-addr "$VLLM_HOST_IP"
 exec "$@" --master-addr "${{POD_NAME%-*}}-$((ordinal - rank)).{service}" {worker_flags}
 """
+
+
+def node_args(spec: PoolSpec, role: Role, rank: int, leader: str, meeting_port: int) -> list[str]:
+    """The same for a node whose rank is known beforehand, and whose ports other engines share."""
+    nodes = spec.role(role).nodes
+    if nodes == 1:
+        return []
+    args = ["--nnodes", str(nodes), "--node-rank", str(rank), "--master-addr", leader]
+    args += ["--master-port", str(meeting_port), "--data-parallel-rpc-port", str(meeting_port + 1)]
+    return [*args, "--headless", "--api-server-count", "0"] if rank else args
 
 
 def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
