@@ -13,4 +13,4 @@
 set -euo pipefail
 
 # With exec, the signal that Slurm sends five minutes before the limit reaches baton, which drains the pool.
-exec baton up "$@" --on slurm --log-dir "baton-$SLURM_JOB_ID"
+exec baton up "$@" --on slurm

@@ -41,6 +41,7 @@ echo "The cluster was ready for tests after $SECONDS s." >&2
 NO_TESTS=5
 together=0 alone=0
 $cluster exec "${pytest[@]}" -m "not alone" --numprocesses 4 --dist loadfile --no-loadscope-reorder 9>&- || together=$?
+[[ -z ${BATON_TEST_IDLE_FILE:-} ]] || touch "$BATON_TEST_IDLE_FILE" # scripts/test has work for the spare CPU time
 $cluster exec "${pytest[@]}" -m alone 9>&- || alone=$?
 ((together != NO_TESTS)) || exit "$alone"
 ((alone != NO_TESTS)) || exit "$together"

@@ -72,7 +72,7 @@ class Job:
 
     @property
     def has_ended(self):
-        return self.id not in run("squeue", "--noheader", "--format=%i").split()
+        return self.id not in run("squeue", "--noheader", "--format=%A").split()
 
     def wait_for(self, pattern, count=1):
         """The last match in its output, once there are this many."""

@@ -33,11 +33,16 @@ DefMemPerCPU=1000
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 SlurmdParameters=config_overrides
 GresTypes=gpu
-NodeName=n[1-2] CPUs=32 RealMemory=64000 Gres=gpu:4
+NodeName=DEFAULT CPUs=32 RealMemory=64000
+NodeName=n1 Gres=gpu:4
+NodeName=n2 Gres=gpu:h100:4
 PartitionName=test Nodes=ALL Default=YES State=UP
 CONF
 for index in 0 1 2 3; do mknod "$dir/gpu$index" c 1 3; done # Slurm wants a device for each, and /dev/null will do
-echo "Name=gpu File=$dir/gpu[0-3]" >"$dir/gres.conf"
+cat >"$dir/gres.conf" <<CONF
+NodeName=n1 Name=gpu File=$dir/gpu[0-3]
+NodeName=n2 Name=gpu Type=h100 File=$dir/gpu[0-3]
+CONF
 
 printf '%s\n' '127.0.0.1 localhost' '10.99.0.100 login' '10.99.0.1 n1' '10.99.0.2 n2' >"$dir/hosts"
 mount --bind "$dir/hosts" /etc/hosts

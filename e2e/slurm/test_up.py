@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 import baton
+from baton.runner.slurm import network
 from baton_core.errors import BatonError
 from e2e.slurm.jobs import (
     ADDRESSES,
@@ -188,6 +189,39 @@ def test_a_pool_that_cannot_run_is_refused_with_the_cause(tmp_path, monkeypatch,
     with pytest.raises(BatonError, match=message):
         pool.start()
     assert_nothing_is_left(job)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--nodes=2 --gpus=8",
+        "--nodes=2 --gres=gpu:4 --mem-per-gpu=1G --cpus-per-gpu=2",
+        "--ntasks=8 --gpus-per-task=1 --cpus-per-task=2",
+        "--nodes=2 --exclusive",
+        "--nodes=2 --gpus-per-node=4 --array=0",
+    ],
+)
+def test_an_engine_gets_its_gpus_however_the_job_asked_for_them(tmp_path, options):
+    (tmp_path / "vllm").write_text('#!/bin/sh\necho "GPUs $CUDA_VISIBLE_DEVICES" >"$(hostname)"; exec sleep 600\n')
+    (tmp_path / "vllm").chmod(0o755)
+    path = write_pool(tmp_path, manifest(prefill={"tensorParallel": 4}, decode={"tensorParallel": 2}))
+    command = f"exec baton up {path} --on slurm --vllm ./vllm"
+    job = Job.submit(tmp_path, *options.split(), "--output=slurm-%j.out", f"--wrap={command}")
+
+    def reports():
+        return [path.read_text() for path in sorted(tmp_path.glob("n[12]")) if path.read_text()]
+
+    eventually(lambda: len(reports()) == 2 or job.has_ended, lambda: job.output)
+    assert reports() == ["GPUs 0,1,2,3\n", "GPUs 0,1\n"], job.output
+
+
+def test_a_node_whose_name_resolves_to_loopback_is_given_the_address_that_others_reach():
+    assert network.addresses({"login": "127.0.1.1", "n2": "n2"}) == {"login": "10.99.0.100", "n2": ADDRESSES["n2"]}
+
+
+def test_a_port_that_is_in_use_on_a_node_is_not_taken_for_free():
+    slurmd_port = 6818
+    assert [network.is_free("n2", ADDRESSES["n2"], port) for port in (slurmd_port, 20_000)] == [False, True]
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -8,9 +9,16 @@ import time
 import pytest
 from click.testing import CliRunner
 
+from baton.local_deployer import LocalDeployer
 from baton.main import main
+from baton.runner.sites import SiteChoice
 from baton_core.documents import to_yaml
+from baton_core.errors import BatonError
+from baton_core.pool.spec import InferencePool
+from baton_lab.progress import Progress
 from baton_lab.timing import load_profile
+from baton_lab.workloads import Workload
+from tests.core.pools import manifest
 
 POOL = """
 apiVersion: baton.dev/v1alpha1
@@ -102,6 +110,16 @@ def test_a_local_pool_that_needs_a_key_and_tls_is_measured(write, tmp_path, monk
         monkeypatch.setenv(f"BATON_{name}_FILE", str(tmp_path / file))
     [point] = json.loads(sweep("--on", "local", "--json").stdout)["points"]
     assert (point["summary"]["requests"], point["summary"]["errors"]) == (16, {})
+
+
+async def test_figures_are_not_kept_from_a_pool_that_lost_an_engine(tmp_path):
+    pool = InferencePool.model_validate(manifest(topology="Aggregated", replicas=2, engine={"simulate": True}))
+    requests = Workload(requests=2, concurrency=1, output_tokens=2).build()
+    async with LocalDeployer(SiteChoice()).deploy(pool, tmp_path, Progress()) as deployment:
+        await deployment.play(requests, 0, Progress())
+        os.killpg(deployment.runner.engines[1].pid, signal.SIGKILL)
+        with pytest.raises(BatonError, match=r"^decode-1 went down"):
+            await deployment.play(requests, 0, Progress())
 
 
 def test_nothing_is_deployed_until_the_place_is_named(write):

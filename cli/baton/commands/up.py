@@ -50,11 +50,14 @@ def command(
 
     from baton.runner.group import Group
     from baton.runner.sites import SiteChoice
+    from baton.runner.slurm.job import Job
     from baton_core.pool.spec import load_pools
 
     require_place(place, {"--srun-args": srun_args, "--trusted-network": trusted_network}, "slurm")
     pools = [pool for file in files for pool in load_pools(file)]
     site = SiteChoice(place, vllm, srun_args=srun_args, trusted_network=trusted_network).open()
+    if place == "slurm":  # a node's temporary folder is out of reach once the job has ended
+        log_dir = log_dir or Path(f"baton-{Job.current().id}")
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     group = Group(pools, port=port, site=site, simulate=simulate, log_dir=log_dir, on_event=console.print)
     # A shell starts a background job with SIGINT ignored, and Python would leave it so.
@@ -90,10 +93,12 @@ def _summary(group: "Group", place: str) -> str:
 
 def _next_steps(group: "Group", place: str) -> str:
     """The router of a batch job is on one of its nodes, where the user has no terminal."""
+    from baton.runner.slurm.job import Job
+
     node = os.environ.get("SLURMD_NODENAME")
     if place != "slurm" or not node:
         return "Press Ctrl-C to stop."
-    job = os.environ["SLURM_JOB_ID"]
+    job = Job.current().id
     admin_url = next(iter(group.runners.values())).admin_url
     return (
         f"The router is on {node}. To run that, `baton status` or `baton doctor` from a login node:\n\n"

@@ -85,7 +85,7 @@ class UrlAccess:
     async def probe(self, host: str, function: str, argument: object) -> Any:
         # The loopback of a router elsewhere, or behind a port-forward, is not ours: `describe` then finds no process.
         if not is_loopback(httpx.URL(host).host):
-            raise BatonError("it runs on another machine")
+            raise BatonError("it runs on another machine (for a pool in a Slurm job, run the doctor in that job)")
         return await asyncio.to_thread(getattr(probe, function), argument)
 
     async def probe_router(self, router: str, function: str, argument: object) -> Any:

@@ -20,7 +20,6 @@ from typing import Any
 
 _DIAL_SECONDS = 5.0  # as long as vLLM's own handshake waits
 _REQUEST_SECONDS = 50.0
-_LAUNCHERS = ("srun", "sh")
 _ZMTP_GREETING = b"\xff"
 _CONFIG_KEYS = re.compile(r"head|multi_query|kv_lora_rank|mamba|layer_types|layers_block_type|hybrid_override_pattern")
 
@@ -90,9 +89,8 @@ def engine_key(port: int) -> str | None:
 
 
 def _find_engine(system: Path, port: int) -> Path | None:
-    """An engine's own process, and not the `srun` or shell that has its words among its arguments."""
-    serving = [path for path in sorted(system.glob("proc/[0-9]*")) if _serves(_words(path, "cmdline"), port)]
-    return next((path for path in serving if Path(_words(path, "cmdline")[0]).name not in _LAUNCHERS), None)
+    processes = sorted(system.glob("proc/[0-9]*"))
+    return next((path for path in processes if _serves(_words(path, "cmdline"), port)), None)
 
 
 def _environment(process: Path) -> dict[str, str]:
@@ -111,7 +109,10 @@ def _text(path: Path) -> str:
 
 
 def _serves(argv: list[str], port: int) -> bool:
-    return bool({"serve", "simulated-engine"} & set(argv)) and (_option(argv, "--port") or "8000") == str(port)
+    if not {"serve", "simulated-engine"} & set(argv):
+        return False
+    is_launcher = Path(argv[0]).name == "srun"  # which has the engine's words, but may not have its environment
+    return not is_launcher and (_option(argv, "--port") or "8000") == str(port)
 
 
 def _option(argv: list[str], *flags: str) -> str | None:

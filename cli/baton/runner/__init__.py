@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Self
 
 from baton.runner import layout
+from baton.runner.engine import device_warnings
 from baton.runner.health import unused_engines, wrong_answer
 from baton.runner.local import LocalSite
 from baton.runner.machine import Ports, is_free, require_free
@@ -179,6 +180,7 @@ class Runner:
         if self._skips_check:
             self._on_event("spec.rollout.check is ignored, since simulated engines cannot give the model's answer")
         for warning in (
+            *device_warnings(self._spec),
             *self._site.warnings(self._spec),
             *layout.key_warnings(self._spec),
             *agreement.warnings(self._spec),

@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from baton.runner.machine import find_vllm, vllm_version
 from baton_core.pool.kubernetes import Volume
 from baton_core.pool.names import ROLES, Role
+from baton_core.pool.rules import kv_offload
 from baton_core.pool.spec import PoolSpec
 from baton_core.vllm import launch
 
@@ -57,6 +58,13 @@ def roles_by_name(spec: PoolSpec) -> dict[str, Role]:
 
 def uses_gpus(spec: PoolSpec) -> bool:
     return spec.engine.device == "GPU" and not spec.engine.simulate
+
+
+def device_warnings(spec: PoolSpec) -> Iterator[str]:
+    """vLLM finds out only once it has loaded the model."""
+    has_tier = any(count and spec.offload_bytes(role) for role, count in spec.counts().items())
+    if has_tier and spec.engine.device == "CPU" and not spec.engine.simulate:
+        yield f"{kv_offload.NOT_ON_CPUS}: remove it, or use --simulate"
 
 
 def location(spec: PoolSpec, address: str, port: int, side_channel_port: int) -> launch.Location:

@@ -9,7 +9,6 @@ from baton.runner import engine
 from baton.runner.health import is_healthy
 from baton.runner.machine import LOOPBACK, Ports, find_gpus
 from baton.runner.process import Process
-from baton_core.pool.rules import kv_offload
 from baton_core.pool.spec import PoolSpec
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -51,13 +50,11 @@ class LocalSite:
 
 
 def _offload_warning(spec: PoolSpec) -> str | None:
-    """Why the engines' offload tiers will not work here. vLLM finds out only once it has loaded the model."""
+    """Why the engines' offload tiers will not fit here. vLLM finds out only once it has loaded the model."""
     ranks = {role: count * spec.role(role).data_parallel for role, count in spec.counts().items()}
     needed_bytes = sum(count * spec.offload_bytes(role) for role, count in ranks.items())
-    if spec.engine.simulate or not needed_bytes:
+    if not (needed_bytes and engine.uses_gpus(spec)):
         return None
-    if spec.engine.device == "CPU":
-        return f"{kv_offload.NOT_ON_CPUS}: remove it, or use --simulate"
     free_bytes = shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else 0
     if needed_bytes <= free_bytes:
         return None

@@ -114,6 +114,8 @@ class SlurmSite:
         return engines
 
     def warnings(self, spec: PoolSpec) -> Iterator[str]:
+        if spec.engine.image and not (self._srun_args or spec.engine.simulate):
+            yield f"spec.engine.image has no effect {self.where}: name a container with --srun-args"
         if not is_loopback(os.environ.get("BATON_HOST") or LOOPBACK) and not os.environ.get(KEYS_VARIABLE):
             yield f"BATON_HOST opens the router to everyone on the cluster's network: set {KEYS_VARIABLE} too"
 

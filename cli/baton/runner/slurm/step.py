@@ -14,8 +14,11 @@ from baton.runner.slurm.job import Job
 from baton_core.errors import BatonError
 
 _END_SECONDS = 5.0  # after this, the step's node is taken to be unreachable
-# These would hide the engine's own last words.
-_SRUN_ECHO = re.compile(r"^srun: (error: \S+: task 0: |Job step aborted|.*Terminating StepId).*\n", re.MULTILINE)
+# These lines of `srun` would pass for the cause of a failure, and hide the real one.
+_SRUN_ECHO = re.compile(
+    r'^(srun: (error: \S+: task 0: |Job step aborted|.*(Terminating|Terminated) StepId)|Try "srun --help").*\n',
+    re.MULTILINE,
+)
 
 
 @dataclass(eq=False, kw_only=True)
