@@ -123,6 +123,14 @@ def test_status_and_doctor_see_each_node_and_scancel_leaves_nothing(tmp_path):
     eventually(lambda: not pool_processes(), pool_processes)
 
 
+def test_the_example_script_drains_the_pool_when_its_time_limit_nears(tmp_path):
+    job = serve(tmp_path, ONE_ENGINE)
+    with stream_under_way("http://n1:8000", tokens=700):  # for longer than the 30 s between Slurm's looks at the time
+        run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")
+    job.wait_for_end()
+    assert "JobState=COMPLETED" in run("scontrol", "show", "job", job.id), job.output
+
+
 def test_ctrl_c_finishes_the_streams_and_leaves_no_step(tmp_path):
     job = Job.allocate(tmp_path, "--nodes=1")
     with up_from_login_node(job, ONE_ENGINE) as up:
