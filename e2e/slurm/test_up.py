@@ -44,10 +44,11 @@ def serve(folder, pool):
 
 
 @contextlib.contextmanager
-def up_from_login_node(job, pool):
+def up_from_login_node(job, *pools):
     """As in the shell that `salloc` gives."""
     folder = job.log.parent
-    command = ["baton", "up", write_pool(folder, pool), "--on", "slurm", "--log-dir", folder]
+    command = ["baton", "up", *(write_pool(folder, pool) for pool in pools), "--on", "slurm", "--log-dir", folder]
+    command = ["env", "--default-signal=HUP", *command]  # even if the tests run under nohup
     with job.log.open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"SLURM_JOB_ID": job.id})
     try:
@@ -141,22 +142,22 @@ def test_ctrl_c_finishes_the_streams_and_leaves_no_step(tmp_path):
     assert "Killed" not in (tmp_path / "decode-0.log").read_text()
 
 
-def test_a_second_ctrl_c_does_not_wait(tmp_path):
+def test_a_hang_up_drains_too_and_a_second_signal_does_not_wait(tmp_path):
     job = Job.allocate(tmp_path, "--nodes=1")
     body = {"model": "m", "prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
     endless = httpx.stream("POST", "http://127.0.0.1:8000/v1/completions", json=body, timeout=300, trust_env=False)
     with up_from_login_node(job, ONE_ENGINE) as up, endless:
-        up.send_signal(signal.SIGINT)
+        up.send_signal(signal.SIGHUP)
         job.wait_for("finishing the requests")
         up.send_signal(signal.SIGINT)
         assert up.wait() == 0
         assert_nothing_is_left(job)
 
 
-def test_no_step_outlives_a_command_that_is_killed_outright(tmp_path):
-    job = Job.allocate(tmp_path, "--nodes=1")
-    with up_from_login_node(job, ONE_ENGINE) as up:
-        assert job.steps()
+def test_several_pools_share_the_nodes_and_no_step_outlives_a_command_that_is_killed_outright(tmp_path):
+    job = Job.allocate(tmp_path, "--nodes=2")
+    with up_from_login_node(job, ONE_ENGINE, ONE_ENGINE | {"metadata": {"name": "q"}}) as up:
+        assert {name: node for name, (_, node) in job.steps().items()} == {"p-decode-0": "n1", "q-decode-0": "n2"}
         up.kill()
     assert_nothing_is_left(job)
 

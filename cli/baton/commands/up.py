@@ -63,6 +63,8 @@ def command(
     # A shell starts a background job with SIGINT ignored, and Python would leave it so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if place == "slurm" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # salloc hangs up when the job ends
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         with Live(console=console, get_renderable=lambda: _progress(group), transient=True):
             group.start()

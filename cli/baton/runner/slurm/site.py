@@ -45,16 +45,18 @@ class _Node:
     address: str
     gpus: int
     taken_gpus: int
+    steps: int = 0
 
     @property
     def free_gpus(self) -> int:
         return self.gpus - self.taken_gpus
 
-    def take_gpus(self, count: int) -> list[str]:
-        """The words ahead of a command that give it the next GPUs."""
-        positions = f"{self.taken_gpus + 1}-{self.taken_gpus + count}"
-        self.taken_gpus += count
-        return ["/bin/sh", "-c", _CHOOSE_GPUS, "sh", positions] if count else []
+    def add_step(self, gpus: int) -> list[str]:
+        """The words ahead of its command that give it the next GPUs."""
+        positions = f"{self.taken_gpus + 1}-{self.taken_gpus + gpus}"
+        self.taken_gpus += gpus
+        self.steps += 1
+        return ["/bin/sh", "-c", _CHOOSE_GPUS, "sh", positions] if gpus else []
 
 
 class SlurmSite:
@@ -99,7 +101,7 @@ class SlurmSite:
                 part = f"{name}-worker-{rank}" if rank else name
                 location = replace(leader, bind=node.address, address=node.address)
                 command = [
-                    *node.take_gpus(_shape(spec, role).gpus_per_node),
+                    *node.add_step(_shape(spec, role).gpus_per_node),
                     *program.command(spec, role, location),
                     *launch.node_args(spec, role, rank, leader.address, meeting_port),
                 ]
@@ -133,11 +135,14 @@ class SlurmSite:
 
     def _choose_nodes(self, spec: PoolSpec) -> placement.Placement:
         shapes = {name: _shape(spec, role) for name, role in engine.roles_by_name(spec).items()}
-        free = {name: node.free_gpus for name, node in self._nodes.items()}
+        nodes = list(self._nodes.values())
+        if not engine.uses_gpus(spec):
+            nodes.sort(key=lambda node: node.steps)  # those of earlier pools
+        free = {node.name: node.free_gpus for node in nodes}
         chosen = placement.place(shapes, free)
         if chosen:
             return chosen
-        needed = placement.needs(shapes, max(node.gpus for node in self._nodes.values()))
+        needed = placement.needs(shapes, max(node.gpus for node in nodes))
         raise InputError(_misfit(spec, needed, self.job, free))
 
     def _find_program(self, spec: PoolSpec) -> engine.Program:
