@@ -171,7 +171,7 @@ def test_python_starts_a_pool_with_options_for_srun_on_the_gpus_that_it_is_left(
     with baton.Pool.from_manifest(path, trusted_network=True, **settings) as pool:
         assert pool.generate("Hello", max_tokens=2).text
     assert "0: on n2 with GPUs 1:" in (tmp_path / "decode-0.log").read_text()
-    assert not job.steps()
+    assert_nothing_is_left(job)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from baton_core.errors import BatonError, InputError
 
 JOB_VARIABLE = "SLURM_JOB_ID"
 _COMMAND_SECONDS = 60
-_LIVE_STATES = ("RUNNING", "SUSPENDED", "RESIZING", "SIGNALING")
+_LIVE_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING")
 # As in `Nodes=n[1-2] CPU_IDs=0-31 Mem=32000 GRES=gpu:h100:4(IDX:0-3)`.
 _NODE_DETAILS = re.compile(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(.*)$", re.MULTILINE)
 _GPU_COUNT = re.compile(r"(?:^|,)gpu:(?:[^:,]+:)?(\d+)\(")
