@@ -44,13 +44,14 @@ def serve(folder, pool):
 
 
 @contextlib.contextmanager
-def up_from_login_node(job, *pools):
+def up_from_login_node(job, *pools, stderr=None):
     """As in the shell that `salloc` gives."""
     folder = job.log.parent
     command = ["baton", "up", *(write_pool(folder, pool) for pool in pools), "--on", "slurm", "--log-dir", folder]
-    command = ["env", "--default-signal=HUP", *command]  # even if the tests run under nohup
+    # The tests may run under nohup, and a progress display would fill a terminal that nothing reads.
+    command = ["env", "--default-signal=HUP", "TERM=dumb", *command]
     with job.log.open("w") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"SLURM_JOB_ID": job.id})
+        process = subprocess.Popen(command, stdout=log, stderr=stderr or log, env=os.environ | {"SLURM_JOB_ID": job.id})
     try:
         job.wait_for("Press Ctrl-C")
         yield process
@@ -142,7 +143,19 @@ def test_ctrl_c_finishes_the_streams_and_leaves_no_step(tmp_path):
     assert "Killed" not in (tmp_path / "decode-0.log").read_text()
 
 
-def test_a_hang_up_drains_too_and_a_second_signal_does_not_wait(tmp_path):
+def test_the_streams_finish_when_the_terminal_hangs_up(tmp_path):
+    job = Job.allocate(tmp_path, "--nodes=1")
+    window, terminal = os.openpty()
+    with up_from_login_node(job, ONE_ENGINE, stderr=terminal) as up:
+        os.close(terminal)
+        with stream_under_way("http://127.0.0.1:8000", tokens=160):
+            os.close(window)
+            up.send_signal(signal.SIGHUP)
+        up.wait()
+    assert_nothing_is_left(job)
+
+
+def test_a_second_signal_does_not_wait(tmp_path):
     job = Job.allocate(tmp_path, "--nodes=1")
     body = {"model": "m", "prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
     endless = httpx.stream("POST", "http://127.0.0.1:8000/v1/completions", json=body, timeout=300, trust_env=False)
@@ -167,7 +180,8 @@ def test_python_starts_a_pool_with_options_for_srun_on_the_gpus_that_it_is_left(
     monkeypatch.setenv("SLURM_JOB_ID", job.id)
     monkeypatch.setenv("SLURM_GPUS", "7")  # as salloc sets it, and more than any one step can have
     path = write_pool(tmp_path, manifest("p", model={"name": "m", "updatable": True}, topology="Aggregated"))
-    settings = {"on": "slurm", "first_gpu": 5, "srun_args": ["--label"], "log_dir": tmp_path}
+    options = ["--label", "--mem-per-cpu=1", "--export=ALL,A=b", "--comment"]  # the last lacks its value
+    settings = {"on": "slurm", "first_gpu": 5, "srun_args": options, "log_dir": tmp_path}
     with baton.Pool.from_manifest(path, trusted_network=True, **settings) as pool:
         assert pool.generate("Hello", max_tokens=2).text
     assert "0: on n2 with GPUs 1:" in (tmp_path / "decode-0.log").read_text()

@@ -88,6 +88,10 @@ def test_steps_keep_the_way_to_slurm_but_not_the_options_of_the_job():
         (["sweep", SWEEP, "--on", "local", "--trusted-network"], "--trusted-network is for --on slurm"),
         (["up", POOL, "--on", "slurm", "--srun-args", "'--label"], "options for srun cannot be read"),
         (["up", POOL, "--on", "slurm", "--srun-args", "image.sqsh"], "must be options"),
+        (["up", POOL, "--on", "slurm", "--srun-args", "--label true"], "--name=value, and not 'true'"),
+        (["up", POOL, "--on", "slurm", "--srun-args", "--export=HF_HOME=/x"], "would lose their key"),
+        (["up", POOL, "--on", "slurm", "--srun-args", "--expo=NONE"], "would lose their key"),
+        (["up", POOL, "--on", "slurm", "--srun-args", "--input=none"], "--input cannot be changed"),
     ],
 )
 def test_a_command_that_cannot_work_says_why_and_writes_nothing(arguments, message, tmp_path, monkeypatch):

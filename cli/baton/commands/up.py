@@ -1,5 +1,6 @@
 """`baton up`."""
 
+import contextlib
 import json
 import os
 import shlex
@@ -59,7 +60,12 @@ def command(
     if place == "slurm":  # a node's temporary folder is out of reach once the job has ended
         log_dir = log_dir or Path(f"baton-{Job.current().id}")
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    group = Group(pools, port=port, site=site, simulate=simulate, log_dir=log_dir, on_event=console.print)
+
+    def say(text: str) -> None:
+        with contextlib.suppress(OSError):  # a terminal that has hung up must not stop the drain
+            console.print(text)
+
+    group = Group(pools, port=port, site=site, simulate=simulate, log_dir=log_dir, on_event=say)
     # A shell starts a background job with SIGINT ignored, and Python would leave it so.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -73,11 +79,11 @@ def command(
             group.serve()
         except KeyboardInterrupt:
             if place == "slurm":
-                console.print("finishing the requests under way; a second Ctrl-C does not wait for them")
+                say("finishing the requests under way; a second Ctrl-C does not wait for them")
                 group.drain()
             raise
     except KeyboardInterrupt:
-        console.print("stopping")
+        say("stopping")
     finally:
         group.stop()
 

@@ -53,9 +53,11 @@ class Job:
 
     def srun(self, name: str, node: str, *, gpus: int = 0, options: Sequence[str] = ()) -> list[str]:
         """The words ahead of a command that run it once on the node. It shares what the job has there."""
-        defaults = ["--mpi=none", "--mem=0", "--export=ALL"]
+        defaults = [f"--jobid={self.id}", "--mpi=none", "--export=ALL"]
+        if not any(option.startswith("--mem-per-") for option in options):  # srun refuses those beside --mem
+            defaults.append("--mem=0")
         fixed = [
-            f"--jobid={self.id}",
+            f"--jobid={self.id}",  # again, since a last option that lacks its value takes this word for it
             f"--job-name={name}",
             f"--nodelist={node}",
             "--nodes=1",

@@ -6,7 +6,6 @@ Were Slurm to divide them, it would divide the CPUs and memory too, and hide fro
 
 import contextlib
 import os
-import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,6 +18,7 @@ from baton.runner.machine import LOOPBACK, Ports
 from baton.runner.process import Process
 from baton.runner.slurm import network, placement
 from baton.runner.slurm.job import Job, node_hosts, without_job_options
+from baton.runner.slurm.options import read_options
 from baton.runner.slurm.placement import Shape
 from baton.runner.slurm.step import Step, step_name
 from baton_core.addresses import is_loopback
@@ -73,7 +73,7 @@ class SlurmSite:
         srun_args: Sequence[str] | str = (),
         trusted_network: bool = False,
     ) -> None:
-        self._srun_args = _split(srun_args)
+        self._srun_args = read_options(srun_args)
         self.job = Job.current()
         self._vllm = vllm
         self._first_gpu = first_gpu
@@ -153,16 +153,6 @@ class SlurmSite:
         with contextlib.suppress(BatonError):
             tools = engine.find_program(spec, self._vllm).tools
         return engine.Program((str(self._vllm or "vllm"), "serve"), tools=tools)
-
-
-def _split(srun_args: Sequence[str] | str) -> list[str]:
-    try:
-        words = shlex.split(srun_args) if isinstance(srun_args, str) else [str(word) for word in srun_args]
-    except ValueError as error:
-        raise InputError(f"the options for srun cannot be read: {error}") from None
-    if words and not words[0].startswith("-"):
-        raise InputError("the options for srun must be options, such as --container-image=IMAGE, and not a command")
-    return words
 
 
 def _shape(spec: PoolSpec, role: Role) -> Shape:
