@@ -61,15 +61,11 @@ def post(request: dict[str, Any]) -> dict[str, Any]:
 def describe(port: int, root: str = "/") -> dict[str, Any] | None:
     """The facts of `Host`, for the engine that was started with this `--port`. None if there is no such process."""
     system = Path(root)
-    processes = sorted(system.glob("proc/[0-9]*"))
-    process = next((path for path in processes if _serves(_words(path, "cmdline"), port)), None)
-    if process is None:
-        return None
-    variables = _words(process, "environ")
-    if not variables:
+    process = _find_engine(system, port)
+    env = _environment(process) if process else {}
+    if not (process and env):
         return None
     argv = _words(process, "cmdline")
-    env = dict(variable.partition("=")[::2] for variable in variables)
     shared_memory = os.statvfs(system / "dev/shm")
     expert_parallel = bool({"--enable-expert-parallel", "--enable_expert_parallel", "-ep"} & set(argv))
     names_rdma_device = ":" in env.get("UCX_NET_DEVICES", "")  # such as mlx5_0:1
@@ -86,6 +82,21 @@ def describe(port: int, root: str = "/") -> dict[str, Any] | None:
     return facts | {"experts": _experts(system, argv, env) if expert_parallel else None}
 
 
+def engine_key(port: int) -> str | None:
+    """The one secret that is returned, and only when asked for. The kernel shows it to the engine's own user alone."""
+    process = _find_engine(Path("/"), port)
+    return _environment(process).get("VLLM_API_KEY") if process else None
+
+
+def _find_engine(system: Path, port: int) -> Path | None:
+    processes = sorted(system.glob("proc/[0-9]*"))
+    return next((path for path in processes if _serves(_words(path, "cmdline"), port)), None)
+
+
+def _environment(process: Path) -> dict[str, str]:
+    return dict(variable.partition("=")[::2] for variable in _words(process, "environ"))
+
+
 def _words(process: Path, name: str) -> list[str]:
     return [word for word in _text(process / name).split("\0") if word]
 
@@ -98,7 +109,10 @@ def _text(path: Path) -> str:
 
 
 def _serves(argv: list[str], port: int) -> bool:
-    return bool({"serve", "simulated-engine"} & set(argv)) and (_option(argv, "--port") or "8000") == str(port)
+    if not {"serve", "simulated-engine"} & set(argv):
+        return False
+    is_launcher = Path(argv[0]).name == "srun"  # which has the engine's words, but may not have its environment
+    return not is_launcher and (_option(argv, "--port") or "8000") == str(port)
 
 
 def _option(argv: list[str], *flags: str) -> str | None:
