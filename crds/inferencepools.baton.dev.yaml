@@ -244,6 +244,9 @@ spec:
                 - rule: '!has(self.checkpoint) || self.updatable'
                   message: needs spec.model.updatable. To start engines from a checkpoint instead, put its path in spec.model.name
                   fieldPath: .checkpoint
+                - rule: "!self.updatable || !has(self.adapters) || self.adapters.all(a, a.name.matches('^[A-Za-z0-9][-._:+@A-Za-z0-9]*$'))"
+                  message: in an updatable pool, a name is letters, digits and -._:+@, since vLLM unloads an adapter by its URL
+                  fieldPath: .adapters
               topology:
                 description: An aggregated pool has decode engines only, and each serves requests whole. Embedding models need it.
                 enum:
@@ -1597,6 +1600,24 @@ spec:
             - rule: '!self.engine.restricted || !has(self.model.cache) || !has(self.model.cache.hostPath)'
               message: 'Pod Security forbids this where spec.engine.restricted is needed: use claimName'
               fieldPath: .model.cache.hostPath
+            - rule: "!(self.model.updatable && has(self.engine.args) && self.engine.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-transfer-config --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: 'an update could not clear the cache of a connector of your own: use spec.engine.kvOffload instead'
+              fieldPath: .engine.args
+            - rule: "!(self.model.updatable && has(self.model.adapters) && size(self.model.adapters) > 0 && has(self.engine.args) && self.engine.args.exists(a, (a.matches(r'^-[-\\w]') && ' --no-enable-lora'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: --no-enable-lora leaves the engines unable to load spec.model.adapters
+              fieldPath: .engine.args
+            - rule: "!(self.model.updatable && has(self.prefill.args) && self.prefill.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-transfer-config --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: 'an update could not clear the cache of a connector of your own: use spec.engine.kvOffload instead'
+              fieldPath: .prefill.args
+            - rule: "!(self.model.updatable && has(self.model.adapters) && size(self.model.adapters) > 0 && has(self.prefill.args) && self.prefill.args.exists(a, (a.matches(r'^-[-\\w]') && ' --no-enable-lora'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: --no-enable-lora leaves the engines unable to load spec.model.adapters
+              fieldPath: .prefill.args
+            - rule: "!(self.model.updatable && has(self.decode.args) && self.decode.args.exists(a, (a.matches(r'^-[-\\w]') && ' --kv-transfer-config --kv-offloading-backend'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: 'an update could not clear the cache of a connector of your own: use spec.engine.kvOffload instead'
+              fieldPath: .decode.args
+            - rule: "!(self.model.updatable && has(self.model.adapters) && size(self.model.adapters) > 0 && has(self.decode.args) && self.decode.args.exists(a, (a.matches(r'^-[-\\w]') && ' --no-enable-lora'.indexOf(' ' + a.find(r'^-[nqr]|^-[-\\w]+').replace('_', '-')) >= 0)))"
+              message: --no-enable-lora leaves the engines unable to load spec.model.adapters
+              fieldPath: .decode.args
           status:
             properties:
               observedGeneration:
@@ -1607,7 +1628,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Progressing, Degraded or Autoscaling.
+                      description: Ready, Progressing, Degraded, Autoscaling or WeightsLoaded.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -1777,6 +1798,70 @@ spec:
                     type: array
                 type: object
                 description: The autoscaler's targets and latest decisions.
+              weights:
+                properties:
+                  version:
+                    type: string
+                    description: The last version that every engine had. It is `default` for the model's own weights.
+                  updatedReplicas:
+                    description: The engines that serve with the checkpoint and adapters of the spec.
+                    type: integer
+                  lastGood:
+                    properties:
+                      checkpoint:
+                        properties:
+                          path:
+                            description: A directory that the engines can read, with all the model's weights. Each version needs its own.
+                            maxLength: 1024
+                            pattern: ^\S
+                            type: string
+                          version:
+                            description: The name of these weights, such as `"40"`. Replies carry it in `x-baton-weights-version`.
+                            maxLength: 128
+                            pattern: ^[A-Za-z0-9][-._:+A-Za-z0-9]*$
+                            type: string
+                        required:
+                        - path
+                        - version
+                        type: object
+                        description: The checkpoint, unless the weights are the model's own.
+                      adapters:
+                        description: The adapters, by name.
+                        items:
+                          properties:
+                            name:
+                              description: What clients put in `model` to use this adapter.
+                              maxLength: 128
+                              pattern: ^[^-=,\s][^=,\s]*$
+                              type: string
+                            path:
+                              description: A Hugging Face repository, or a directory that the engines can read.
+                              maxLength: 1024
+                              pattern: ^[^,]+$
+                              type: string
+                          required:
+                          - name
+                          - path
+                          type: object
+                        type: array
+                    type: object
+                    description: What the pool goes back to if an update fails.
+                  model:
+                    type: string
+                    description: A hash of the model that `lastGood` belongs to.
+                  generation:
+                    type: integer
+                    description: The generation of the spec that `failure` and `crashes` are about.
+                  failure:
+                    type: string
+                    description: Why the update was given up. Any change to the spec tries it again.
+                  crashes:
+                    description: The engines that were started again after dying with the new weights, before any had generated with them.
+                    items:
+                      type: string
+                    type: array
+                type: object
+                description: The weights of an updatable pool, and how far an update has come.
             type: object
             description: What the operator last saw.
         required:

@@ -40,6 +40,8 @@ class ApiError(BatonError):
 class Cluster:
     """A `kind` is a key of `kinds.RESOURCES`. A namespace of None means all, or a kind that has none."""
 
+    pod_transport: httpx.AsyncBaseTransport | None = None  # for requests straight to pods; None is the network
+
     def __init__(self, api: Any, namespace: str) -> None:
         self.namespace = namespace  # of the kubeconfig's context, or of this pod
         self.answered_at = time.monotonic()

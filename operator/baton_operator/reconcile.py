@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from baton_core.documents import parse
 from baton_core.errors import InputError
 from baton_core.pool import rules
-from baton_core.pool.names import ROLES, ROUTER_PORT, Role
+from baton_core.pool.names import ROLES, ROUTER_PORT, UPDATABLE_LABEL, Role
 from baton_core.pool.pods import is_paused
 from baton_core.pool.spec import InferencePool, Metadata
 from baton_core.pool.status import PoolStatus
@@ -20,6 +20,7 @@ from baton_operator.apply import pods
 from baton_operator.apply.children import Children
 from baton_operator.apply.endpoint import mark_routers, share_service
 from baton_operator.apply.held_pods import HeldPods, may_be_held
+from baton_operator.apply.loader import Loader
 from baton_operator.autoscaling.autoscaler import HELD_FOR_ROLLOUT, Scaling
 from baton_operator.autoscaling.step import PoolScaler
 from baton_operator.cluster import ApiError, Cluster
@@ -33,7 +34,7 @@ from baton_operator.manifests.identity import Owner, child_name
 from baton_operator.observe import endpoint, problems, serving
 from baton_operator.observe.observation import Observation, observe, read_pods
 from baton_operator.observe.problems import Problem
-from baton_operator.observe.routers import read_reports, read_unready
+from baton_operator.observe.routers import read_leaving, read_reports, read_unready
 from baton_operator.report import publish, restarts, status
 from baton_operator.report.outcome import Outcome
 
@@ -63,6 +64,7 @@ class Reconciler:
         self._installation = installation
         self._children = Children(cluster, installation)
         self._held_pods = HeldPods(cluster)
+        self._loader = Loader(cluster.pod_transport)
         self._scaler: PoolScaler | None = None
         self._last_manifest: Object | None = None
         self._last_seen: Observation | None = None
@@ -141,6 +143,9 @@ class Reconciler:
     async def _observe(self, pool: InferencePool | _PoolWithoutSpec) -> Observation:
         seen = await observe(self._cluster, pool, self._last_seen)
         seen = await self._with_routers(seen)
+        if any(pod.label(UPDATABLE_LABEL) for pod in seen.pods):
+            seen.leaving_routers = await read_leaving(seen.pods, self._cluster.read_page)
+            seen.loads = self._loader.loads
         if None in seen.routers.values():
             seen.router_silent_since = (self._last_seen and self._last_seen.router_silent_since) or seen.now
         if not _is_ready(self.status):
@@ -181,6 +186,7 @@ class Reconciler:
         """Returns what kept it from applying all of the spec."""
         obstacles = await self._children.apply(pool, decision, seen, self._events)
         await mark_routers(self._cluster, pool, seen)
+        await pods.update_weights(self._cluster, self._loader, pool, decision, self._events)
         replaced = [] if obstacles else await pods.replace_engines(self._cluster, decision, self._events)
         await pods.supervise_multinode_engines(self._cluster, pool, decision, replaced, seen, self._events)
         await pods.remove_stuck_pods(self._cluster, seen, self._events)
@@ -275,13 +281,14 @@ def _fixed_counts(pool: InferencePool, previous: PoolStatus, paused: bool) -> di
 
 def _requeue_seconds(decision: Decision, seen: Observation) -> float:
     engines = all_engines(decision.engine_sets)
-    if any(engine.is_warming(seen.now) for engine in engines):
+    if decision.updates.is_under_way or any(engine.is_warming(seen.now) for engine in engines):
         return WARMING_SECONDS
     proof = decision.proof
     if proof.is_due:  # no watch reports what the routers find
-        is_waiting = seen.routers and (proof.untested or proof.awaited) and not decision.plan.halted_by
-        return WARMING_SECONDS if is_waiting else UNSETTLED_SECONDS
+        is_testing = seen.routers and (proof.untested or proof.awaited) and not decision.plan.halted_by
+        return WARMING_SECONDS if is_testing else UNSETTLED_SECONDS
     unready = [engine for engine in engines if not engine.ready]
     may_come_up = any(engine.nodes > 1 or not engine.problem for engine in unready)
     starting_or_stopping = any(pod.terminating or (pod.node and not pod.ready) for pod in seen.pods)
-    return UNSETTLED_SECONDS if may_come_up or starting_or_stopping or decision.awaited_router else AT_REST_SECONDS
+    is_waiting = decision.awaited_router or any(update.awaited for update in decision.updates.all)
+    return UNSETTLED_SECONDS if may_come_up or starting_or_stopping or is_waiting else AT_REST_SECONDS

@@ -9,6 +9,7 @@ import signal
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -167,7 +168,7 @@ class Router:
             if config is None:
                 continue
             # A file that is caught half written may be valid, and lack its engines or its keys.
-            if config == previous and config != self._config:
+            if config != self._config and (config == previous or _only_reassigns(self._config, config)):
                 _warn_of_fixed_settings(self.settings(), config.settings)
                 self._apply(config)
                 log.info("reloaded the settings")
@@ -227,6 +228,12 @@ async def _serve_until_stopped(load: Callable[[], Config]) -> None:
         await stop.wait()
         loop.remove_signal_handler(signal.SIGINT)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _only_reassigns(old: Config, new: Config) -> bool:
+    """An update of the weights waits for each such change, and its writer replaces the file whole."""
+    settings = old.settings.model_copy(update={"assignments": new.settings.assignments})
+    return new.settings.assignments.keys() == old.settings.assignments.keys() and new == replace(old, settings=settings)
 
 
 def _warn_of_fixed_settings(old: RouterSettings, new: RouterSettings) -> None:

@@ -32,6 +32,7 @@ def tier(memory):
     return {"kvOffload": {"memory": memory}}
 
 
+UPDATABLE = {"updatable": True}
 SIDECAR = {"mode": "Sidecar"}
 EXPANDABLE = [{"name": "PYTORCH_CUDA_ALLOC_CONF", "value": "max_split_size_mb:64,expandable_segments:True"}]
 AGGREGATED = {"topology": "Aggregated"}
@@ -52,6 +53,22 @@ BAD = {
     "a version that vLLM starts with": ("spec.model.checkpoint.version", _checkpoint("default")),
     "a version that would break its header": ("spec.model.checkpoint.version", _checkpoint("40\r\nx: y")),
     "a version that is a number": ("spec.model.checkpoint.version", _checkpoint(40)),
+    "an adapter that could not be unloaded": (
+        "spec.model.adapters",
+        manifest(model=UPDATABLE | {"adapters": [{"name": "org/a", "path": "/a"}]}),
+    ),
+    "a tier that an update could not clear": (
+        "spec.decode.args",
+        _args("--kv-offloading-size=8", "--kv-offloading-backend=lmcache", part="decode", model=UPDATABLE),
+    ),
+    "a connector that an update could not clear": (
+        "spec.engine.args",
+        _args(*OWN_CONNECTOR, model=UPDATABLE, **AGGREGATED),
+    ),
+    "adapters to load with LoRA off": (
+        "spec.engine.args",
+        _args("--no-enable-lora", model=UPDATABLE | {"adapters": [{"name": "a", "path": "/a"}]}),
+    ),
     "no model": ("spec.model", manifest() | {"spec": {}}),
     "model that looks like a flag": ("spec.model.name", manifest(model={"name": "--help"})),
     "a connector in place of NIXL": ("spec.engine.args", _args(*OWN_CONNECTOR)),
@@ -220,6 +237,7 @@ GOOD = {
         }
     ),
     "a checkpoint": _checkpoint("run-7.step_40"),
+    "an updatable model with no LoRA": _args("--no-enable-lora", model=UPDATABLE),
     "origins": manifest(router={"corsOrigins": ["*", "http://localhost:3000"], "keepAliveWhileQueued": True}),
     "wider prefill": manifest(prefill={"tensorParallel": 8}, decode={"tensorParallel": 2}),
     "aggregated ignores prefill's layout": manifest(

@@ -64,6 +64,8 @@ class MemoryCluster:
     that gives the fields to replace, or `router_page` to one of a router's pod and its page that gives another or None.
     """
 
+    pod_transport = None
+
     def __init__(self, kubelet=run_well, **spec):
         self.kubelet = kubelet
         self.router_finds = lambda leader: {}

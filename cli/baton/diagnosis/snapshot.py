@@ -15,7 +15,7 @@ from baton_core.pool.status import PoolStatus
 from baton_core.prometheus import total
 from baton_operator.observe.routers import RouterReport
 
-_IN_PASSING = ("starting", "warming", "draining")
+IN_PASSING = ("starting", "warming", "draining", "updating", "paused")
 
 
 class EngineStatus(msgspec.Struct, frozen=True):
@@ -88,7 +88,7 @@ class Snapshot:
     @property
     def asleep(self) -> bool:
         """It has scaled to zero, and is not stuck on its way back. Only the operator knows of a pod that is Pending."""
-        if any(engine.state not in _IN_PASSING for engine in self.engines):
+        if any(engine.state not in IN_PASSING for engine in self.engines):
             return False
         ready = self.pool_status.condition("Ready")
         if ready:

@@ -18,11 +18,13 @@ ROLE_LABEL = f"{GROUP}/role"  # a Role, or ROUTER on router pods
 REVISION_LABEL = f"{GROUP}/revision"
 ROUTES_LABEL = f"{GROUP}/routes"  # "true" on each pod that runs a router, as a sidecar or by itself
 ENDPOINT_LABEL = f"{GROUP}/endpoint"  # on a shared Service, and on the routers that it selects
+UPDATABLE_LABEL = f"{GROUP}/updatable"  # on an updatable pool's engine pods: a hash of the model that they start with
 ROUTER = "router"
 
 ENDPOINT_ANNOTATION = f"{GROUP}/endpoint"  # on a router's pod: the name and weight that it was last prompted to read
 DRAIN_ANNOTATION = f"{GROUP}/drain"  # "true" on an engine pod
 CHECK_ANNOTATION = f"{GROUP}/check"  # on an engine pod: the Check that it must pass, in JSON
+WEIGHTS_ANNOTATION = f"{GROUP}/weights"  # on an updatable engine's leader: its Assignment, in JSON
 PAUSE_ANNOTATION = f"{GROUP}/paused"  # "true" on a pool
 
 NVIDIA_GPU = "nvidia.com/gpu"

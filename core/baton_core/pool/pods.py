@@ -9,7 +9,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from baton_core.pool.check import Check
-from baton_core.pool.names import CHECK_ANNOTATION, DRAIN_ANNOTATION, GROUP, PAUSE_ANNOTATION
+from baton_core.pool.names import (
+    CHECK_ANNOTATION,
+    DRAIN_ANNOTATION,
+    ENGINE_CONTAINER,
+    GROUP,
+    PAUSE_ANNOTATION,
+    UPDATABLE_LABEL,
+    WEIGHTS_ANNOTATION,
+)
+from baton_core.pool.weights import UNASSIGNED, Assignment
 
 NODES_LABEL = f"{GROUP}/nodes"  # the pods in each engine of this pod's role
 
@@ -40,6 +49,23 @@ def check_of(pod: Mapping[str, Any]) -> Check | None:
         return Check(prompt=written["prompt"], answer_contains=written["answerContains"])
     except (KeyError, TypeError, ValueError):
         return None
+
+
+def restarts(pod: Mapping[str, Any]) -> int:
+    """Of the engine's container."""
+    statuses = pod.get("status", {}).get("containerStatuses", [])
+    return sum(status.get("restartCount", 0) for status in statuses if status["name"] == ENGINE_CONTAINER)
+
+
+def assignment_of(pod: Mapping[str, Any]) -> Assignment | None:
+    """As it was written, perhaps for an earlier process. None unless the pod's engine is updatable."""
+    metadata = pod["metadata"]
+    if UPDATABLE_LABEL not in metadata.get("labels", {}):
+        return None
+    try:
+        return Assignment.model_validate_json(metadata.get("annotations", {})[WEIGHTS_ANNOTATION])
+    except (KeyError, ValueError):
+        return UNASSIGNED
 
 
 def is_paused(pool: Mapping[str, Any]) -> bool:

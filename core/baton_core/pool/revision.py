@@ -42,8 +42,10 @@ _AGREED_SETTINGS = names_of(Kind.FOR_THE_POOL, Kind.MUST_AGREE)
 
 def revision(spec: PoolSpec, image: str, edition: Edition = LATEST) -> str:
     """The value of the revision label. `image` is the engine image, with its default resolved."""
+    # Routers keep apart the engines of an updatable pool that differ in what they have loaded.
+    fields = (_MODEL_FIELDS - {"adapters"}) | {"updatable"} if spec.model.updatable else _MODEL_FIELDS
     agreed: dict[str, object] = {
-        "model": spec.model.model_dump(mode="json", include=_MODEL_FIELDS, exclude_defaults=True),
+        "model": spec.model.model_dump(mode="json", include=fields, exclude_defaults=True),
         # Every simulated engine speaks the same protocol, whichever Baton image it comes from.
         "image": None if spec.engine.simulate else image,
         "device": spec.engine.device,
@@ -61,7 +63,16 @@ def revision(spec: PoolSpec, image: str, edition: Edition = LATEST) -> str:
     if edition >= Edition.SECOND:
         additions = {"settings": _later_settings(spec), "speculation": _speculation_by_role(spec)}
         agreed |= {name: value for name, value in additions.items() if value}
-    return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()[:10]
+    return _digest(agreed)
+
+
+def model_hash(spec: PoolSpec) -> str:
+    """Names the weights that engines start with. A checkpoint or an adapter may not fit any others."""
+    return _digest(spec.model.model_dump(mode="json", include={"name", "revision", "weights"}, exclude_defaults=True))
+
+
+def _digest(values: dict[str, object]) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _later_settings(spec: PoolSpec) -> dict[str, object]:

@@ -10,6 +10,7 @@ from baton_core.pool.check import Check
 from baton_core.pool.endpoint import SharedEndpoint
 from baton_core.pool.names import ROUTER_PORT, Role
 from baton_core.pool.scheduling import Objectives, Scheduling
+from baton_core.pool.weights import Assignment
 from baton_core.quantities import parse_bytes
 from baton_core.schema import Duration, Schema
 from baton_core.vllm.markup import Parsers
@@ -20,6 +21,7 @@ LATER_SUFFIX = ".later"
 LATER_SETTINGS = frozenset(
     {
         "aliases",
+        "assignments",
         "check",
         "corsOrigins",
         "decodeOffloadBytes",
@@ -89,6 +91,8 @@ class RouterSettings(Routing, Objectives):
     """URLs of decode engines. They are named decode-0, decode-1 and so on."""
     check: Check | None = None
     """What each listed engine must answer before it is used. An engine that is a pod brings its own."""
+    assignments: dict[str, Assignment] = Field(default_factory=dict)
+    """The weights of each listed engine of an updatable pool, by its URL. The local runner keeps this up to date."""
     pool: str | None = None
     """Find the engines by watching this pool's pods, in the namespace of the router's own pod."""
     pod: str | None = None

@@ -40,7 +40,7 @@ from baton_core.pool.routing import Routing
 from baton_core.pool.rules import violations
 from baton_core.pool.scheduling import Objectives
 from baton_core.pool.status import PoolStatus
-from baton_core.pool.weights import Adapter, Checkpoint
+from baton_core.pool.weights import Adapter, Checkpoint, Weights
 from baton_core.quantities import parse_bytes
 from baton_core.schema import Duration, Schema
 from baton_core.vllm import offload
@@ -115,6 +115,11 @@ class Model(Schema):
     @property
     def served_as(self) -> str:
         return self.served_name or self.name
+
+    @property
+    def wanted_weights(self) -> Weights:
+        """What the engines of an updatable pool are to load."""
+        return Weights(checkpoint=self.checkpoint, adapters=tuple(sorted(self.adapters, key=lambda each: each.name)))
 
 
 class Rdma(Schema):

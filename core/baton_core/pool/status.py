@@ -7,12 +7,13 @@ from pydantic import Field
 
 from baton_core.pool.autoscaling import AutoscalingStatus
 from baton_core.pool.names import Role
+from baton_core.pool.weights import WeightsStatus
 from baton_core.schema import Schema
 
 
 class Condition(Schema):
     type: str
-    """Ready, Progressing, Degraded or Autoscaling."""
+    """Ready, Progressing, Degraded, Autoscaling or WeightsLoaded."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -63,6 +64,8 @@ class PoolStatus(Schema):
     """By role, the pod template with which the pool began or its last rollout ended. Any other is still on trial."""
     autoscaling: AutoscalingStatus | None = None
     """The autoscaler's targets and latest decisions."""
+    weights: WeightsStatus | None = None
+    """The weights of an updatable pool, and how far an update has come."""
 
     def role(self, role: Role) -> RoleStatus:
         return self.prefill if role == "prefill" else self.decode

@@ -8,7 +8,7 @@ from baton_core.pool.edition import LATEST, Edition
 from baton_core.pool.kubernetes import EnvVar
 from baton_core.pool.names import ENGINE_PORTS, SIDE_CHANNEL_PORT, Role
 from baton_core.pool.spec import PoolSpec, Transfer
-from baton_core.vllm import flags, offload, versions
+from baton_core.vllm import flags, offload, versions, weights
 from baton_core.vllm.versions import VLLM_VERSION
 
 DEFAULT_IMAGES = {"GPU": f"vllm/vllm-openai:v{VLLM_VERSION}", "CPU": f"vllm/vllm-openai-cpu:v{VLLM_VERSION}"}
@@ -105,11 +105,34 @@ def engine_args(spec: PoolSpec, role: Role, location: Location) -> list[str]:
             args.append(flag)
         elif value:
             args += [flag, str(value)]
-    if model.adapters:
+    if model.updatable:
+        args += _runtime_lora_args(spec, role)
+    elif model.adapters:
         args += ["--lora-modules", *(f"{adapter.name}={adapter.path}" for adapter in model.adapters), "--enable-lora"]
     if spec.offload_flags(role):
         return [*args, *flags.without(spec.args(role), offload.FLAGS)]
     return [*args, *spec.args(role)]
+
+
+def _runtime_lora_args(spec: PoolSpec, role: Role) -> list[str]:
+    """LoRA is on from the start, or the first adapter would need a restart."""
+    if not _loads_adapters(spec, role):
+        return []
+    # vLLM would run an API server for each rank, and each keeps its own list of adapters.
+    one_server = ["--api-server-count", "1"] if spec.role(role).data_parallel > 1 else []
+    return [*one_server, "--enable-lora"]
+
+
+def _loads_adapters(spec: PoolSpec, role: Role) -> bool:
+    return spec.model.updatable and not flags.given(spec.args(role), weights.NO_LORA_FLAG)
+
+
+def own_weights_path(spec: PoolSpec, weights_directory: str | None) -> str | None:
+    """From where an engine can reload the model's own weights. None if only a restart would get them back.
+
+    `weights_directory` is that of `spec.model.weights`. A reload takes no revision, so it cannot name a pinned commit.
+    """
+    return weights_directory or (None if spec.model.revision else spec.model.name)
 
 
 def release_args(spec: PoolSpec, role: Role, version: str | None, edition: Edition = LATEST) -> list[str]:
@@ -136,6 +159,10 @@ def engine_env(spec: PoolSpec, role: Role, location: Location, edition: Edition 
         values["VLLM_ENGINE_READY_TIMEOUT_S"] = str(math.ceil(spec.engine.startup_timeout))
         if spec.disaggregated:
             values["VLLM_SSM_CONV_STATE_LAYOUT"] = "DS"  # NIXL needs it of hybrid models, and others ignore it
+    if spec.model.updatable:
+        values[weights.DEV_MODE_VARIABLE] = "1"
+    if _loads_adapters(spec, role):
+        values[weights.RUNTIME_LORA_VARIABLE] = "1"
     if spec.engine.rdma and spec.engine.rdma.devices:
         values["UCX_NET_DEVICES"] = ",".join(spec.engine.rdma.devices)
     if spec.engine.device == "CPU":

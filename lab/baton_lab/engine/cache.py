@@ -52,6 +52,10 @@ class KVCache:
                 self._ref_counts[block] = 1
                 self._evictable.pop(block, None)
 
+    def clear(self) -> None:
+        """Forget the blocks that nobody uses."""
+        self._evictable.clear()
+
     def free(self, tokens: int, shared: Sequence[int]) -> None:
         """Undo `allocate` and `share`. A prompt's tail is evicted before its head, which more requests have."""
         self.used_tokens -= tokens

@@ -17,6 +17,7 @@ from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
 from baton_lab.engine.tokens import block_hashes, pack
+from baton_lab.engine.weights import Weights
 from baton_router.http.sse import DONE
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ class Generation:
         settings: Settings,
         faults: Faults,
         on_misuse: Callable[[str], None],
+        weights: Weights,
     ) -> None:
         self._reply = reply
         self._rank = rank
@@ -76,7 +78,10 @@ class Generation:
         self._transfer_params: Json = {}  # an engine with no KV connector ignores them
         if settings.role:
             self._transfer_params = reply.body.kv_transfer_params or {}
-        adapter = reply.model if reply.model in settings.adapters else ""
+        self._unpaused = weights.unpaused
+        self._checkpoint = weights.checkpoint
+        # As in vLLM, the cache knows an adapter by its name and path, and knows nothing of a checkpoint.
+        adapter = weights.adapter_for(reply.model)
         self._cache_seed = xxhash.xxh3_64_intdigest(repr((adapter, reply.body.cache_salt)).encode())
         self._sequences: list[Sequence] = []
         self._claim: Claim | None = None
@@ -166,6 +171,7 @@ class Generation:
             raise self._error
 
     async def _start(self) -> None:
+        await self._unpaused.wait()
         try:
             self._check_handoff()
             if self._transfer_params.get("do_remote_prefill"):
@@ -262,4 +268,5 @@ class Generation:
 
     @property
     def _digest(self) -> int:
-        return xxhash.xxh3_64_intdigest(pack(self._reply.outputs[0].prompt), self._cache_seed)
+        prompt = pack(self._reply.outputs[0].prompt)
+        return xxhash.xxh3_64_intdigest(prompt + self._checkpoint.encode(), self._cache_seed)

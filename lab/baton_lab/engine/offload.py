@@ -24,6 +24,9 @@ class OffloadTier:
                 return count
         return len(blocks)
 
+    def clear(self) -> None:
+        self._blocks.clear()
+
     def save(self, blocks: Sequence[int]) -> None:
         """A prompt's tail is evicted before its head, without which the tail is of no use."""
         saved = self._blocks

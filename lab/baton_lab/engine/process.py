@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from baton_core.errors import BatonError, InputError
 from baton_core.pool.names import SIDE_CHANNEL_PORT, Role
 from baton_core.vllm.handoff import LEASE_SECONDS
+from baton_core.vllm.weights import DEV_MODE_VARIABLE, RUNTIME_LORA_VARIABLE
 from baton_lab.engine.server import SimulatedServer
 from baton_lab.timing import Profile
 
@@ -72,6 +73,7 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
     return SimulatedServer(
         _ROLES[nixl["kv_role"]] if nixl else None,
         model=names[0],
+        source=model,
         aliases=tuple(names[1:]),
         adapters=tuple(args.lora_modules),
         revision=json.dumps(revision),
@@ -91,7 +93,8 @@ def build_server(model: str, args: argparse.Namespace, env: Mapping[str, str], p
         side_channel_port=_whole_number(env, "VLLM_NIXL_SIDE_CHANNEL_PORT", SIDE_CHANNEL_PORT),
         keep_alive_seconds=_whole_number(env, "VLLM_HTTP_TIMEOUT_KEEP_ALIVE", 5),
         api_key=args.api_key or env.get("VLLM_API_KEY"),
-        dev_mode=env.get("VLLM_SERVER_DEV_MODE") == "1",
+        dev_mode=env.get(DEV_MODE_VARIABLE) == "1",
+        runtime_adapters=env.get(RUNTIME_LORA_VARIABLE) == "1",
         tool_call_parser=args.tool_call_parser,
         reasoning_parser=args.reasoning_parser,
     )

@@ -15,7 +15,7 @@ from baton_lab.timing import StepTime
 
 _TIMER_SECONDS = 0.001  # the event loop's resolution
 
-StopCause = Literal["death", "stall", "sleep"]
+StopCause = Literal["death", "stall", "sleep", "pause"]
 
 
 @dataclass(slots=True)
@@ -91,6 +91,11 @@ class Rank:
         self._origin = time.monotonic() - self.now
         self._stopped_at = None
         self.step()
+
+    def clear_caches(self) -> None:
+        self.model.cache.clear()
+        if self.model.tier:
+            self.model.tier.clear()
 
     def slow_down(self, factor: float) -> None:
         step = StepTime(**{term: ms * factor for term, ms in self._profile.step})

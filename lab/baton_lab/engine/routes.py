@@ -46,6 +46,7 @@ from baton_lab.engine.response_store import ResponseStore
 from baton_lab.engine.sequence import Sequence
 from baton_lab.engine.settings import Faults, Settings
 from baton_lab.engine.side_channel import Claim, MisuseError, SideChannel, TransferError
+from baton_lab.engine.weights import Weights
 
 REPLIES: dict[str, type[Reply]] = {
     COMPLETIONS: CompletionReply,
@@ -69,6 +70,7 @@ class Routes:
         self.generations: set[Generation] = set()
         self.releases: set[asyncio.Task[None]] = set()
         self.shutting_down = False
+        self.weights = Weights(settings, faults, self.ranks, self.abort_all)
         self._store = ResponseStore(self.releases)
         self._settings = settings
         self._faults = faults
@@ -92,6 +94,7 @@ class Routes:
                 Route("/tokenizer_info", _tokenizer_info),
                 Route("/detokenize", self._detokenize, methods=["POST"]),
                 *(Route(path, self._sleep_or_wake, methods=["POST"]) for path in dev_paths),
+                *self.weights.routes(),
             ],
             exception_handlers={ApiError: _api_error, HTTPException: _no_such_route},
         )
@@ -101,6 +104,10 @@ class Routes:
             await self._app(scope, receive, send)
         else:
             await json_response({"error": "Unauthorized"}, 401)(scope, receive, send)
+
+    def abort_all(self) -> None:
+        for generation in self.generations:
+            generation.abort()
 
     def set_asleep(self, asleep: bool) -> None:
         for rank in self.ranks:
@@ -144,8 +151,9 @@ class Routes:
         if self.shutting_down:
             raise ApiError(500, "EngineCore encountered an issue. See stack trace (above) for the root cause.")
 
-        adapter = model if model in self._settings.adapters else ""
-        weights = f"{adapter} gone wrong" if self._faults.wrong_answers else adapter
+        weights = self.weights.checkpoint + self.weights.adapter_for(model)
+        if self._faults.wrong_answers:
+            weights += " gone wrong"
         choices = range(body.n or 1)
         outputs = [
             generate(path, body, prompt, weights, choice, max_length) for prompt in prompts for choice in choices
@@ -156,7 +164,7 @@ class Routes:
             request.state.connection.cut_after(self._faults.cut_after_bytes)
             self._faults.cut_after_bytes = None
         generation = Generation(
-            reply, self.ranks[index], self.channels[index], self._settings, self._faults, self._misused
+            reply, self.ranks[index], self.channels[index], self._settings, self._faults, self._misused, self.weights
         )
         respond = functools.partial(self._respond, generation)
         return self._store.storing(store_options, reply, respond) if store_options else respond
@@ -232,7 +240,7 @@ class Routes:
 
     def _model(self, body: Body) -> str:
         settings = self._settings
-        if body.model in settings.adapters:
+        if body.model in self.weights.adapters:
             return body.model
         if body.model and body.model not in (settings.model, *settings.aliases):
             raise ApiError(404, f"The model `{body.model}` does not exist. Valid aliases: {settings.model}", "model")
@@ -257,7 +265,7 @@ class Routes:
         base = card | {"parent": None, "max_model_len": settings.longest_request}
         adapter = card | {"parent": settings.model, "max_model_len": None}
         models = [{"id": name} | base for name in (settings.model, *settings.aliases)]
-        adapters = [{"id": name} | adapter for name in settings.adapters]
+        adapters = [{"id": name} | adapter for name in self.weights.adapters]
         return json_response({"object": "list", "data": models + adapters})
 
     async def _metrics(self, request: Request) -> Response:

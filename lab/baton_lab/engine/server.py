@@ -16,7 +16,7 @@ from uvicorn.server import ServerState
 from baton_core.pool.names import Role
 from baton_lab.engine.connection import Connection, uvicorn_config
 from baton_lab.engine.ports import Port, stop_listening
-from baton_lab.engine.routes import Routes
+from baton_lab.engine.routes import REPLIES, Routes
 from baton_lab.engine.settings import CURRENT_PARSERS, Faults, Settings
 
 logger = logging.getLogger(__name__)
@@ -116,8 +116,7 @@ class SimulatedServer:
         """Stop as under SIGTERM: `/health` stays 200 and new requests get 500, while the running ones finish."""
         self._routes.shutting_down = True
         await self._wait_for_replies(timeout_seconds)
-        for generation in self._routes.generations:
-            generation.abort()
+        self._routes.abort_all()
         await self._wait_for_replies(1)
         for connection in self._connections:
             connection.transport.close()
@@ -178,7 +177,9 @@ class SimulatedServer:
         if request.method == "POST":
             self._remember(ReceivedRequest(scope["path"], dict(request.headers), data))
         poisoned = self.faults.poison and self.faults.poison.encode() in data
-        if poisoned or not self.alive:
+        weights = self._routes.weights
+        is_fatal = weights.are_broken and weights.unpaused.is_set() and scope["path"] in REPLIES
+        if poisoned or is_fatal or not self.alive:
             request.state.connection.reset()
             await self.kill()
             return

@@ -28,6 +28,7 @@ CURRENT_PARSERS = ContextVar("parsers", default=NO_PARSERS)
 class Settings:
     role: Role | None  # None: no KV connector
     model: str = "sim"
+    source: str = "sim"  # the model's argument, from which a reload gets its own weights back
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     revision: str = ""  # KV cache moves only between engines that agree on it
@@ -48,7 +49,8 @@ class Settings:
     side_channel_port: int = 0  # of rank 0; with 0, each rank takes any free port
     keep_alive_seconds: float | None = None
     api_key: str | None = field(default=None, repr=False)
-    dev_mode: bool = False  # it serves /sleep and /wake_up
+    dev_mode: bool = False  # it serves /sleep, /pause and the other routes of vLLM's development mode
+    runtime_adapters: bool = False  # it serves /adapters
     tool_call_parser: str | None = None  # whatever its name, the markup is that of hermes
     reasoning_parser: str | None = None  # and that of qwen3
 
@@ -73,6 +75,8 @@ class Faults:
     metrics_page: bytes | None = None  # served in place of the true page
     error_status: int | None = None  # every generation request gets it at once
     wrong_answers: bool = False  # it writes other text, as with other weights
+    reload_seconds: float = 0  # that a reload of the weights takes
+    fatal_checkpoint: str | None = None  # a path that loads, after which the next request kills the server
     malformed_after_events: int | None = None  # in the next stream, the event after so many is replaced
     malformed_data: bytes = b'{"choices":[{"index":0,"del'  # by this
     done_after_events: int | None = None  # the next stream ends after so many, with [DONE] and no finish reason

@@ -138,7 +138,9 @@ class SideChannel:
         if reading and not lease.params.items() <= params.items():
             return {"misuse": "rule 5: kv_transfer_params were changed on their way"}
         if reading and claim["prompt"] != lease.digest:
-            return {"misuse": "rules 1, 5 and 8: the blocks hold another prompt, adapter or cache_salt"}
+            return {
+                "misuse": "rules 1, 5 and 8: the blocks hold another prompt, adapter or cache_salt, or other weights"
+            }
         if reading and self._faults.transfers:
             return {"failure": "transfers are switched off"}
         return None

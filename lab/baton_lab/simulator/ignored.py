@@ -28,6 +28,8 @@ def ignored_settings(spec: PoolSpec, profiles: Mapping[Role, Profile]) -> list[s
         found.append("engine.transfer has no effect here: the profile sets the link's speed.")
     if spec.router.tenants:
         found.append("router.tenants has no effect here: the workload's requests belong to no tenant.")
+    if spec.model.updatable:
+        found.append("model.updatable and model.checkpoint have no effect here: the weights never change.")
     if spec.endpoint:
         found.append("endpoint has no effect here: the pool gets the whole workload.")
     placed_by = placement_fields(spec)

@@ -1,8 +1,10 @@
-"""Deletes and ungates pods. StatefulSets make them, but the operator chooses when each one goes."""
+"""Deletes, ungates and annotates pods. StatefulSets make them, but the operator chooses when each one goes."""
 
 from collections.abc import Sequence
 
+from baton_core.pool.names import WEIGHTS_ANNOTATION
 from baton_core.pool.spec import InferencePool
+from baton_operator.apply.loader import Loader
 from baton_operator.cluster import Cluster
 from baton_operator.decide import multinode
 from baton_operator.decide.decision import Decision
@@ -21,6 +23,23 @@ async def replace_engines(cluster: Cluster, decision: Decision, events: list[Eve
         if await _delete(cluster, engine):
             events.append(Event("Normal", "Replacing", f"draining {engine.name}, to update it"))
     return engines
+
+
+async def update_weights(
+    cluster: Cluster, loader: Loader, pool: InferencePool, decision: Decision, events: list[Event]
+) -> None:
+    pods_of = {engine.name: engine for engine in all_engines(decision.engine_sets)}
+    for update in decision.updates.all:
+        for name, assignment in update.assign.items():
+            leader = pods_of[name].pods[0]
+            annotations = {WEIGHTS_ANNOTATION: assignment.model_dump_json(exclude_defaults=True)}
+            await cluster.patch(leader.manifest, {"metadata": {"uid": leader.uid, "annotations": annotations}})
+        for engine in update.load:
+            loader.start(engine, update.own_path, pool.spec.engine.startup_timeout)
+        for engine in update.restart:
+            if await _delete(cluster, pods_of[engine.name]):
+                events.append(Event("Warning", "Restarting", f"restarting {engine.name}: it cannot reload its weights"))
+    loader.keep_only([engine for update in decision.updates.all for engine in update.engines])
 
 
 async def supervise_multinode_engines(

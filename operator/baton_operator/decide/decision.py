@@ -12,6 +12,7 @@ from baton_operator.decide.hold import awaited_router
 from baton_operator.decide.image import engine_image
 from baton_operator.decide.proof import Proof, judge
 from baton_operator.decide.routers import Routers, choose_routers
+from baton_operator.decide.updatable_pods import Updates, plan_updates
 from baton_operator.installation import Installation
 from baton_operator.manifests.identity import template_id
 from baton_operator.observe.observation import Observation
@@ -26,6 +27,7 @@ class Decision:
     awaited_router: str | None  # what a router must do before the plan goes beyond changes of size
     proof: Proof
     proven_templates: dict[str, str]  # for the status
+    updates: Updates  # of the weights
 
     @property
     def revision(self) -> str:
@@ -60,18 +62,20 @@ def decide(
     proof = judge(pool.spec, engine_sets, seen)
     engine_sets = [proof.apply_to(each) for each in engine_sets]
     routers = choose_routers(pool, engine_sets, seen)
+    updates = plan_updates(pool, engine_sets, seen, previous.weights)
     plan = rollout.plan(
         [each.state for each in engine_sets],
         max_unavailable=pool.spec.rollout.max_unavailable,
         routers_ready=routers.deployment_ready,
-        hold=proof.awaited is not None,
+        hold=proof.awaited is not None or updates.has_withdrawn_engines,
     )
     resize = rollout.resize_only(plan, [each.state for each in engine_sets])
     decode = next(each for each in engine_sets if each.role == "decode")
     awaited = awaited_router(pool, installation, seen, decode.template, takes_engine=plan != resize)
     if awaited:
         plan = resize
-    return Decision(image, engine_sets, routers, plan, awaited, proof, proven | _newly_proven(engine_sets, proof))
+    proven = proven | _newly_proven(engine_sets, proof)
+    return Decision(image, engine_sets, routers, plan, awaited, proof, proven, updates)
 
 
 def _proven_before(engine_sets: Sequence[EngineSet], previous: PoolStatus) -> dict[str, str]:

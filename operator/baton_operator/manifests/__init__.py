@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from baton_core.pool.names import ROLE_LABEL, Role
+from baton_core.pool.names import ROLE_LABEL, UPDATABLE_LABEL, Role
 from baton_core.pool.spec import InferencePool
 from baton_operator.installation import Installation
 from baton_operator.kinds import CHILDREN, Object
@@ -54,7 +54,9 @@ def children(
     ]
     if deployment:
         objects.append(protection.router_budget(pool))
-    if pool.spec.network_policy:
+    # vLLM lets whoever reaches an updatable engine replace its weights, so the policy stays until the last has gone.
+    has_updatable_pods = any(UPDATABLE_LABEL in pod["metadata"].get("labels", {}) for pod in pods)
+    if pool.spec.network_policy or pool.spec.model.updatable or has_updatable_pods:
         objects.append(protection.network_policy(pool, installation, sidecars=sidecars))
     return sorted(objects, key=lambda manifest: list(CHILDREN).index(manifest["kind"]))
 

@@ -12,7 +12,7 @@ from baton_core.pool.edition import LATEST, Edition
 from baton_core.pool.kubernetes import Volume
 from baton_core.pool.names import Role
 from baton_core.pool.pods import NODES_LABEL
-from baton_core.pool.revision import revision
+from baton_core.pool.revision import model_hash, revision
 from baton_core.pool.rules.images import named_image
 from baton_core.pool.spec import InferencePool, PoolSpec
 from baton_core.quantities import format_bytes, parse_bytes
@@ -85,6 +85,8 @@ def _unhashed_template(
     engine = pool.spec.engine
     own = pool.spec.role(role)
     labels = {names.REVISION_LABEL: revision(spec, image, edition), NODES_LABEL: str(own.nodes)}
+    if spec.model.updatable:
+        labels[names.UPDATABLE_LABEL] = model_hash(spec)
     volumes, mounts = _volumes(pool, role)
     container: Object = _container(pool, role, edition) | {"image": image, "volumeMounts": mounts}
     version = versions.version_in_image(named_image(spec, role)[1] or image)

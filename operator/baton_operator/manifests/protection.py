@@ -1,7 +1,7 @@
 """Disruption budgets and the network policy."""
 
 from baton_core.pool import names
-from baton_core.pool.spec import InferencePool
+from baton_core.pool.spec import InferencePool, NetworkPolicy
 from baton_operator.installation import Installation
 from baton_operator.kinds import Object
 from baton_operator.manifests import identity
@@ -24,7 +24,7 @@ def router_budget(pool: InferencePool) -> Object:
 
 
 def network_policy(pool: InferencePool, installation: Installation, *, sidecars: bool) -> Object:
-    assert pool.spec.network_policy
+    admitted = pool.spec.network_policy or NetworkPolicy()
     engines = identity.engine_selector(pool)
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": installation.namespace}},
@@ -36,8 +36,8 @@ def network_policy(pool: InferencePool, installation: Installation, *, sidecars:
         http.append(names.ADMIN_PORT)
     ingress: list[Object] = [
         # UCX and NCCL listen on ports of their own choosing.
-        {"from": [{"podSelector": engines}]},
-        {"from": [routers, operator, *pool.spec.network_policy.scrapers], "ports": _tcp(*http)},
+        {"from": [{"podSelector": engines}, *admitted.trainers]},
+        {"from": [routers, operator, *admitted.scrapers], "ports": _tcp(*http)},
     ]
     if sidecars:
         ingress.append({"ports": _tcp(names.ROUTER_PORT)})

@@ -12,6 +12,7 @@ from baton_core.pool import names
 from baton_operator.cluster import ApiError, Cluster
 from baton_operator.kinds import CHILDREN, Object
 from baton_operator.manifests.identity import Owner, child_labels, child_name
+from baton_operator.observe.loads import Loads
 from baton_operator.observe.pod import Pod
 from baton_operator.observe.routers import RouterReports
 
@@ -29,11 +30,19 @@ class Observation:
     routers: RouterReports = field(default_factory=dict)  # only the operator reads these, from inside the cluster
     router_silent_since: float | None = None  # from when some ready router has had no report
     unready_routers: RouterReports = field(default_factory=dict)
+    leaving_routers: RouterReports = field(default_factory=dict)  # read only in an updatable pool
+    loads: Loads = field(default_factory=dict)
     endpoint_services: dict[str, Object] = field(default_factory=dict)  # that the pool shares or asks to, by name
     service_accepts: bool = True  # false while a new pool's Service still refuses connections
 
     def pods_of(self, role: str) -> list[Pod]:
         return [pod for pod in self.pods if pod.role == role]
+
+    @property
+    def routers_with_requests(self) -> RouterReports:
+        """Those that may have any. One that the Service leaves out counts only while it can follow the pool's pods."""
+        outside = {**self.unready_routers, **self.leaving_routers}
+        return {**{name: report for name, report in outside.items() if report and not report.blind}, **self.routers}
 
 
 async def observe(cluster: Cluster, pool: Owner, last: Observation | None = None) -> Observation:

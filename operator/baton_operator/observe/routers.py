@@ -38,6 +38,12 @@ class Requests(msgspec.Struct, frozen=True):
         return self.served + self.failed
 
 
+class WeightsReport(msgspec.Struct, frozen=True):
+    version: str | None = None  # as the engine names it
+    serial: int | None = None  # of the assignment that the router follows
+    released: bool = False  # that assignment withdraws the engine, and the router has no request left on it
+
+
 class EngineReport(msgspec.Struct, frozen=True):
     """One data-parallel rank of an engine. A field that is None comes from a router too old to know it."""
 
@@ -50,6 +56,7 @@ class EngineReport(msgspec.Struct, frozen=True):
     generation: Generation | None = None
     handoff: Handoff | None = None
     check: Generation | None = None  # how it did with the user's check; None too if it has none
+    weights: WeightsReport | None = None
     requests: Requests = Requests()
     in_use_seconds: float = 0  # without a break
 
@@ -109,6 +116,10 @@ class RouterReport(msgspec.Struct, frozen=True):
         """False for a router of the first release, once it knows any engine."""
         return all(engine.generation for engine in self.engines)
 
+    @property
+    def follows_weights(self) -> bool:
+        return all(engine.weights for engine in self.engines)
+
     def about(self, leader: Pod) -> list[EngineReport]:
         """The ranks of the engine that this pod leads."""
         return [engine for engine in self.engines if engine.is_about(leader)]
@@ -124,6 +135,12 @@ async def read_reports(pods: Sequence[Pod], read_page: ReadPage) -> RouterReport
 async def read_unready(pods: Sequence[Pod], read_page: ReadPage) -> RouterReports:
     """The reports of routers that have started, but that the Service leaves out."""
     routers = [pod for pod in pods if pod.routes and not (pod.ready or pod.terminating or pod.unreachable)]
+    return await _read([pod for pod in routers if pod.address and pod.router_has_started], read_page)
+
+
+async def read_leaving(pods: Sequence[Pod], read_page: ReadPage) -> RouterReports:
+    """The reports of routers that are finishing their last requests."""
+    routers = [pod for pod in pods if pod.routes and pod.terminating and not pod.unreachable]
     return await _read([pod for pod in routers if pod.address and pod.router_has_started], read_page)
 
 

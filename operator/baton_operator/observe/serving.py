@@ -23,7 +23,8 @@ REASONS = (
     "SharedPortUnavailable",
 )
 LOSS_OF_ENGINES = ("RouterBlind", "EngineUnhealthy")  # the reasons that can leave a router with none
-_COMING = ("starting", "warming")
+_COMING = ("starting", "warming", "updating")
+_ANSWERING = ("ready", "paused")  # a trainer pauses engines at each of its steps, and requests wait for them
 _OUT_OF_USE = ("down", "silent", "suspended", "slow", "asleep")
 
 
@@ -43,7 +44,7 @@ def judge(reports: Mapping[str, RouterReport], engine_problems: Iterable[Problem
     for problem in (*outages, *(problem for found in own.values() for problem in found)):
         by_reason.setdefault(problem.reason, problem)
     return Serving(
-        can_answer=not reports or any(engine.state == "ready" for each in unhindered for engine in each.engines),
+        can_answer=not reports or any(engine.state in _ANSWERING for each in unhindered for engine in each.engines),
         outage=outages[0] if outages and not unhindered else None,
         problems=(*by_reason.values(), *engine_problems),
     )

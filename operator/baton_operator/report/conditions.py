@@ -9,6 +9,7 @@ from baton_operator.observe import deadlines, problems, serving
 from baton_operator.observe.observation import Observation
 from baton_operator.observe.problems import Problem
 from baton_operator.observe.serving import Serving
+from baton_operator.report import weights
 from baton_operator.report.outcome import Outcome
 from baton_operator.report.progressing import progressing
 
@@ -26,6 +27,8 @@ def judge(outcome: Outcome, previous: PoolStatus) -> dict[str, Verdict]:
     }
     if outcome.scaling:
         verdicts["Autoscaling"] = outcome.scaling.condition
+    if outcome.update:
+        verdicts[weights.CONDITION] = weights.weights_loaded(outcome.pool.spec, outcome.update, outcome.replicas)
     return verdicts
 
 
@@ -37,6 +40,7 @@ def has_ready_router(pool: Owner, seen: Observation) -> bool:
 def _problems(outcome: Outcome) -> list[Problem]:
     found = [
         *outcome.obstacles,
+        weights.problem(outcome.update),
         *(engine.problem for engine in all_engines(outcome.decision.engine_sets)),
         *(deadlines.of_router(pod, outcome.seen) for pod in outcome.seen.pods_of(names.ROUTER)),
         problems.of_deployment(outcome.router_deployment),
@@ -49,7 +53,7 @@ def _ready(outcome: Outcome, found: list[Problem], view: Serving, before: Condit
     """A pool turns ready once it has come up, and stays so while it can answer, which either role can do alone."""
     engine_sets = outcome.decision.engine_sets
     engines = all_engines(engine_sets)
-    wanted = sum(each.state.wanted for each in engine_sets)
+    wanted = outcome.replicas
     ready = sum(engine.ready for engine in engines)
     routed = has_ready_router(outcome.pool, outcome.seen) and outcome.seen.service_accepts
     was_ready_as = before.reason if before and before.status == "True" else None

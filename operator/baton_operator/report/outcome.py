@@ -7,6 +7,7 @@ from baton_core.pool import names
 from baton_core.pool.spec import InferencePool
 from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.decide.decision import Decision
+from baton_operator.decide.weights import Update
 from baton_operator.kinds import Object
 from baton_operator.manifests.identity import child_name
 from baton_operator.observe.observation import Observation
@@ -28,3 +29,12 @@ class Outcome:
     @property
     def router_deployment(self) -> Object | None:
         return self.seen.children.get(("Deployment", child_name(self.pool, names.ROUTER)))
+
+    @property
+    def update(self) -> Update | None:
+        """Of the weights, in an updatable pool."""
+        return self.decision.updates.wanted
+
+    @property
+    def replicas(self) -> int:
+        return sum(each.state.wanted for each in self.decision.engine_sets)

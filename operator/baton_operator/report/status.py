@@ -13,6 +13,7 @@ from baton_operator.observe import serving
 from baton_operator.observe.engine import count_ready
 from baton_operator.observe.observation import Observation
 from baton_operator.observe.problems import Problem
+from baton_operator.report import weights
 from baton_operator.report.conditions import has_ready_router, judge
 from baton_operator.report.outcome import Outcome
 
@@ -40,6 +41,7 @@ def describe(outcome: Outcome, previous: PoolStatus) -> PoolStatus:
         default_engine_image=_default_images(outcome, previous, verdicts["Progressing"].reason == "Complete"),
         proven_templates=outcome.decision.proven_templates or None,
         autoscaling=_autoscaling_status(outcome, previous),
+        weights=outcome.update.status if outcome.update else None,
     )
 
 
@@ -71,6 +73,7 @@ def unobserved(metadata: Metadata, problem: Problem, previous: PoolStatus, now: 
 
 
 def _with_conditions(status: PoolStatus, generation: int | None, conditions: tuple[Condition, ...]) -> PoolStatus:
+    """Any other condition goes, since it is not known to hold for this generation."""
     changed = {"observed_generation": generation, "conditions": conditions, "reason": _main_reason(conditions)}
     return status.model_copy(update=changed)
 
@@ -94,12 +97,12 @@ def _halted_by(problem: Problem) -> dict[str, Verdict]:
 
 
 def changes(previous: PoolStatus, status: PoolStatus) -> list[Event]:
-    """An event for each condition that has a new reason. The autoscaler reports its own."""
+    """An event for each condition that has a new reason. The autoscaler reports its own, and Progressing an update."""
     events = []
     for condition in status.conditions:
         before = previous.condition(condition.type)
         reason_before = before.reason if before else "Healthy"
-        if condition.reason == reason_before or condition.type == "Autoscaling":
+        if condition.reason == reason_before or condition.type in ("Autoscaling", weights.CONDITION):
             continue
         was_true = before is not None and before.status == "True"
         if condition.type == "Ready" and condition.status == "False" and not was_true:

@@ -26,7 +26,7 @@ from baton_core.pool.names import (
     ROLE_LABEL,
     ROLES,
 )
-from baton_core.pool.pods import check_of, is_drained, is_leader, nodes, ordinal
+from baton_core.pool.pods import assignment_of, check_of, is_drained, is_leader, nodes, ordinal, restarts
 from baton_router.endpoints.info import EndpointInfo
 
 log = logging.getLogger(__name__)
@@ -214,16 +214,18 @@ def _endpoint(pod: Pod, own_pod: str | None) -> EndpointInfo | None:
     role = metadata["labels"][ROLE_LABEL]
     containers = {container["name"]: container for container in status.get("containerStatuses", [])}
     engine = containers.get(ENGINE_CONTAINER, {})
+    assignment = assignment_of(pod)
     return EndpointInfo(
         name=metadata["name"],
         url=f"http://{netloc(status['podIP'], ENGINE_PORTS[role])}",
         role=role,
-        uid=f"{metadata['uid']}/{engine.get('restartCount', 0)}",
+        uid=f"{metadata['uid']}/{restarts(pod)}",
         revision=metadata["labels"].get(REVISION_LABEL, ""),
         # The engine's own readiness: the pod's also depends on a sidecar router, which waits for this very list.
         ready=engine.get("ready", False) and not _node_is_lost(status),
         local=metadata["name"] == own_pod,
         check=check_of(pod),
+        assignment=assignment and assignment.after_restarts(restarts(pod)),
     )
 
 

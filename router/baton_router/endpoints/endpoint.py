@@ -8,11 +8,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, cast
 
+from baton_core.pool.weights import AS_STARTED, BASE_VERSION
 from baton_router.endpoints.copies import CopyMeter
 from baton_router.endpoints.info import EndpointInfo
 from baton_router.endpoints.keys import KeyChoice
 from baton_router.endpoints.models import ServedModels
 from baton_router.endpoints.version import EngineVersion
+from baton_router.endpoints.weights import ReplyWeights, WeightsReading, revision_suffix
 from baton_router.http.client import ConnectionPool, LocalError, NoAnswerError, TransportError
 from baton_router.scheduling import Engine, Scheduler
 from baton_router.scheduling.ledger import ASSUMED_KV_TOKENS
@@ -26,6 +28,7 @@ _DEATH_CHECK_SECONDS = 1.0
 
 Health = Literal["starting", "ready", "down", "silent", "suspended", "slow", "asleep"]
 EJECTED = ("suspended", "slow", "asleep")  # /health says nothing of these, so only a probe ends them
+COMING = ("warming", "paused", "updating")  # states that pass, so requests wait for an engine that is in one
 
 
 class Generation(NamedTuple):
@@ -49,6 +52,7 @@ class Rank(Engine):
     copies: CopyMeter = field(default_factory=CopyMeter, init=False)
     # Not zero while it only waits for KV cache: the longest that this should take. vLLM shows nothing until it ends.
     loading_seconds: float = field(default=0, init=False)
+    caught_up_at: float = field(default=0, init=False)  # it has begun every request that had reached it by then
     generation: Generation = field(default=Generation("untried"), init=False)
     check: Generation = field(default=Generation("untried"), init=False)  # how it did with the user's question
     has_handed_off: bool = field(default=False, init=False)  # at either end
@@ -62,7 +66,7 @@ class Rank(Engine):
     @property
     def is_live(self) -> bool:
         """Whether it is in use, or about to be."""
-        return self.is_current and (self.usable or self.warming)
+        return self.is_current and self.endpoint.state in ("ready", "warming")
 
     @property
     def has_generated(self) -> bool:
@@ -123,6 +127,9 @@ class Endpoint:
         self.served_at = 0.0
         self.failed_at = 0.0  # whoever was at fault
         self.models = ServedModels()
+        self.weights = info.assignment.weights if info.assignment else AS_STARTED  # that its ranks were assigned
+        self.weights_version: str | None = None  # as it last said
+        self._withdrawn_at = 0.0
         self._model = ""  # only beside engines of other models
         self._scheduler = scheduler
         self._drained = False
@@ -131,7 +138,39 @@ class Endpoint:
 
     @property
     def revision(self) -> str:
-        return self.info.revision or self._model
+        """Engines pair, resume and migrate only within one, so it also tells apart what they have loaded since."""
+        return self._model or self.info.revision + revision_suffix(self.weights_version, self.weights)
+
+    @property
+    def is_beside_other_models(self) -> bool:
+        return bool(self._model)
+
+    @property
+    def paused_at(self) -> float | None:
+        return self._reading.paused_at
+
+    @property
+    def is_withdrawn(self) -> bool:
+        """Its weights are about to be changed, or are being changed."""
+        return bool(self.info.assignment and self.info.assignment.change)
+
+    @property
+    def lacks_its_weights(self) -> bool:
+        """The engine's own word counts too, since it may have restarted while nobody could tell the router."""
+        if not self.info.assignment:
+            return False
+        version = self._reading.version
+        return self.is_withdrawn or version is None or (version == BASE_VERSION and bool(self.weights.checkpoint))
+
+    @property
+    def is_held(self) -> bool:
+        """Any request would hang on it, or be answered with the wrong weights. That is no fault of the engine's."""
+        return self.lacks_its_weights or self.paused_at is not None
+
+    @property
+    def is_overdue_for_update(self) -> bool:
+        change = self.info.assignment.change if self.info.assignment else None
+        return change is not None and time.monotonic() > self._withdrawn_at + change.drain_seconds
 
     @property
     def draining(self) -> bool:
@@ -145,6 +184,8 @@ class Endpoint:
             return self.health
         if not self.info.ready:
             return "starting"
+        if self.is_held:
+            return "updating" if self.lacks_its_weights else "paused"
         return "ready" if self.is_warm else "warming"
 
     @property
@@ -168,17 +209,61 @@ class Endpoint:
     def in_flight(self) -> int:
         return sum(rank.in_flight for rank in self.ranks.values())
 
+    @property
+    def is_idle(self) -> bool:
+        """This router has no request on it, and none on its way there."""
+        return not any(rank.jobs for rank in (*self._former_ranks, *self.ranks.values()))
+
+    def weights_for(self, model: str | None) -> ReplyWeights | None:
+        """Those that would write a reply of this model or adapter. None if the engine does not say."""
+        return ReplyWeights(self.weights_version, self.weights.adapter_path(model)) if self.weights_version else None
+
     def update(self, info: EndpointInfo) -> None:
+        is_reassigned = info.assignment != self.info.assignment
+        if not self.is_withdrawn:
+            self._withdrawn_at = time.monotonic()
         self.info = info
+        if self.is_withdrawn:
+            self._cancel_warm_up()
+        elif is_reassigned:
+            self._take_up_new_weights()
+        self._publish()
+
+    def _take_up_new_weights(self) -> None:
+        """Its caches are empty, and a warm-up must show that it still generates."""
+        self.weights = self.info.assignment.weights if self.info.assignment else AS_STARTED
+        self.is_warm = False
+        self.backoff = Backoff()
+        self.replace_ranks(set(self.ranks))
+        if self.health in EJECTED:
+            self.set_health("ready", None)
+
+    async def read_weights(self, seconds: float = PROBE_SECONDS) -> None:
+        """Ask whether it is paused, and which version it has."""
+        was_paused = self.paused_at is not None
+        await self._reading.refresh(self.connections, seconds)
+        if self.paused_at:
+            self._cancel_warm_up()
+        if was_paused:
+            self.assume_progress()
+            for rank in self.ranks.values():
+                rank.meter.restart()
+        if self._reading.version not in (None, self.weights_version):
+            self.weights_version = self._reading.version
+            self._regroup()
         self._publish()
 
     def set_model(self, model: str) -> None:
         if model == self._model:
             return
         self._model = model
+        self._regroup()
+
+    def _regroup(self) -> None:
         for rank in self.ranks.values():
             rank.revision = self.revision
-        self._scheduler.set_usable(self.first_rank, self.first_rank.usable)  # which has it regroup its engines
+        if self.ranks:
+            self._scheduler.set_usable(self.first_rank, self.first_rank.usable)  # which has it regroup its engines
 
     def set_drained(self, drained: bool) -> None:
         self._drained = drained
@@ -186,7 +271,7 @@ class Endpoint:
 
     def set_warm(self) -> None:
         self.is_warm = True
-        self.warmed_at = time.monotonic()
+        self.warmed_at = self.warmed_at or time.monotonic()  # or frequent updates would hold up a rollout's canary
         self._publish()
 
     def close(self) -> None:
@@ -209,6 +294,11 @@ class Endpoint:
             self.assume_progress()
         return status == 200
 
+    async def has_been_paused(self) -> bool:
+        """By default a pause aborts the engine's requests, and the next poll may be yet to come."""
+        await self.read_weights(_DEATH_CHECK_SECONDS)
+        return self.paused_at is not None
+
     async def has_died(self) -> bool:
         """Tells a crash from a broken connection or a failed request. Silence proves neither, and is not waited for."""
         try:
@@ -227,6 +317,8 @@ class Endpoint:
         silent = isinstance(error, NoAnswerError)
         if not (silent or error.sent):
             self.was_unreachable = True
+        if not silent:
+            self._reading.version = None
         self.set_health("silent" if silent else "down", str(error))
 
     def record_failure(self) -> None:
@@ -246,27 +338,27 @@ class Endpoint:
         """Nothing that was known of the old process holds for the new one."""
         self._drained = False
         self.is_warm = False
+        self.warmed_at = 0.0
         self.outcomes = Outcomes()
         self.backoff = Backoff()
         self.replace_ranks(indexes)
 
     def eject(self, health: Literal["suspended", "slow"], problem: str) -> None:
         """Take it out of use until it has passed a probe."""
-        if self.health == "ready":
+        if self.health == "ready" and not self.is_held:
             self.backoff.start(time.monotonic())
             self.set_health(health, problem)
 
     def replace_ranks(self, indexes: set[int]) -> None:
         """Give the server new engines, so that the scheduler forgets what the old ones had cached."""
-        if self.warm_up:
-            self.warm_up.cancel()
-            self.warm_up = None
+        self._cancel_warm_up()
         for rank in self.ranks.values():
             self._scheduler.remove(rank)
         self._former_ranks = [rank for rank in (*self._former_ranks, *self.ranks.values()) if rank.jobs]
         self.key_choice = KeyChoice()
         self.models = ServedModels(self.models.names)
         self.version = EngineVersion()
+        self._reading = WeightsReading()
         info = self.info
         several = len(indexes) > 1
         self.progress_at |= dict.fromkeys(indexes, time.monotonic())
@@ -286,6 +378,11 @@ class Endpoint:
             self._scheduler.add(rank)
         self._publish()
 
+    def _cancel_warm_up(self) -> None:
+        if self.warm_up:
+            self.warm_up.cancel()
+            self.warm_up = None
+
     def set_health(self, health: Health, problem: str | None) -> None:
         self.problem = problem
         is_still_starting = self.health == "starting" and health in ("down", "silent")
@@ -302,10 +399,10 @@ class Endpoint:
     def _publish(self) -> None:
         """All ranks change before the scheduler hears of one, since it then places whatever is waiting."""
         for rank in (*self._former_ranks, *self.ranks.values()):
-            rank.draining = self.draining
+            rank.draining = self.draining or self.is_withdrawn
         for rank in self.ranks.values():
-            rank.takes_pinned = self.health in ("ready", "slow")
-            rank.warming = self.state == "warming"
+            rank.takes_pinned = self.health in ("ready", "slow") and not self.is_held
+            rank.warming = self.state in COMING
         changed = [rank for rank in self.ranks.values() if rank.usable != self.usable]
         for rank in changed:
             rank.usable = self.usable

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from baton_core.pool.check import Check
 from baton_core.pool.names import ROLES, Role
 from baton_core.pool.routing import RouterSettings
+from baton_core.pool.weights import Assignment
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +23,7 @@ class EndpointInfo:
     draining: bool = False  # terminating or annotated: no new work, but still a source for migration
     local: bool = False  # in the same pod as this router
     check: Check | None = None  # which it must pass before it is used
+    assignment: Assignment | None = None  # its weights, in an updatable pool
 
     @property
     def identity(self) -> tuple[str, ...]:
@@ -32,7 +34,7 @@ def listed_endpoints(settings: RouterSettings) -> list[EndpointInfo]:
     """The servers that the settings list, as opposed to those that are discovered."""
     urls = {"prefill": settings.prefill, "decode": settings.decode}
     return [
-        EndpointInfo(f"{role}-{index}", url, role, check=settings.check)
+        EndpointInfo(f"{role}-{index}", url, role, check=settings.check, assignment=settings.assignments.get(url))
         for role in ROLES
         for index, url in enumerate(urls[role])
     ]

@@ -46,6 +46,7 @@ class Monitor:
         self._settings = settings
         self._samples: dict[int, Sample] = {}  # from the last page that had any
         self._counted_at = 0.0  # when its metrics last showed progress
+        self._scraped_at = 0.0
         self._asleep = False
         self._is_first_sight = True
         self._page_seconds = deque([0.0], maxlen=_TIMED_PAGES)
@@ -71,15 +72,17 @@ class Monitor:
         if not await endpoint.key_choice.learn(endpoint.connections, keys):
             await endpoint.is_alive()  # it stays as it is, unless it is down
             return
+        if scraped or endpoint.health == "ready":
+            await endpoint.read_weights()
         # Only at first sight. If the router saw it start, that work may be no more than another router's warm-up.
         is_at_work = self._is_first_sight and any(rank.has_done_work for rank in endpoint.ranks.values())
-        if is_at_work and await passes_check(endpoint, _FIRST_CHECK_SECONDS):
+        if is_at_work and not endpoint.is_held and await passes_check(endpoint, _FIRST_CHECK_SECONDS):
             endpoint.set_warm()
         if self._asleep:
             endpoint.set_health("asleep", "reports that it is asleep")
             return
         if scraped:
-            goes_by_names = bool(self._settings().shared_endpoint) or endpoint.revision != endpoint.info.revision
+            goes_by_names = bool(self._settings().shared_endpoint) or endpoint.is_beside_other_models
             await endpoint.models.learn(endpoint.connections, keep_asking=goes_by_names)
             self._pass_on_names()
             await endpoint.version.learn(endpoint.connections)
@@ -101,6 +104,8 @@ class Monitor:
 
     async def _may_return(self) -> bool:
         endpoint = self._endpoint
+        if endpoint.is_held:
+            return False
         is_slow = endpoint.health == "slow" and self._outliers.can_spare(endpoint)
         is_needed = not is_slow if endpoint.health == "slow" else not self._outliers.stand_in_for(endpoint)
         due_at = endpoint.backoff.ends_at
@@ -185,10 +190,14 @@ class Monitor:
             if has_copied or _progress(sample) != _progress(self._samples.get(index)):
                 endpoint.progress_at[index] = now
                 self._counted_at = now
+                if sample.waiting == 0 and not (copies[index].loading or endpoint.paused_at):
+                    rank.caught_up_at = self._scraped_at  # its latest step came some time after that
             rank.loading_seconds = self._loading_seconds(sample, copies[index])
             self._scheduler.observe(rank, rank.copies.complete(sample, copies[index], rank.role, self._settings()))
         find_roaming_jobs(endpoint.ranks.values())
-        if not samples:
+        if samples:
+            self._scraped_at = now
+        else:
             for rank in endpoint.ranks.values():
                 rank.copies.latest = None
         self._samples = samples or self._samples

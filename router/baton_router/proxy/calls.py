@@ -16,6 +16,7 @@ from baton_router.streams.relay import ReportedError
 
 LONGEST_SILENCE_SECONDS = 4 * 3600.0  # on an engine that is otherwise at work
 _FROZEN_SECONDS = 10.0
+_ARRIVAL_SECONDS = 2.0  # by when a request that was sent has been tokenized, and shows in the engine's metrics
 _SHORTAGE_PAUSES_SECONDS = (0.05, 0.15, 0.3, 0.5)  # in which other requests may end, and free what the router lacks
 
 
@@ -64,13 +65,16 @@ class Call:
         self.source = source
         self.exchange: Exchange | None = None
         self.roams = False  # the server may run it on any of its ranks
-        self._heard_at = time.monotonic()
+        self._sent_at = time.monotonic()
+        self._heard_at = self._sent_at
         self._expired_leases = source.expired_leases if source else None
 
     async def send(
         self, path: str, body: Body | None, headers: bytes, on_stream: Callable[[bytes], None] | None = None
     ) -> Exchange:
         endpoint = self.rank.endpoint
+        if endpoint.paused_at:  # since it was chosen, as during the prefill step
+            raise AttemptError("paused", self.rank, "was paused")
         self.roams = bool(self.rank.header) and not obeys_rank_header(path, endpoint.version.text)
         pauses = iter(_SHORTAGE_PAUSES_SECONDS)
         while not self.exchange:
@@ -134,6 +138,24 @@ class Call:
     def _loading_seconds(self) -> float:
         return max(rank.loading_seconds for rank in self._possible_ranks)
 
+    def end(self, cause: Cause, problem: str) -> None:
+        if self.exchange and not self.exchange.done:
+            self.exchange.close(_LateError(cause, problem))
+
+    def wait_out_pause(self, now: float, paused_at: float, *, streamed: bool, has_tokens: bool) -> None:
+        """A reply that has begun is the trainer's to keep. Any other goes back to the queue.
+
+        A paused engine renews no lease, and would write wrong text from one that ran out (docs/vllm.md, rule 2).
+        """
+        self._heard_at = now
+        caught_up_at = min(rank.caught_up_at for rank in self._possible_ranks)
+        may_have_lost_lease = self.source is not None and self.source.expired_leases != self._expired_leases
+        has_begun_unseen = not streamed and caught_up_at > self._sent_at + _ARRIVAL_SECONDS and not may_have_lost_lease
+        if not (has_tokens or has_begun_unseen):
+            self.end("paused", "was paused")
+        elif now > paused_at + LONGEST_SILENCE_SECONDS:
+            self.end("stall", f"has been paused for {now - paused_at:.0f} s")
+
     def end_if_stalled(
         self, now: float, stall_seconds: float, *, streamed: bool, flowing: bool, replaceable: bool
     ) -> None:
@@ -186,6 +208,8 @@ class Call:
         answered = bool(self.exchange and self.exchange.status)
         if await self.rank.endpoint.has_died():
             cause = "crash"
+        elif await self.rank.endpoint.has_been_paused():
+            cause = "paused"
         # vLLM's error does not mention the transfer, and on a Responses stream it only breaks the connection.
         elif self.source and answered and cause != "busy":
             cause = "transfer"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from baton_core.vllm.request import Request
 from baton_router.endpoints.endpoint import Rank
+from baton_router.endpoints.weights import ReplyWeights
 from baton_router.http.sink import Headers, Sink
 from baton_router.proxy.keep_alive import KeepAlive
 from baton_router.proxy.prompts import Prompt
@@ -31,6 +32,7 @@ class RequestContext:
     tenant: Tenant | None = None
     revision: str | None = None  # of its model, if the engines serve several
     keep_alive: KeepAlive | None = None  # the same as `sink`, if the client reads a stream
+    weights: ReplyWeights | None = None  # of its latest attempt, to which a committed reply must keep
     failures: list[Failure] = field(default_factory=list)
 
     @property
@@ -40,6 +42,10 @@ class RequestContext:
 
     @property
     def engine_name_headers(self) -> Headers:
-        """The reply headers that name its engines."""
-        names = ((b"x-baton-prefill", self.record.prefill), (b"x-baton-decode", self.record.decode))
+        """The reply headers that name its engines and their weights."""
+        names = (
+            (b"x-baton-prefill", self.record.prefill),
+            (b"x-baton-decode", self.record.decode),
+            (b"x-baton-weights-version", self.record.weights_version),
+        )
         return [(header, name.encode()) for header, name in names if name]

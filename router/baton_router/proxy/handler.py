@@ -92,7 +92,10 @@ class RequestHandler:
 
     async def _schedule(self, attempt: Attempt) -> Placement:
         """Wait in the queue for engines. A migration already has them."""
-        placement = attempt.job.placement or await self._queue.place(attempt.job)
+        placement = attempt.job.placement
+        if not placement:
+            placement = await self._queue.place(attempt.job)
+            _keep_to_one_version(attempt.context, placement)
         record = attempt.context.record
         record.decode = placement.decode.name
         if record.first_token_at is None:
@@ -133,6 +136,17 @@ class RequestHandler:
                 self._leases.release(attempt.lease, call, attempt.context)
         # A client may hang up as soon as it has read the last event, and its session is still expected back.
         self._queue.finish(attempt.job, ok=attempt.context.relay.end_sent)
+
+
+def _keep_to_one_version(context: RequestContext, placement: Placement) -> None:
+    """Until the client has been sent the reply's headers, it may start again with any weights."""
+    weights = as_rank(placement.decode).endpoint.weights_for(context.request.options.model)
+    if context.is_committed and context.weights not in (None, weights):
+        version = context.record.weights_version
+        message = f"This reply lost its engine, and no other has the weights that began it (version {version})."
+        raise HttpError(502, "weights_version_gone", message)
+    context.weights = weights
+    context.record.weights_version = weights.version if weights else None
 
 
 def _send_error(context: RequestContext, error: Exception) -> None:

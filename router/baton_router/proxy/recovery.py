@@ -53,10 +53,15 @@ class Recovery:
             raise self._endpoints.no_engine_error(attempt.context.revision)
         return self._start_again(attempt)
 
-    @staticmethod
-    def _start_again(attempt: Attempt) -> Attempt:
-        """From the first token, on any revision of its model."""
-        return _retry(attempt, None, None)
+    def _start_again(self, attempt: Attempt) -> Attempt:
+        """From the first token, on any revision of its model that has the weights which the client was told of."""
+        context = attempt.context
+        if not (context.is_committed and context.weights):
+            return _retry(attempt, None, None)
+        model = context.request.options.model
+        usable = self._endpoints.usable()
+        alike = [endpoint for endpoint in usable if endpoint.weights_for(model) == context.weights]
+        return _retry(attempt, None, alike[0].revision if 0 < len(alike) < len(usable) else None)
 
     def _check_may_retry(self, context: RequestContext, error: AttemptError) -> None:
         if context.relay.started and not context.relay.can_replay:

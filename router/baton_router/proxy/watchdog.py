@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 
 from baton_core.pool.routing import RouterSettings
 from baton_router.background import BackgroundTask
+from baton_router.endpoints.endpoint import as_rank
 from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.context import RequestContext
@@ -99,6 +100,14 @@ def _check_progress(attempt: Attempt, now: float, stall_seconds: float) -> None:
     replaceable = not relay.started or relay.resumable
     if not replaceable:
         job.migratable = False
+    endpoint = call.rank.endpoint
+    writer = as_rank(job.placement.decode).endpoint if job.placement else endpoint  # another one, in the prefill step
+    if endpoint.is_overdue_for_update or writer.is_overdue_for_update:
+        call.end("updating", "had to be left for an update of the weights, after drainTimeout")
+        return
+    if endpoint.paused_at and endpoint.health == "ready":
+        call.wait_out_pause(now, endpoint.paused_at, streamed=job.streamed, has_tokens=tokens > 0)
+        return
     # Only token ids show that tokens flow while a parser holds their text back.
-    flowing = tokens > 0 and (relay.wants_ids or not call.rank.endpoint.counts_progress)
+    flowing = tokens > 0 and (relay.wants_ids or not endpoint.counts_progress)
     call.end_if_stalled(now, stall_seconds, streamed=job.streamed, flowing=flowing, replaceable=replaceable)

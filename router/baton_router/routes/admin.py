@@ -14,7 +14,7 @@ from starlette.routing import Route
 from baton_core.addresses import is_loopback
 from baton_core.errors import InputError
 from baton_core.pool.routing import RouterSettings
-from baton_router.endpoints.endpoint import Rank
+from baton_router.endpoints.endpoint import Endpoint, Rank
 from baton_router.endpoints.registry import Endpoints
 from baton_router.errors import HttpError, as_http_error
 from baton_router.http.parser import body_size_error
@@ -185,6 +185,7 @@ def _describe_rank(rank: Rank, failing_peers: dict[str, str]) -> dict[str, Any]:
         "problem": rank.endpoint.problem,
         "version": rank.endpoint.version.text,
         "version_warning": rank.endpoint.version.warning,
+        "weights": _describe_weights(rank.endpoint),
         "running": rank.sample and rank.sample.running,
         "waiting": rank.sample and rank.sample.waiting,
         "kv_usage": rank.sample and rank.sample.kv_usage,
@@ -194,4 +195,13 @@ def _describe_rank(rank: Rank, failing_peers: dict[str, str]) -> dict[str, Any]:
         "requests": {"served": rank.endpoint.served[rank.index], "failed": rank.endpoint.failed[rank.index]},
         "in_use_seconds": round(rank.endpoint.in_use_seconds, 3),
         "handoff": {"worked": rank.has_handed_off, "failing": failing_peers},
+    }
+
+
+def _describe_weights(endpoint: Endpoint) -> dict[str, Any]:
+    assignment = endpoint.info.assignment
+    return {
+        "version": endpoint.weights_version,
+        "serial": assignment and assignment.serial,
+        "released": endpoint.is_withdrawn and endpoint.is_idle,
     }

@@ -9,7 +9,7 @@ from baton_router.http.sink import Headers
 
 _EXPOSED = (
     b"x-request-id, x-baton-prefill, x-baton-decode, x-baton-error, retry-after, metadata, x-should-retry, "
-    b"x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
+    b"x-baton-weights-version, x-ratelimit-limit-requests, x-ratelimit-remaining-requests, x-ratelimit-reset-requests, "
     b"x-ratelimit-limit-tokens, x-ratelimit-remaining-tokens, x-ratelimit-reset-tokens"
 )
 _VARY = (b"vary", b"origin")

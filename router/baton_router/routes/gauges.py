@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from baton_core.demand import FIGURES
 from baton_core.pool.names import ROLES
-from baton_router.endpoints.endpoint import Health
+from baton_router.endpoints.endpoint import COMING, Health
 from baton_router.endpoints.registry import Endpoints
 from baton_router.scheduling import Scheduler
 
@@ -47,7 +47,7 @@ class Gauges(Collector):
         return gauge
 
     def _engines(self) -> Metric:
-        counts = Counter({(role, state): 0 for role in ROLES for state in (*get_args(Health), "warming", "draining")})
+        counts = Counter({(role, state): 0 for role in ROLES for state in (*get_args(Health), *COMING, "draining")})
         counts.update((rank.role, rank.endpoint.state) for rank in self._endpoints.ranks)
         gauge = GaugeMetricFamily("baton_engines", "Engines that the router knows.", labels=["role", "state"])
         for labels, count in counts.items():

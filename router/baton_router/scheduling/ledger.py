@@ -38,7 +38,7 @@ class Engine:
     local: bool = False  # in the same pod as this router
 
     usable: bool = field(default=False, init=False)
-    warming: bool = field(default=False, init=False)  # it is about to be usable
+    warming: bool = field(default=False, init=False)  # it is about to be usable, as after a warm-up or a pause
     takes_pinned: bool = field(default=False, init=False)  # it works, though it may be draining or slow
     draining: bool = field(default=False, init=False)  # its replies should move to other engines
     index_bit: int = field(default=0, init=False)  # stands for it in the prefix index

@@ -7,11 +7,24 @@ from typing import Literal
 from baton_router.scheduling.ledger import Engine
 
 Cause = Literal[
-    "unreachable", "crash", "disconnect", "stall", "asleep", "lease", "transfer", "error", "busy", "refused", "resume"
+    "unreachable",
+    "crash",
+    "disconnect",
+    "stall",
+    "asleep",
+    "lease",
+    "transfer",
+    "error",
+    "busy",
+    "refused",
+    "resume",
+    "paused",
+    "updating",
 ]
+_FREE_CAUSES = ("unreachable", "paused", "updating")  # which say nothing of the request, or of the pool's load
 
 MAX_ATTEMPTS = 16
-MAX_FAILURES = 4  # not counting engines that could not be reached
+MAX_FAILURES = 4  # not counting those with a free cause
 BUDGET = 200.0
 BUDGET_PER_REQUEST = 0.2
 BUDGET_PER_SECOND = 10.0
@@ -73,7 +86,7 @@ class RetryPolicy:
         """After the last of a request's failures. `share_up` is the share of the pool's servers that are usable."""
         last = failures[-1]
         recent = [failure for failure in failures if failure.at > last.at - _MEMORY_SECONDS]
-        reached = [failure for failure in recent if failure.cause != "unreachable"]
+        reached = [failure for failure in recent if failure.cause not in _FREE_CAUSES]
         tolerance = 4 if share_up > 0.5 else 3
         if last.suspicion and sum(failure.suspicion for failure in reached) >= tolerance:
             self._poisonous_until[fingerprint] = last.at + _POISON_SECONDS
@@ -81,7 +94,7 @@ class RetryPolicy:
         if len(recent) >= MAX_ATTEMPTS or len(reached) >= MAX_FAILURES:
             return Verdict.EXHAUSTED
         # The first retry is free, so that every stream of a dead engine can move. It at most doubles the load.
-        is_free = last.cause == "unreachable" or len(reached) == 1
+        is_free = last.cause in _FREE_CAUSES or len(reached) == 1
         return Verdict.RETRY if is_free or self._spend(last.at) else Verdict.EXHAUSTED
 
     def _spend(self, now: float) -> bool:

@@ -52,6 +52,8 @@ def log_request(record: RequestRecord, objectives: Objectives) -> None:
         "tpot_seconds": _rounded(record.tpot_seconds),
         "total_seconds": _rounded(record.total_seconds),
     }
+    if record.weights_version:
+        line["weights_version"] = record.weights_version
     if record.tenant:
         on_time = record.is_on_time(objectives)
         line |= {"tenant": record.tenant, "estimated": record.is_estimated, "on_time": on_time, "limit": record.limit}

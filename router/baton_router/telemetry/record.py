@@ -24,6 +24,7 @@ class RequestRecord:
     ended_at: float | None = None
     prefill: str | None = None
     decode: str | None = None  # the last engine that wrote the reply
+    weights_version: str | None = None
     fallback: str | None = None  # why it was served whole
     prompt_tokens: int | None = None
     cached_tokens: int | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from baton.diagnosis.facts import EngineFacts
 from baton.diagnosis.findings import Check, Finding, listed
 from baton.diagnosis.hosts import Host
-from baton.diagnosis.snapshot import EngineStatus, Snapshot
+from baton.diagnosis.snapshot import IN_PASSING, EngineStatus, Snapshot
 from baton_core.pool.names import ROLES
 from baton_core.prometheus import series
 from baton_core.vllm import versions
@@ -31,7 +31,7 @@ _FIXES = {
 def check_engines(snapshot: Snapshot) -> list[Finding]:
     check = Check("engines")
     for engine in snapshot.engines:
-        if engine.state in ("starting", "warming", "draining"):
+        if engine.state in IN_PASSING:
             state = f"{engine.state} ({engine.problem})" if engine.problem else engine.state
             check.warn(engine.name, f"{state}, so it gets no requests", "Wait. If that lasts, see its log.")
         elif not engine.ready:

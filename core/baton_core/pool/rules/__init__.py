@@ -19,6 +19,7 @@ from baton_core.pool.rules import (
     kv_offload,
     shape,
     shared_clusters,
+    updatable,
 )
 from baton_core.pool.rules.shape import MAX_NAME_LENGTH
 
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = ["MAX_NAME_LENGTH", "RULES", "violations", "warnings"]
 
-RULES = (*shape.RULES, *arguments.RULES, *bounds.RULES, *connector.RULES, *kv_offload.RULES, *shared_clusters.RULES)
+_TOPICS = (shape, arguments, bounds, connector, kv_offload, shared_clusters, updatable)
+RULES = tuple(rule for topic in _TOPICS for rule in topic.RULES)
 
 
 def violations(pool: "InferencePool") -> list[str]:

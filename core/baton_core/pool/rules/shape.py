@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from baton_core.pool.names import NAMED_RATIOS, ROLES, Role
 from baton_core.pool.rules.rule import Rule
-from baton_core.pool.weights import BASE_VERSION
 
 # A label value has 63 characters, and Kubernetes labels each pod with NAME-prefill-HASH.
 MAX_NAME_LENGTH = 44
@@ -65,20 +64,6 @@ def _model() -> Iterator[Rule]:
         "!has(self.aliases) || self.aliases.all(a, a != (has(self.servedName) ? self.servedName : self.name)"
         " && !(has(self.adapters) && self.adapters.exists(b, b.name == a)))",
         lambda model: {model.served_as, *(adapter.name for adapter in model.adapters)}.isdisjoint(model.aliases),
-    )
-    yield Rule(
-        "spec.model",
-        "checkpoint",
-        "needs spec.model.updatable. To start engines from a checkpoint instead, put its path in spec.model.name",
-        "!has(self.checkpoint) || self.updatable",
-        lambda model: not model.checkpoint or model.updatable,
-    )
-    yield Rule(
-        "spec.model.checkpoint",
-        "version",
-        f"cannot be {BASE_VERSION}, which names the weights that an engine starts with",
-        f"self.version != '{BASE_VERSION}'",
-        lambda checkpoint: checkpoint.version != BASE_VERSION,
     )
 
 

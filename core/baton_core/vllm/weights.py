@@ -1,0 +1,13 @@
+"""vLLM's routes for changing weights and adapters in place (docs/vllm.md, section 13). None needs the API key."""
+
+PAUSE = "/pause?mode=wait"  # it also waits for leases, and then clears the prefix cache and every connector's tier
+RESUME = "/resume"
+IS_PAUSED = "/is_paused"
+COLLECTIVE_RPC = "/collective_rpc"
+SET_VERSION = "/update_weight_version"
+WEIGHT_INFO = "/weight_info"
+ADAPTERS = "/adapters"
+
+DEV_MODE_VARIABLE = "VLLM_SERVER_DEV_MODE"
+RUNTIME_LORA_VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+NO_LORA_FLAG = "--no-enable-lora"
