@@ -215,7 +215,7 @@ spec:
                       path:
                         description: A directory that the engines can read, with all the model's weights. Each version needs its own.
                         maxLength: 1024
-                        pattern: ^\S
+                        pattern: ^/
                         type: string
                       version:
                         description: The name of these weights, such as `"40"`. Replies carry it in `x-baton-weights-version`.
@@ -1814,7 +1814,7 @@ spec:
                           path:
                             description: A directory that the engines can read, with all the model's weights. Each version needs its own.
                             maxLength: 1024
-                            pattern: ^\S
+                            pattern: ^/
                             type: string
                           version:
                             description: The name of these weights, such as `"40"`. Replies carry it in `x-baton-weights-version`.

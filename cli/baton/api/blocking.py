@@ -15,7 +15,7 @@ from baton.api.options import ChatOptions, Conversation, EmbedOptions, Prompt, S
 from baton.api.pool import AsyncPool, Constructors, Target
 from baton.api.queue import AsyncQueue
 from baton.api.results import Embedding, Output
-from baton.api.settings import PoolSettings
+from baton.api.settings import UrlSettings
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -112,7 +112,7 @@ class Queue:
 class Pool(Constructors):
     """A pool at a URL, or with `from_model` or `from_manifest`, one that runs on this machine."""
 
-    def __init__(self, url: Target, **settings: Unpack[PoolSettings]) -> None:
+    def __init__(self, url: Target, **settings: Unpack[UrlSettings]) -> None:
         self._wrapped = AsyncPool(url, **settings)
 
     start = _blocking(AsyncPool.start)
@@ -121,6 +121,9 @@ class Pool(Constructors):
     encode_chat = _blocking(AsyncPool.encode_chat)
     decode = _blocking(AsyncPool.decode)
     apply_chat_template = _blocking(AsyncPool.apply_chat_template)
+    update_weights = _blocking(AsyncPool.update_weights)
+    load_adapter = _blocking(AsyncPool.load_adapter)
+    unload_adapter = _blocking(AsyncPool.unload_adapter)
     models = _blocking(AsyncPool.models)
     engine_version = _blocking(AsyncPool.engine_version)
 

@@ -27,6 +27,7 @@ _CONNECT_TIMEOUT_SECONDS = 10.0
 _FIRST_BACKOFF_SECONDS = 0.25
 _LONGEST_BACKOFF_SECONDS = 30.0
 _OTHER_OPEN_FILES = 1024
+WEIGHTS_VERSION = "x-baton-weights-version"
 _NOT_CONNECTED = (httpx.ConnectError, httpx.ConnectTimeout)
 
 
@@ -85,11 +86,11 @@ class Connection:
             return response
 
     async def fetch(self, path: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> Any:
-        """The JSON of a successful answer."""
+        """The JSON of a successful answer. It and each streamed event have the header WEIGHTS_VERSION as a key."""
         response = await self.send(path, body, headers)
         if not response.is_success:
             raise error_of(response)
-        return self._decode(response.content)
+        return self._decode(response.content) | _weights_version(response)
 
     @asynccontextmanager
     async def stream(self, path: str, body: bytes, headers: Mapping[str, str]) -> AsyncIterator[AsyncIterator[Any]]:
@@ -102,12 +103,13 @@ class Connection:
 
     async def _events(self, response: httpx.Response) -> AsyncIterator[Any]:
         done = False
+        version = _weights_version(response)
         async with aclosing(EventSource(response).aiter_sse()) as events:
             async for event in events:
                 if event.data == "[DONE]":
                     done = True
                 elif event.data:
-                    yield self._decode_chunk(event.data.encode())
+                    yield self._decode_chunk(event.data.encode()) | version
         if not done:
             raise RequestError(f"the stream from {self.url} ended before the reply did")
 
@@ -187,6 +189,10 @@ class Connection:
             self._loop = loop
             self._slots = asyncio.Semaphore(self.concurrency)
             self._idle = []
+
+
+def _weights_version(response: httpx.Response) -> dict[str, str]:
+    return {WEIGHTS_VERSION: response.headers[WEIGHTS_VERSION]} if WEIGHTS_VERSION in response.headers else {}
 
 
 def is_busy(response: httpx.Response) -> bool:

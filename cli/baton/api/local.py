@@ -33,7 +33,7 @@ def manifest_for(model: str | Path, settings: Mapping[str, Any]) -> InferencePoo
         "model": {
             "name": str(model),
             "adapters": [{"name": name, "path": str(path)} for name, path in adapters.items()],
-            **fields(*_MODEL),
+            **fields(*_MODEL, "updatable"),
         },
         "engine": {"args": engine_args, **fields("device")},
         "decode": {"replicas": settings.get("decode"), **fields(*_ROLE)},

@@ -20,11 +20,12 @@ from baton.api.options import (
 )
 from baton.api.queue import AsyncQueue
 from baton.api.results import Embedding, Output, read_embedding, read_output
-from baton.api.settings import LocalSettings, ModelSettings, PoolSettings
+from baton.api.settings import LocalSettings, ModelSettings, PoolSettings, UrlSettings
 from baton.api.workers import run_concurrently
 from baton_core.errors import BatonError, InputError
 
 if TYPE_CHECKING:
+    from baton.api.updates import Edit
     from baton.runner import Runner
 
 _Result = TypeVar("_Result", Output, Embedding)
@@ -35,7 +36,7 @@ class Constructors(ABC):
     """The ways to get a pool, which the blocking and async forms share."""
 
     @abstractmethod
-    def __init__(self, url: Target, **settings: Unpack[PoolSettings]) -> None: ...
+    def __init__(self, url: Target, **settings: Unpack[UrlSettings]) -> None: ...
 
     @classmethod
     def from_model(cls, model: str | Path, **settings: Unpack[ModelSettings]) -> Self:
@@ -58,18 +59,20 @@ class Constructors(ABC):
 class AsyncPool(Constructors):
     """A pool at a URL, or with `from_model` or `from_manifest`, one that runs on this machine."""
 
-    def __init__(self, url: Target, **settings: Unpack[PoolSettings]) -> None:
-        check_names(settings, PoolSettings.__optional_keys__, "setting")
+    def __init__(self, url: Target, **settings: Unpack[UrlSettings]) -> None:
+        check_names(settings, UrlSettings.__optional_keys__, "setting")
         if not (isinstance(url, str) or callable(url)):
             raise InputError(f"the pool's URL must be text, not {type(url).__name__}")
         given: dict[str, Any] = dict(settings)
         self._progress: bool = given.pop("progress", True)
+        self._resource = {key: given.pop(key) for key in ("name", "namespace", "context") if key in given}
         self._settings = ConnectionSettings(**given)
         self._target = url
         self._runner: Runner | None = None
         self._open_connection = Connection(url, self._settings) if isinstance(url, str) else None
         self._queues: weakref.WeakSet[AsyncQueue] = weakref.WeakSet()
         self._starting = asyncio.Lock()
+        self._updating = asyncio.Lock()
 
     @property
     def url(self) -> str:
@@ -178,10 +181,44 @@ class AsyncPool(Constructors):
         reply = await self._connection.fetch("/version")
         return str(reply["version"])
 
+    async def update_weights(self, path: str | Path, *, version: str | int) -> None:
+        """Loads the checkpoint in this directory, and returns once every later reply will come from it."""
+        from baton.api.updates import with_checkpoint
+
+        await self._update(with_checkpoint(path, version))
+
+    async def load_adapter(self, name: str, path: str | Path) -> None:
+        """Loads a LoRA adapter on every engine, in place of any other of this name."""
+        from baton.api.updates import with_adapter
+
+        await self._update(with_adapter(name, path))
+
+    async def unload_adapter(self, name: str) -> None:
+        """Unloads a LoRA adapter from every engine."""
+        from baton.api.updates import without_adapter
+
+        await self._update(without_adapter(name))
+
+    async def _update(self, edit: "Edit") -> None:
+        from baton.api import updates
+
+        if self._runner:
+            opened = updates.control_of(self._runner)
+        elif not isinstance(self._target, str):
+            raise _not_started()
+        elif self._resource.get("name"):
+            from baton.api import kubernetes
+
+            opened = kubernetes.control_of(**self._resource)
+        else:
+            raise InputError("a pool's URL and key cannot change it: for one on Kubernetes, use Pool(url, name=NAME)")
+        async with self._updating, opened as control:
+            await updates.apply(control, edit, self._settings.timeout)
+
     @property
     def _connection(self) -> Connection:
         if self._open_connection is None:
-            raise BatonError("the pool is not started: use it in a `with` block, or call start()")
+            raise _not_started()
         return self._open_connection
 
     async def _tokenize(self, fields: dict[str, Any]) -> list[int]:
@@ -215,6 +252,10 @@ class AsyncPool(Constructors):
             indices, run, total=len(items), concurrency=connection.concurrency, progress=self._progress
         )
         return [results[index] for index in indices]
+
+
+def _not_started() -> BatonError:
+    return BatonError("the pool is not started: use it in a `with` block, or call start()")
 
 
 def _failed_output(id: str, error: BatonError) -> Output:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from baton.api.connection import WEIGHTS_VERSION
 from baton.api.errors import RequestError
 from baton_core.errors import BatonError
 
@@ -52,6 +53,7 @@ class Output:
     prompt_token_ids: list[int] = field(default_factory=list, repr=False)
     prompt_logprobs: list[dict[int, float]] = field(default_factory=list, repr=False)
     error: BatonError | None = None
+    weights_version: str | None = None
 
     @property
     def text(self) -> str:
@@ -115,6 +117,7 @@ def read_output(id: str, reply: dict[str, Any], *, finished: bool = True) -> Out
             {int(token_id): entry["logprob"] for token_id, entry in (position or {}).items()}
             for position in prompt.get("prompt_logprobs") or []
         ],
+        weights_version=reply.get(WEIGHTS_VERSION),
     )
 
 

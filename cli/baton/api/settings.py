@@ -18,6 +18,14 @@ class PoolSettings(TypedDict, total=False):
     transport: httpx.AsyncBaseTransport | None
 
 
+class UrlSettings(PoolSettings, total=False):
+    """Where a pool at a URL is on Kubernetes, which only changes to its weights need."""
+
+    name: str
+    namespace: str | None
+    context: str | None
+
+
 class LocalSettings(PoolSettings, total=False):
     """How a pool runs on this machine, or in its Slurm job."""
 
@@ -48,6 +56,7 @@ class ModelSettings(LocalSettings, total=False):
     load_format: str | None
     trust_remote_code: bool
     adapters: Mapping[str, str | Path]
+    updatable: bool
     device: Literal["GPU", "CPU"]
     args: Sequence[str]
     policy: str

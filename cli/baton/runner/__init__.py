@@ -15,6 +15,7 @@ from baton.runner.local import LocalSite
 from baton.runner.machine import Ports, is_free, require_free
 from baton.runner.process import Process
 from baton.runner.site import Site
+from baton.runner.weights import Updater
 from baton_core.errors import BatonError, InputError
 from baton_core.pool.endpoint import SharedEndpoint
 from baton_core.pool.names import ADMIN_PORT, ROUTER_PORT
@@ -82,6 +83,7 @@ class Runner:
         self._drain_deadline = 0.0
         self.engines: list[Process] = []
         self.processes: list[Process] = []  # the engines, then the router
+        self.updater: Updater | None = None  # of an updatable pool
 
     def __enter__(self) -> Self:
         self.start()
@@ -94,11 +96,13 @@ class Runner:
         """Returns once the router can use every engine. If that fails, nothing is left running."""
         try:
             with self._lock:
-                self._refuse_if_stopped()
+                self.refuse_if_stopped("it was ready")
                 self.plan()
+                self._start_updater()
                 for process in self.processes:
                     process.start()
             self._wait_until(lambda: all(process.ready for process in self.processes))
+            self._wait_for_weights()
             self._wait_for_discovery()
         except BaseException:
             self.stop()
@@ -142,9 +146,9 @@ class Runner:
             for folder in filter(None, (self._logs_to_remove, self._key_folder)):
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _refuse_if_stopped(self) -> None:
+    def refuse_if_stopped(self, goal: str) -> None:
         if self._stopped.is_set():
-            raise BatonError("the pool was stopped before it was ready")
+            raise BatonError(f"the pool was stopped before {goal}")
 
     def plan(self) -> None:
         """Chooses ports and GPUs, unless that is done. `start` does it too, and `stop` gives the ports back."""
@@ -195,6 +199,30 @@ class Runner:
         path.write_text(self.engine_key)
         return path
 
+    def _start_updater(self) -> None:
+        if self._spec.model.updatable:
+            settings = self.log_dir / layout.ROUTER_SETTINGS
+            self.updater = Updater(
+                self._spec, self.engines, self.admin_url, settings, self._stopped, self._replace, self._on_event
+            )
+            self.updater.start()
+
+    def _wait_for_weights(self) -> None:
+        updater = self.updater
+        if not updater:
+            return
+        deadline = time.monotonic() + _DISCOVERY_SECONDS + self._spec.engine.startup_timeout
+        self._wait_until(lambda: updater.has_ended or time.monotonic() > deadline)
+        verdict = updater.verdict
+        if not (verdict and verdict.holds):
+            self._logs_to_remove = None
+            raise BatonError(f"{verdict.message if verdict else 'no weights were loaded'} (see {self.log_dir})")
+
+    def _replace(self, engine: Process, why: str) -> None:
+        with self._lock:
+            if engine.running and not self._stopped.is_set():
+                self._schedule_restart(engine, f"{engine.name} {why}", 0)
+
     def _wait_for_discovery(self) -> None:
         """Until the router has seen and warmed every engine, it would serve the first requests on too few."""
         router = self._spec.router
@@ -219,7 +247,7 @@ class Runner:
         while not condition():
             self._stopped.wait(_POLL_SECONDS)
             with self._lock:
-                self._refuse_if_stopped()
+                self.refuse_if_stopped("it was ready")
                 for process in self.processes:
                     failure = self._check(process)
                     if failure:

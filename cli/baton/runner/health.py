@@ -6,6 +6,7 @@ from typing import Any
 import httpx
 
 from baton.runner.process import Process
+from baton_operator.observe.routers import RouterReport, parse_report
 
 _TIMEOUT = httpx.Timeout(2.0)
 
@@ -32,6 +33,10 @@ def pools_known(admin_url: str) -> set[str]:
     """The pools at a router's endpoint that it can pass requests to."""
     endpoint = json.loads(_get(f"{admin_url}/engines") or "{}").get("endpoint")
     return set(endpoint["weights"]) if endpoint else set()
+
+
+def router_report(admin_url: str) -> RouterReport | None:
+    return parse_report(_get(f"{admin_url}/engines") or b"")
 
 
 def _listed(admin_url: str) -> list[dict[str, Any]]:

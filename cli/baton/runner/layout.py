@@ -16,6 +16,7 @@ from baton_core.pool.placement import placement_fields
 from baton_core.pool.router_config import router_settings
 from baton_core.pool.spec import PoolSpec, Rollout
 
+ROUTER_SETTINGS = "router.json"  # among the logs
 KEYS_VARIABLE = "BATON_API_KEYS_FILE"
 
 
@@ -37,7 +38,7 @@ def router_process(
         check=spec.rollout.check,
         shared_endpoint=shared,
     )
-    config = log_dir / "router.json"
+    config = log_dir / ROUTER_SETTINGS
     config.write_text(settings.model_dump_json(indent=2, exclude_defaults=True))
     command = [*BATON, "router", "--config", str(config), "--port", str(port), "--admin-port", str(admin_port)]
     if engine_key_file:  # as a flag, so that no variable of ours overrides it
@@ -63,6 +64,7 @@ def ignored_fields(spec: PoolSpec) -> list[str]:
         "spec.autoscaling": spec.autoscaling,
         "spec.rollout.maxSurge": spec.rollout.max_surge,
         "spec.rollout.canaryTime": spec.rollout.canary_time != Rollout().canary_time,
+        "spec.networkPolicy.trainers": spec.network_policy and spec.network_policy.trainers,
         "spec.router.apiKeysSecret": spec.router.api_keys_secret and not os.environ.get(KEYS_VARIABLE),
         "spec.router.tlsSecret": spec.router.tls_secret,
         "spec.model.weights": spec.model.weights and not directory(spec.model.weights),

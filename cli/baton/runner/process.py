@@ -38,6 +38,7 @@ class Process:
     pid: int = 0
     ready: bool = False
     started_at: float = 0.0
+    restarts: int = 0
     _child: subprocess.Popen[bytes] | None = field(default=None, repr=False)
     _log_start: int = field(default=0, repr=False)
 
@@ -64,6 +65,7 @@ class Process:
                 start_new_session=True,
             )
         _children.add(self._child)
+        self.restarts += bool(self.started_at)
         self.pid = self._child.pid
         self.started_at = time.monotonic()
 

@@ -15,7 +15,7 @@ class Adapter(Schema):
 
 
 class Checkpoint(Schema):
-    path: str = Field(pattern=r"^\S", max_length=1024)
+    path: str = Field(pattern="^/", max_length=1024)
     """A directory that the engines can read, with all the model's weights. Each version needs its own."""
     version: str = Field(pattern=r"^[A-Za-z0-9][-._:+A-Za-z0-9]*$", max_length=128)
     """The name of these weights, such as `"40"`. Replies carry it in `x-baton-weights-version`."""

@@ -146,10 +146,10 @@ async def read_leaving(pods: Sequence[Pod], read_page: ReadPage) -> RouterReport
 
 async def _read(routers: Sequence[Pod], read_page: ReadPage) -> RouterReports:
     pages = await asyncio.gather(*(read_page(pod.address, ADMIN_PORT, "/engines") for pod in routers))
-    return {pod.name: _parse(page) for pod, page in zip(routers, pages, strict=True)}
+    return {pod.name: parse_report(page) for pod, page in zip(routers, pages, strict=True)}
 
 
-def _parse(page: bytes) -> RouterReport | None:
+def parse_report(page: bytes) -> RouterReport | None:
     try:
         return msgspec.json.decode(page, type=RouterReport)
     except msgspec.DecodeError:

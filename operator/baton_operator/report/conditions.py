@@ -27,8 +27,8 @@ def judge(outcome: Outcome, previous: PoolStatus) -> dict[str, Verdict]:
     }
     if outcome.scaling:
         verdicts["Autoscaling"] = outcome.scaling.condition
-    if outcome.update:
-        verdicts[weights.CONDITION] = weights.weights_loaded(outcome.pool.spec, outcome.update, outcome.replicas)
+    if outcome.weights_loaded:
+        verdicts[weights.CONDITION] = outcome.weights_loaded
     return verdicts
 
 
@@ -40,7 +40,7 @@ def has_ready_router(pool: Owner, seen: Observation) -> bool:
 def _problems(outcome: Outcome) -> list[Problem]:
     found = [
         *outcome.obstacles,
-        weights.problem(outcome.update),
+        outcome.weights_problem,
         *(engine.problem for engine in all_engines(outcome.decision.engine_sets)),
         *(deadlines.of_router(pod, outcome.seen) for pod in outcome.seen.pods_of(names.ROUTER)),
         problems.of_deployment(outcome.router_deployment),

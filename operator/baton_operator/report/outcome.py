@@ -7,11 +7,12 @@ from baton_core.pool import names
 from baton_core.pool.spec import InferencePool
 from baton_operator.autoscaling.autoscaler import Scaling
 from baton_operator.decide.decision import Decision
-from baton_operator.decide.weights import Update
+from baton_operator.events import Verdict
 from baton_operator.kinds import Object
 from baton_operator.manifests.identity import child_name
 from baton_operator.observe.observation import Observation
 from baton_operator.observe.problems import Problem
+from baton_operator.report import weights
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,16 @@ class Outcome:
         return self.seen.children.get(("Deployment", child_name(self.pool, names.ROUTER)))
 
     @property
-    def update(self) -> Update | None:
-        """Of the weights, in an updatable pool."""
-        return self.decision.updates.wanted
-
-    @property
     def replicas(self) -> int:
         return sum(each.state.wanted for each in self.decision.engine_sets)
+
+    @property
+    def weights_loaded(self) -> Verdict | None:
+        """None unless the pool is updatable."""
+        update = self.decision.updates.wanted
+        return weights.weights_loaded(self.pool.spec, update, self.replicas) if update else None
+
+    @property
+    def weights_problem(self) -> Problem | None:
+        verdict = self.weights_loaded
+        return Problem(verdict.reason, verdict.message) if verdict and verdict.reason == weights.FAILED else None

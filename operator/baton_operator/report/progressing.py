@@ -11,14 +11,13 @@ from baton_operator.events import Verdict
 from baton_operator.manifests.identity import template_hash
 from baton_operator.observe import deadlines, endpoint, problems
 from baton_operator.observe.problems import Problem
-from baton_operator.report import weights
 from baton_operator.report.outcome import Outcome
 
 
 def progressing(outcome: Outcome, found: list[Problem]) -> Verdict:
     if outcome.paused:
         return Verdict(False, "Paused", f"the annotation {names.PAUSE_ANNOTATION} keeps the operator from any change")
-    cause = _cause_of_halt(outcome, found) or weights.problem(outcome.update) or _pod_in_the_way(outcome)
+    cause = _cause_of_halt(outcome, found) or outcome.weights_problem or _pod_in_the_way(outcome)
     if cause:
         return Verdict(False, "RolloutHalted", f"{cause.message}; fix that, or revert the spec")
     if outcome.decision.awaited_router:
@@ -29,9 +28,8 @@ def progressing(outcome: Outcome, found: list[Problem]) -> Verdict:
     if not _routers_updated(outcome):
         replacing = any(pod.ready for pod in outcome.seen.pods_of(names.ROUTER))
         return Verdict(True, "RollingOut" if replacing else "Starting", "waiting for the routers")
-    if outcome.update and outcome.update.awaited:
-        progress = weights.weights_loaded(outcome.pool.spec, outcome.update, outcome.replicas)
-        return Verdict(True, "RollingOut", progress.message)
+    if outcome.weights_loaded and not outcome.weights_loaded.holds:
+        return Verdict(True, "RollingOut", outcome.weights_loaded.message)
     if outcome.endpoint_problem:
         return Verdict(False, "RolloutHalted", outcome.endpoint_problem.message)
     lagging = endpoint.lagging_routers(outcome.pool, outcome.seen)

@@ -28,6 +28,7 @@ def describe(outcome: Outcome, previous: PoolStatus) -> PoolStatus:
     roles = {each.role: _role_status(each) for each in engine_sets}
     scheme = "https" if outcome.pool.spec.router.tls_secret else "http"
     conditions = _conditions(verdicts, previous, metadata.generation, outcome.seen.now)
+    update = outcome.decision.updates.wanted
     return PoolStatus(
         observed_generation=metadata.generation,
         conditions=conditions,
@@ -41,7 +42,7 @@ def describe(outcome: Outcome, previous: PoolStatus) -> PoolStatus:
         default_engine_image=_default_images(outcome, previous, verdicts["Progressing"].reason == "Complete"),
         proven_templates=outcome.decision.proven_templates or None,
         autoscaling=_autoscaling_status(outcome, previous),
-        weights=outcome.update.status if outcome.update else None,
+        weights=update.status if update else None,
     )
 
 
