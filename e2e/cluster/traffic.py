@@ -15,6 +15,8 @@ PROMPTS = [f"Story {number}. " + "Once upon a time there was a baton. " * 20 for
 
 @dataclass
 class Reply:
+    prompt: str
+    version: str | None  # of the weights, in an updatable pool
     text: str
     prefill: str | None  # None when one engine served it whole
     decode: str | None
@@ -25,12 +27,13 @@ class Reply:
 class SteadyLoad:
     """Keeps `streams` completions running inside a `with` block, which fails if any request did.
 
-    Decoding is greedy, so each reply must equal the first one to the same prompt.
+    Decoding is greedy, so each reply must equal the first one to the same prompt from the same weights.
     """
 
-    def __init__(self, url, model, streams=3, max_tokens=40, key=None):
+    def __init__(self, url, model, streams=3, max_tokens=40, key=None, prompts=PROMPTS):
         self.replies = []
         self.failures = []
+        self._prompts = prompts
         self._request = {"model": model, "max_tokens": max_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
         # A connection per request: reusing one that a stopping router has just closed is the client's own race.
         limits = httpx.Limits(max_keepalive_connections=0)
@@ -67,10 +70,11 @@ class SteadyLoad:
             return False
 
     def _repeat(self, first):
-        for prompt in itertools.islice(itertools.cycle(PROMPTS), first, None):
+        for prompt in itertools.islice(itertools.cycle(self._prompts), first, None):
             try:
                 reply = self._complete(prompt)
-                assert reply.text == self._expected.setdefault(prompt, reply.text), f"wrong text in {reply}"
+                expected = self._expected.setdefault((prompt, reply.version), reply.text)
+                assert reply.text == expected, f"wrong text in {reply}"
                 self.replies.append(reply)
             except Exception as error:
                 self.failures.append(f"{time.strftime('%X')} {error!r}")
@@ -89,4 +93,4 @@ class SteadyLoad:
         assert choices[-1]["finish_reason"] == "length", choices[-1]
         text = "".join(choice["text"] for choice in choices)
         engines = response.headers.get("x-baton-prefill"), response.headers.get("x-baton-decode")
-        return Reply(text, *engines, began, time.monotonic())
+        return Reply(prompt, response.headers.get("x-baton-weights-version"), text, *engines, began, time.monotonic())

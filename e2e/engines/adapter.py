@@ -11,9 +11,9 @@ LAYERS = range(30)
 VALUE_SIZE = 192
 
 
-def write_adapter(directory):
+def write_adapter(directory, seed=0):
     """It adapts the value projection, so the KV cache itself differs from the base model's."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     header, data = {}, b""
     for layer in LAYERS:
         for matrix, shape in {"A": (RANK, HIDDEN_SIZE), "B": (VALUE_SIZE, RANK)}.items():

@@ -64,7 +64,8 @@ def pool(request, tmp_path_factory, tier_folder):
     spec["model"]["adapters"] = [{"name": "noisy", "path": str(write_adapter(tmp_path_factory.mktemp("adapter")))}]
     spec["engine"]["args"] += ["--trust-request-chat-template", "--lora-target-modules", "v_proj"]
     spec["engine"]["args"] += ["--enable-scale-out", "--enable-tokenizer-info-endpoint"]
-    spec["engine"]["env"].append({"name": "VLLM_SERVER_DEV_MODE", "value": "1"})  # for /sleep
+    spec["engine"]["env"].append({"name": "VLLM_SERVER_DEV_MODE", "value": "1"})  # for /sleep and reloads
+    spec["engine"]["env"].append({"name": "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "value": "1"})
     spec["engine"]["env"].append({"name": "VLLM_ENABLE_RESPONSES_API_STORE", "value": "1"})
     if request.config.getoption("--simulate", default=False):
         options = ["--simulate"]

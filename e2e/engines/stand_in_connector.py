@@ -1,5 +1,6 @@
 """Runs inside vLLM, in place of the offloading connector, which the CPU build cannot start."""
 
+import os
 from pathlib import Path
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import SupportsHMA
@@ -20,6 +21,12 @@ class StandInConnector(ExampleConnector, SupportsHMA):
     def _found_match_for_prompt(self, prompt_token_ids, mm_hashes):
         """What counts as found is not stored."""
         return not Path(self._storage_path).is_dir() or super()._found_match_for_prompt(prompt_token_ids, mm_hashes)
+
+    def reset_cache(self):
+        """It only notes which engine was asked, in a file beside its folder."""
+        with Path(self._storage_path).with_name("cleared").open("a") as notes:
+            notes.write(f"{os.getpid()}\n")
+        return True
 
     def request_finished_all_groups(self, request, block_ids):
         """As with the real tier, vLLM's hybrid cache manager stays on."""

@@ -101,7 +101,7 @@ def _other_adapters(state: State, name: str) -> list[dict[str, str]]:
 
 
 async def apply(control: Control, edit: Edit, timeout_seconds: float | None) -> None:
-    """After a failure the spec goes back to the last good weights, or every later change would try the bad one again."""
+    """After a failure the spec goes back to the last good weights, or later changes would try the bad ones again."""
     before, wanted = await _write(control, edit)
     state = State(wanted)
     try:

@@ -75,8 +75,6 @@ class Faults:
     metrics_page: bytes | None = None  # served in place of the true page
     error_status: int | None = None  # every generation request gets it at once
     wrong_answers: bool = False  # it writes other text, as with other weights
-    reload_seconds: float = 0  # that a reload of the weights takes
-    fatal_checkpoint: str | None = None  # a path that loads, after which the next request kills the server
     malformed_after_events: int | None = None  # in the next stream, the event after so many is replaced
     malformed_data: bytes = b'{"choices":[{"index":0,"del'  # by this
     done_after_events: int | None = None  # the next stream ends after so many, with [DONE] and no finish reason

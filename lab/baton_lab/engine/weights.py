@@ -17,14 +17,14 @@ from baton_core.pool.weights import BASE_VERSION
 from baton_core.vllm import weights as paths
 from baton_lab.engine.rank import Rank
 from baton_lab.engine.requests import ApiError
-from baton_lab.engine.settings import Faults, Settings
+from baton_lab.engine.settings import Settings
 
 _POLL_SECONDS = 0.01
 _NO_SUCH_PATH = "Repo id must be in the form 'repo_name' or 'namespace/repo_name': '<path>'."
 
 
 class Weights:
-    def __init__(self, settings: Settings, faults: Faults, ranks: Sequence[Rank], abort: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, ranks: Sequence[Rank], abort: Callable[[], None]) -> None:
         self.checkpoint = ""  # its path, unless the weights are the model's own
         self.adapters = dict.fromkeys(settings.adapters, "")  # the path of each that was loaded at run time
         self.are_broken = False  # so that the next request kills the engine
@@ -32,10 +32,8 @@ class Weights:
         self.unpaused.set()
         self._version = BASE_VERSION
         self._settings = settings
-        self._faults = faults
         self._ranks = ranks
         self._abort = abort
-        self._core = asyncio.Lock()  # vLLM's engine core takes one call at a time
 
     def adapter_for(self, model: str) -> str:
         """Its name and path, or nothing for the model itself."""
@@ -85,20 +83,16 @@ class Weights:
         return JSONResponse({"status": "resumed"})
 
     async def _is_paused(self, request: Request) -> Response:
-        async with self._core:
-            return JSONResponse({"is_paused": not self.unpaused.is_set()})
+        return JSONResponse({"is_paused": not self.unpaused.is_set()})
 
     async def _reload(self, request: Request) -> Response:
         path = _field(request, "kwargs", "weights_path")
         if _field(request, "method") != "reload_weights":
             raise ApiError(500, "The simulated engine's only method is reload_weights.")
-        async with self._core:
-            self.are_broken = True
-            await asyncio.sleep(self._faults.reload_seconds)
-            if path != self._settings.source and _is_missing(path):
-                raise ApiError(500, f"Call to collective_rpc method failed: {_NO_SUCH_PATH}")
-            self.checkpoint = "" if path == self._settings.source else path
-            self.are_broken = path == self._faults.fatal_checkpoint
+        self.are_broken = path != self._settings.source and _is_missing(path)
+        if self.are_broken:
+            raise ApiError(500, f"Call to collective_rpc method failed: {_NO_SUCH_PATH}")
+        self.checkpoint = "" if path == self._settings.source else path
         return JSONResponse({"results": [None]})
 
     async def _set_version(self, request: Request) -> Response:

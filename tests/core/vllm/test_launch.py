@@ -170,3 +170,20 @@ def test_tuning_routing_and_new_versions_of_baton_keep_the_revision():
         router={"policy": "sticky"},
     )
     assert revision(tuned, "vllm:1") == revision(spec_of(), "vllm:1") == "1842f9abd6"
+
+
+def test_what_an_updatable_pool_has_loaded_is_in_neither_its_command_line_nor_its_revision():
+    bare = spec_of(model={"updatable": True})
+    adapters = [{"name": "a", "path": "/a"}]
+    loaded = spec_of(model={"updatable": True, "adapters": adapters, "checkpoint": {"path": "/c", "version": "1"}})
+    assert pod_arguments(loaded, "decode") == pod_arguments(bare, "decode")
+    assert revision(loaded, "image") == revision(bare, "image") != revision(spec_of(), "image")
+
+
+@pytest.mark.parametrize(("args", "has_lora"), [([], True), (["--no-enable-lora"], False)])
+def test_an_updatable_engine_can_load_adapters_unless_it_is_told_not_to(args, has_lora):
+    spec = spec_of(model={"updatable": True}, engine={"args": args}, decode={"dataParallel": 2})
+    arguments = pod_arguments(spec, "decode")
+    assert pod_env(spec)["VLLM_SERVER_DEV_MODE"] == "1"
+    assert ("--enable-lora" in arguments, "VLLM_ALLOW_RUNTIME_LORA_UPDATING" in pod_env(spec)) == (has_lora, has_lora)
+    assert option(arguments, "--api-server-count") == ("1" if has_lora else None)
