@@ -13,6 +13,7 @@ import httpx
 import pytest
 
 import baton
+from baton.runner.slurm import network
 from baton_core.errors import BatonError
 from e2e.slurm.jobs import (
     ADDRESSES,
@@ -43,10 +44,11 @@ def serve(folder, pool):
 
 
 @contextlib.contextmanager
-def up_from_login_node(job, pool):
+def up_from_login_node(job, *pools):
     """As in the shell that `salloc` gives."""
     folder = job.log.parent
-    command = ["baton", "up", write_pool(folder, pool), "--on", "slurm", "--log-dir", folder]
+    command = ["baton", "up", *(write_pool(folder, pool) for pool in pools), "--on", "slurm", "--log-dir", folder]
+    command = ["env", "--default-signal=HUP", *command]  # even if the tests run under nohup
     with job.log.open("w") as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"SLURM_JOB_ID": job.id})
     try:
@@ -122,6 +124,14 @@ def test_status_and_doctor_see_each_node_and_scancel_leaves_nothing(tmp_path):
     eventually(lambda: not pool_processes(), pool_processes)
 
 
+def test_the_example_script_drains_the_pool_when_its_time_limit_nears(tmp_path):
+    job = serve(tmp_path, ONE_ENGINE)
+    with stream_under_way("http://n1:8000", tokens=700):  # for longer than the 30 s between Slurm's looks at the time
+        run("scontrol", "update", f"JobId={job.id}", "TimeLimit=5")
+    job.wait_for_end()
+    assert "JobState=COMPLETED" in run("scontrol", "show", "job", job.id), job.output
+
+
 def test_ctrl_c_finishes_the_streams_and_leaves_no_step(tmp_path):
     job = Job.allocate(tmp_path, "--nodes=1")
     with up_from_login_node(job, ONE_ENGINE) as up:
@@ -132,22 +142,22 @@ def test_ctrl_c_finishes_the_streams_and_leaves_no_step(tmp_path):
     assert "Killed" not in (tmp_path / "decode-0.log").read_text()
 
 
-def test_a_second_ctrl_c_does_not_wait(tmp_path):
+def test_a_hang_up_drains_too_and_a_second_signal_does_not_wait(tmp_path):
     job = Job.allocate(tmp_path, "--nodes=1")
     body = {"model": "m", "prompt": "Hi", "max_tokens": 100_000, "ignore_eos": True, "stream": True}
     endless = httpx.stream("POST", "http://127.0.0.1:8000/v1/completions", json=body, timeout=300, trust_env=False)
     with up_from_login_node(job, ONE_ENGINE) as up, endless:
-        up.send_signal(signal.SIGINT)
+        up.send_signal(signal.SIGHUP)
         job.wait_for("finishing the requests")
         up.send_signal(signal.SIGINT)
         assert up.wait() == 0
         assert_nothing_is_left(job)
 
 
-def test_no_step_outlives_a_command_that_is_killed_outright(tmp_path):
-    job = Job.allocate(tmp_path, "--nodes=1")
-    with up_from_login_node(job, ONE_ENGINE) as up:
-        assert job.steps()
+def test_several_pools_share_the_nodes_and_no_step_outlives_a_command_that_is_killed_outright(tmp_path):
+    job = Job.allocate(tmp_path, "--nodes=2")
+    with up_from_login_node(job, ONE_ENGINE, ONE_ENGINE | {"metadata": {"name": "q"}}) as up:
+        assert {name: node for name, (_, node) in job.steps().items()} == {"p-decode-0": "n1", "q-decode-0": "n2"}
         up.kill()
     assert_nothing_is_left(job)
 
@@ -188,6 +198,39 @@ def test_a_pool_that_cannot_run_is_refused_with_the_cause(tmp_path, monkeypatch,
     with pytest.raises(BatonError, match=message):
         pool.start()
     assert_nothing_is_left(job)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--nodes=2 --gpus=8",
+        "--nodes=2 --gres=gpu:4 --mem-per-gpu=1G --cpus-per-gpu=2",
+        "--ntasks=8 --gpus-per-task=1 --cpus-per-task=2",
+        "--nodes=2 --exclusive",
+        "--nodes=2 --gpus-per-node=4 --array=0",
+    ],
+)
+def test_an_engine_gets_its_gpus_however_the_job_asked_for_them(tmp_path, options):
+    (tmp_path / "vllm").write_text('#!/bin/sh\necho "GPUs $CUDA_VISIBLE_DEVICES" >"$(hostname)"; exec sleep 600\n')
+    (tmp_path / "vllm").chmod(0o755)
+    path = write_pool(tmp_path, manifest(prefill={"tensorParallel": 4}, decode={"tensorParallel": 2}))
+    command = f"exec baton up {path} --on slurm --vllm ./vllm"
+    job = Job.submit(tmp_path, *options.split(), "--output=slurm-%j.out", f"--wrap={command}")
+
+    def reports():
+        return [path.read_text() for path in sorted(tmp_path.glob("n[12]")) if path.read_text()]
+
+    eventually(lambda: len(reports()) == 2 or job.has_ended, lambda: job.output)
+    assert reports() == ["GPUs 0,1,2,3\n", "GPUs 0,1\n"], job.output
+
+
+def test_a_node_whose_name_resolves_to_loopback_is_given_the_address_that_others_reach():
+    assert network.addresses({"login": "127.0.1.1", "n2": "n2"}) == {"login": "10.99.0.100", "n2": ADDRESSES["n2"]}
+
+
+def test_a_port_that_is_in_use_on_a_node_is_not_taken_for_free():
+    slurmd_port = 6818
+    assert [network.is_free("n2", ADDRESSES["n2"], port) for port in (slurmd_port, 20_000)] == [False, True]
 
 
 @pytest.fixture
