@@ -70,7 +70,7 @@ class Routes:
         self.generations: set[Generation] = set()
         self.releases: set[asyncio.Task[None]] = set()
         self.shutting_down = False
-        self.weights = Weights(settings, self.ranks, self.abort_all)
+        self.weights = Weights(settings, faults, self.ranks, self.abort_all)
         self._store = ResponseStore(self.releases)
         self._settings = settings
         self._faults = faults

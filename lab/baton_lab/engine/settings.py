@@ -71,6 +71,7 @@ class Faults:
     transfers_from: set[int] = field(default_factory=set)  # transfers fail from the servers with these HTTP ports
     frozen_metrics: bool = False  # the page stays as it was last read
     hanging_metrics: bool = False  # a scrape gets no answer
+    busy_core: bool = False  # /is_paused gets no answer, as while vLLM loads weights
     metrics_seconds: float = 0  # that a scrape waits for its answer
     metrics_page: bytes | None = None  # served in place of the true page
     error_status: int | None = None  # every generation request gets it at once

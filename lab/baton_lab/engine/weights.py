@@ -1,4 +1,4 @@
-"""The weights and adapters of a simulated server, and vLLM's routes for changing them (docs/vllm.md, section 13).
+"""The weights and adapters of a simulated server, and vLLM's routes for changing them (docs/vllm.md, section 14).
 
 It has the real ones' traps: a reload leaves the cache as it is, and one that fails leaves the engine looking healthy.
 """
@@ -17,14 +17,14 @@ from baton_core.pool.weights import BASE_VERSION
 from baton_core.vllm import weights as paths
 from baton_lab.engine.rank import Rank
 from baton_lab.engine.requests import ApiError
-from baton_lab.engine.settings import Settings
+from baton_lab.engine.settings import Faults, Settings
 
 _POLL_SECONDS = 0.01
 _NO_SUCH_PATH = "Repo id must be in the form 'repo_name' or 'namespace/repo_name': '<path>'."
 
 
 class Weights:
-    def __init__(self, settings: Settings, ranks: Sequence[Rank], abort: Callable[[], None]) -> None:
+    def __init__(self, settings: Settings, faults: Faults, ranks: Sequence[Rank], abort: Callable[[], None]) -> None:
         self.checkpoint = ""  # its path, unless the weights are the model's own
         self.adapters = dict.fromkeys(settings.adapters, "")  # the path of each that was loaded at run time
         self.are_broken = False  # so that the next request kills the engine
@@ -32,6 +32,7 @@ class Weights:
         self.unpaused.set()
         self._version = BASE_VERSION
         self._settings = settings
+        self._faults = faults
         self._ranks = ranks
         self._abort = abort
 
@@ -83,6 +84,8 @@ class Weights:
         return JSONResponse({"status": "resumed"})
 
     async def _is_paused(self, request: Request) -> Response:
+        while self._faults.busy_core:
+            await asyncio.sleep(_POLL_SECONDS)
         return JSONResponse({"is_paused": not self.unpaused.is_set()})
 
     async def _reload(self, request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""Loads weights and adapters into engines (docs/vllm.md, section 13).
+"""Loads weights and adapters into engines (docs/vllm.md, section 14).
 
 A load can take minutes, so each is a task of its own. It may be cut off anywhere, and made again from its start.
 """

@@ -147,7 +147,7 @@ class Endpoint:
 
     @property
     def paused_at(self) -> float | None:
-        return self._reading.paused_at
+        return self.reading.paused_at
 
     @property
     def is_withdrawn(self) -> bool:
@@ -159,7 +159,7 @@ class Endpoint:
         """The engine's own word counts too, since it may have restarted while nobody could tell the router."""
         if not self.info.assignment:
             return False
-        version = self._reading.version
+        version = self.reading.version
         return self.is_withdrawn or version is None or (version == BASE_VERSION and bool(self.weights.checkpoint))
 
     @property
@@ -238,19 +238,23 @@ class Endpoint:
         if self.health in EJECTED:
             self.set_health("ready", None)
 
-    async def read_weights(self, seconds: float = PROBE_SECONDS) -> None:
+    async def read_weights(self, seconds: float) -> None:
         """Ask whether it is paused, and which version it has."""
         was_paused = self.paused_at is not None
-        await self._reading.refresh(self.connections, seconds)
-        if self.paused_at:
-            self._cancel_warm_up()
+        await self.reading.refresh(self.connections, seconds)
         if was_paused:
             self.assume_progress()
             for rank in self.ranks.values():
                 rank.meter.restart()
-        if self._reading.version not in (None, self.weights_version):
-            self.weights_version = self._reading.version
+        if self.reading.version not in (None, self.weights_version):
+            self.weights_version = self.reading.version
             self._regroup()
+        self.set_paused(self.paused_at is not None)
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.reading.paused_at = (self.paused_at or time.monotonic()) if is_paused else None
+        if is_paused:
+            self._cancel_warm_up()
         self._publish()
 
     def set_model(self, model: str) -> None:
@@ -318,7 +322,7 @@ class Endpoint:
         if not (silent or error.sent):
             self.was_unreachable = True
         if not silent:
-            self._reading.version = None
+            self.reading.version = None
         self.set_health("silent" if silent else "down", str(error))
 
     def record_failure(self) -> None:
@@ -358,7 +362,7 @@ class Endpoint:
         self.key_choice = KeyChoice()
         self.models = ServedModels(self.models.names)
         self.version = EngineVersion()
-        self._reading = WeightsReading()
+        self.reading = WeightsReading()
         info = self.info
         several = len(indexes) > 1
         self.progress_at |= dict.fromkeys(indexes, time.monotonic())

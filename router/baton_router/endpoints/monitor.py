@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable
 
 from baton_core.pool.routing import RouterSettings
+from baton_core.prometheus import total
 from baton_core.vllm.metrics import Copies, Prefills, Sample, read_page, scrape_pause_seconds
+from baton_core.vllm.weights import TRANSFERS_IN_FLIGHT
 from baton_router.endpoints.check import passes_check
 from baton_router.endpoints.endpoint import EJECTED, PROBE_SECONDS, Endpoint
 from baton_router.endpoints.keys import KeyLines
@@ -27,6 +29,10 @@ _LONGEST_PROBE_TOKENS = 16_384
 # A pull is given the longer of two times: that at this speed, and this multiple of what earlier pulls suggest.
 _SLOWEST_PULL_TOKENS_PER_SECOND = 2000.0  # a 70B model's KV cache at 5 Gbit/s
 _PULL_MARGIN = 2.0
+_BRIEF_SECONDS = 1.0  # so that an engine which has gone silent is found no later
+# An updatable engine whose core has done and said nothing is taken to be loading weights, between these two times.
+LONGEST_STEP_SECONDS = 15.0
+LONGEST_LOAD_SECONDS = 600.0
 
 
 class Monitor:
@@ -48,6 +54,7 @@ class Monitor:
         self._counted_at = 0.0  # when its metrics last showed progress
         self._scraped_at = 0.0
         self._asleep = False
+        self._is_receiving_weights = False
         self._is_first_sight = True
         self._page_seconds = deque([0.0], maxlen=_TIMED_PAGES)
         self._scrape_due_at = 0.0
@@ -72,8 +79,7 @@ class Monitor:
         if not await endpoint.key_choice.learn(endpoint.connections, keys):
             await endpoint.is_alive()  # it stays as it is, unless it is down
             return
-        if scraped or endpoint.health == "ready":
-            await endpoint.read_weights()
+        await self._read_weights(scraped=scraped)
         # Only at first sight. If the router saw it start, that work may be no more than another router's warm-up.
         is_at_work = self._is_first_sight and any(rank.has_done_work for rank in endpoint.ranks.values())
         if is_at_work and not endpoint.is_held and await passes_check(endpoint, _FIRST_CHECK_SECONDS):
@@ -96,6 +102,24 @@ class Monitor:
             return
         if endpoint.health == health:  # or else a request has found out more meanwhile
             endpoint.set_health("ready", None)
+
+    async def _read_weights(self, *, scraped: bool) -> None:
+        """A trainer pauses an engine and at once has it load, during which the engine cannot say that it is paused."""
+        endpoint = self._endpoint
+        if not scraped:
+            if endpoint.health == "ready":
+                await endpoint.read_weights(_BRIEF_SECONDS)
+            return
+        if self._is_receiving_weights:
+            endpoint.set_paused(True)
+        await endpoint.read_weights(PROBE_SECONDS)
+        now = time.monotonic()
+        blocked_seconds = now - max(endpoint.reading.unanswered_since or now, self._counted_at)
+        if blocked_seconds > LONGEST_LOAD_SECONDS:
+            endpoint.set_paused(False)
+            endpoint.eject("suspended", "has stalled")
+        elif blocked_seconds > LONGEST_STEP_SECONDS and endpoint.info.assignment:
+            endpoint.set_paused(True)
 
     def _pass_on_names(self) -> None:
         if self._names != self._endpoint.models.names:
@@ -180,6 +204,7 @@ class Monitor:
         endpoint = self._endpoint
         samples, prefills, copies = read_page(page)
         self._asleep = any(sample.asleep for sample in samples.values())
+        self._is_receiving_weights = bool(endpoint.weights_version and total(page, TRANSFERS_IN_FLIGHT))
         if page:
             self._follow_ranks(samples)
             endpoint.models.note_metrics(page)

@@ -10,7 +10,7 @@ import msgspec
 
 from baton_core.pool.weights import AS_STARTED, BASE_VERSION, Weights
 from baton_core.vllm.weights import IS_PAUSED, WEIGHT_INFO
-from baton_router.http.client import ConnectionPool, TransportError
+from baton_router.http.client import ConnectionPool, NoAnswerError, TransportError
 
 _LONGEST_VERSION = 128
 
@@ -44,18 +44,21 @@ class WeightsReading:
     def __init__(self) -> None:
         self.version: str | None = None  # until the engine has said. A trainer may have set it, so it is escaped.
         self.paused_at: float | None = None
+        self.unanswered_since: float | None = None
         self._has_routes = True  # which only an engine in vLLM's development mode has
 
     async def refresh(self, connections: ConnectionPool, seconds: float) -> None:
         """With no answer, the last one stands: an engine that is loading weights gives none."""
         if not self._has_routes:
             return
+        asked_at = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
                 pause = await connections.fetch(IS_PAUSED, None, seconds=seconds)
                 if pause.status == 404:
                     self._has_routes = False
                     return
+                self.unanswered_since = None
                 is_paused = msgspec.json.decode(pause.body, type=_Pause).is_paused
                 if is_paused:
                     self.paused_at = self.paused_at or time.monotonic()
@@ -64,7 +67,10 @@ class WeightsReading:
             if info.status != 404:
                 version = msgspec.json.decode(info.body, type=_Info).weight_version
                 self.version = quote(version[:_LONGEST_VERSION], safe=":+/@")
-        except (TransportError, TimeoutError, ValueError):
+        except (NoAnswerError, TimeoutError):
+            self.unanswered_since = self.unanswered_since or asked_at
+            return
+        except (TransportError, ValueError):
             return
         if not is_paused:
             self.paused_at = None

@@ -6,7 +6,9 @@ import pytest
 
 from baton_core.pool.weights import Assignment, Change, Checkpoint, Weights
 from baton_core.vllm.request import COMPLETIONS
+from baton_core.vllm.weights import TRANSFERS_IN_FLIGHT
 from baton_lab.engine.language import expected_reply
+from baton_router.endpoints import monitor
 from baton_router.proxy import calls, keep_alive
 from tests.router.harness import body_for, paced, split_pool_of, until
 
@@ -149,12 +151,11 @@ async def test_an_engine_that_restarts_unannounced_gets_no_request_until_it_has_
 async def test_a_handoff_that_reaches_a_paused_engine_is_taken_back(streamed):
     async with split_pool_of(1, 2, engine=DEV) as pool:
         await pool.drain("decode-1")
-        pool["decode-0"].faults.hanging_metrics = True  # so that the router is slow to see the pause
-        await until(lambda: pool.router.endpoints.by_name["decode-0"].first_rank.sample is None)
+        pool["decode-0"].faults.busy_core = True  # so that the router does not see the pause yet
         await post(pool, "decode-0", "/pause?mode=keep")
         reply = asyncio.create_task(pool.http.post(COMPLETIONS, json=SHORT | {"stream": streamed}))
-        await until(lambda: pool["decode-0"].in_flight or reply.done())
-        pool["decode-0"].faults.hanging_metrics = False
+        await until(lambda: pool["decode-0"].in_flight)
+        pool["decode-0"].faults.busy_core = False
         assert ((await reply).status_code, (await reply).headers["x-baton-decode"]) == (200, "prefill-0")
         await pool.settle()
         assert pool.state("decode-0") == "paused"
@@ -192,3 +193,28 @@ async def test_a_stream_that_a_pause_aborts_goes_on_elsewhere_and_its_engine_is_
         assert reply.text == text_of(LONG)
         assert pool.metric("failovers_total", cause="paused") == 1
         assert not any(endpoint.failed for endpoint in pool.router.endpoints)
+
+
+async def test_an_engine_that_is_receiving_weights_counts_as_paused_though_it_cannot_say_so():
+    async with split_pool_of(0, 1, engine=DEV) as pool:
+        faults = pool["decode-0"].faults
+        page = (await pool.http.get(f"{pool['decode-0'].url}/metrics")).content
+        faults.metrics_page = page + b'%b{operation="update"} 1.0\n' % TRANSFERS_IN_FLIGHT.encode()
+        faults.busy_core = True
+        await until(lambda: pool.state("decode-0") == "paused")
+        faults.metrics_page = None
+        faults.busy_core = False
+        await pool.until_ready()
+
+
+async def test_an_updatable_engine_whose_core_is_silent_counts_as_paused_but_not_for_ever(monkeypatch):
+    monkeypatch.setattr(monitor, "PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(monitor, "LONGEST_STEP_SECONDS", 0.5)
+    async with split_pool_of(0, 1, engine=DEV) as pool:
+        await assign(pool, "decode-0", Assignment(serial=1))
+        await pool.until_ready()
+        pool["decode-0"].faults.busy_core = True
+        pool["decode-0"].stall()
+        await until(lambda: pool.state("decode-0") == "paused")
+        monkeypatch.setattr(monitor, "LONGEST_LOAD_SECONDS", 0.5)
+        await until(lambda: pool.state("decode-0") == "suspended")
