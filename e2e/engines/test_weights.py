@@ -5,7 +5,6 @@ A second runner manages two of the shared pool's engines, so that no engine has 
 
 import contextlib
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import httpx
@@ -18,13 +17,17 @@ from baton.runner.process import Process
 from baton_core.pool.spec import InferencePool
 from baton_core.pool.weights import BASE_VERSION
 from baton_core.vllm import weights as vllm_routes
-from e2e.cluster.traffic import PROMPTS, SteadyLoad
+from e2e.cluster.traffic import SteadyLoad
 from e2e.engines.adapter import write_adapter
 from e2e.engines.device import ON_GPU, small_pool
 from examples.rl import loop
 
 BORROWED = ("prefill-0", "decode-0")
-PROMPT = PROMPTS[0][:230]  # two blocks of KV cache, which a stale cache would serve
+# Over a block of KV cache, which a stale cache would serve.
+PROMPT = (
+    "The night before the final, the four runners met at the old stadium to practise their handovers one last time. "
+    "The coach watched from the stands in silence, and when they were done he walked down and said:"
+)
 TOKENS = 6
 
 
@@ -78,29 +81,29 @@ def engines(pool, vllm):
 def updatable(engines):
     manifest = small_pool()
     manifest["spec"]["model"]["updatable"] = True
+    manifest["spec"]["router"]["scrapeInterval"] = "200ms"
     with baton.Pool(lambda: Runner(InferencePool.model_validate(manifest), site=Borrowed(engines))) as client:
         yield client
 
 
-def test_under_load_each_reply_is_of_the_version_that_it_names_and_a_missing_checkpoint_changes_nothing(
+def test_while_the_example_trains_each_reply_is_of_the_version_it_names_and_a_missing_checkpoint_changes_nothing(
     pool, engines, updatable, tier_folder, tmp_path
 ):
     pids = {name: engine.pid for name, engine in pool.engines.items()}
     cleared = tier_folder.with_name("cleared")
     cleared.write_text("")
-    checkpoint = loop.save_mutant(loop.model_directory(), tmp_path / "a", noise=0.6, seed=0)
     texts = {BASE_VERSION: uncached_text(engines[1], pool.model)}
 
     with SteadyLoad(updatable.url, pool.model, streams=2, max_tokens=TOKENS, prompts=[PROMPT]) as load:
-        updatable.update_weights(checkpoint, version="a")
+        loop.train(updatable, tmp_path, steps=1)
         assert ON_GPU or len(set(cleared.read_text().split())) == len(engines), "a tier was not cleared"
-        load.wait_for_replies(3)
-        with pytest.raises(baton.BatonError, match=r"version b at .*/missing: it has no such directory.*to version a"):
-            updatable.update_weights(tmp_path / "missing", version="b")
-        pool.wait_for(lambda: load.failures or load.wait_for_replies(1)[-1].prefill, "handoffs after the failure", 120)
+        with pytest.raises(baton.BatonError, match=r"version 2 at .*/missing: it has no such directory.*to version 1"):
+            updatable.update_weights(tmp_path / "missing", version=2)
+        updatable.update_weights(tmp_path / "step-1", version=1)  # which only waits for the rollback
+        assert any(reply.prefill for reply in load.wait_for_replies(3))
 
-    texts["a"] = uncached_text(engines[1], pool.model)
-    assert texts["a"] != texts[BASE_VERSION]
+    texts["1"] = uncached_text(engines[1], pool.model)
+    assert texts["1"] != texts[BASE_VERSION]
     assert {(reply.version, reply.text) for reply in load.replies} == set(texts.items())
     assert {reply.version for reply in load.replies if reply.prefill} == texts.keys()
     assert {name: engine.pid for name, engine in pool.engines.items()} == pids
@@ -122,11 +125,6 @@ def test_an_adapter_that_is_loaded_again_from_the_same_path_is_not_served_from_s
             httpx.delete(f"{engine.url}{vllm_routes.ADAPTERS}/new", timeout=60, trust_env=False).raise_for_status()
 
 
-def test_the_example_samples_saves_and_updates(updatable, tmp_path, capsys):
-    loop.train(updatable, tmp_path, steps=1)
-    assert capsys.readouterr().out.splitlines()[-1].startswith("version 1: reward -")
-
-
 @contextlib.contextmanager
 def paused(engine):
     post(engine, "/pause?mode=keep")
@@ -136,12 +134,12 @@ def paused(engine):
         post(engine, vllm_routes.RESUME)
 
 
-def test_a_handoff_to_an_engine_that_a_trainer_pauses_goes_elsewhere(pool, engines):
+def test_engines_that_a_trainer_pauses_get_no_work_and_return_when_they_are_resumed(pool, engines):
     """Through the shared pool's own router, which is given no assignments."""
     body = {"model": pool.model, "prompt": PROMPT, "max_tokens": 2}
-    ask = partial(httpx.post, f"{pool.url}/v1/completions", json=body, timeout=120, trust_env=False)
-    with paused(pool.engines["decode-1"]), ThreadPoolExecutor() as threads:
-        pool.wait_for(lambda: pool.states()["decode-1"] == "paused", "the router to see the pause", 30)
-        with paused(pool.engines["decode-0"]):
-            reply = threads.submit(ask).result()
-    assert (reply.status_code, reply.headers["x-baton-decode"]) == (200, "prefill-0")
+    with paused(pool.engines["decode-0"]), paused(pool.engines["decode-1"]):
+        # The router may not have seen the pause yet, and then has to take a handoff back.
+        reply = httpx.post(f"{pool.url}/v1/completions", json=body, timeout=120, trust_env=False)
+        assert (reply.status_code, reply.headers["x-baton-decode"]) == (200, "prefill-0")
+        assert pool.states() == {"prefill-0": "ready", "decode-0": "paused", "decode-1": "paused"}
+    pool.wait_ready()
