@@ -32,6 +32,11 @@ class Node:
     def load_image(self, image):
         self._script("load-image", image)
 
+    def kill_container(self, pod):
+        """With SIGKILL, which a container's first process cannot be sent from inside."""
+        container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
+        self._script("exec", "ctr", "--namespace", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+
     @contextlib.contextmanager
     def firewall(self, rule):
         """An iptables rule, in the node's own network namespace."""

@@ -12,6 +12,7 @@ from baton_lab.engine.language import expected_reply
 from e2e.cluster.kube import wait_for
 from e2e.cluster.pools import MODEL, Pool, one_gpu, operator_down, simulated
 from e2e.cluster.traffic import SteadyLoad
+from e2e.cluster.updates import updatable_pool, update_held_midway
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -122,13 +123,16 @@ def test_a_scale_down_lets_the_engine_finish_and_fails_no_request(sized):
 
 
 @pytest.mark.alone
-def test_an_engine_upgrade_needs_no_spare_gpu_and_outlives_the_operator(sized):
+def test_an_engine_upgrade_with_no_spare_gpu_and_an_update_of_weights_outlive_the_operator(sized, namespace, node):
+    """The two pools share one outage, since each would keep all other tests waiting."""
+    updatable = updatable_pool(namespace, decode={"replicas": 2})
     pool = sized(1)
     before, old = pool.uids(), pool.status()["revision"]
-    with pool.under_load() as load:
+    with pool.under_load() as load, update_held_midway(updatable, node) as kill_the_updated_engine:
         pool.change(model={"revision": "v2"})
         pool.wait("Progressing", "RollingOut")
         with operator_down():
+            kill_the_updated_engine()
             pool.wait_replaced({"p-decode-0": before["p-decode-0"]})
             assert not any(reply.prefill for reply in load.wait_for_replies(6)), "two revisions were paired"
             assert pool.uids("prefill") == {"p-prefill-0": before["p-prefill-0"]}

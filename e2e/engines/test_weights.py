@@ -110,19 +110,22 @@ def test_while_the_example_trains_each_reply_is_of_the_version_it_names_and_a_mi
 
 
 def test_an_adapter_that_is_loaded_again_from_the_same_path_is_not_served_from_stale_kv(engines, updatable, tmp_path):
-    def text():
-        return updatable.generate(PROMPT, adapter="new", max_tokens=TOKENS, temperature=0, ignore_eos=True).text
+    def logprob(url, **fields):
+        body = {"model": "new", "prompt": PROMPT, "max_tokens": 1, "temperature": 0, "logprobs": 0, **fields}
+        reply = httpx.post(f"{url}/v1/completions", json=body, timeout=120, trust_env=False)
+        return reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"][0]
 
-    updatable.load_adapter("new", write_adapter(tmp_path, seed=1))
-    first = text()
-    updatable.unload_adapter("new")
-    assert "new" not in updatable.models()
-    updatable.load_adapter("new", write_adapter(tmp_path, seed=2))
+    write_adapter(tmp_path, seed=1)
     try:
-        assert first != text() == uncached_text(engines[1], "new")
+        for engine in engines:
+            post(engine, vllm_routes.ADAPTERS, name="new", src=str(tmp_path))
+        earlier = logprob(updatable.url)
+        updatable.load_adapter("new", write_adapter(tmp_path, seed=2))
+        uncached = pytest.approx(logprob(engines[1].url, cache_salt=uuid.uuid4().hex), abs=1e-3)
+        assert logprob(updatable.url) == uncached != earlier
     finally:
         for engine in engines:
-            httpx.delete(f"{engine.url}{vllm_routes.ADAPTERS}/new", timeout=60, trust_env=False).raise_for_status()
+            httpx.delete(f"{engine.url}{vllm_routes.ADAPTERS}/new", timeout=60, trust_env=False)
 
 
 @contextlib.contextmanager

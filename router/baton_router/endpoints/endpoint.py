@@ -160,7 +160,8 @@ class Endpoint:
         if not self.info.assignment:
             return False
         version = self.reading.version
-        return self.is_withdrawn or version is None or (version == BASE_VERSION and bool(self.weights.checkpoint))
+        is_unread = version is None and not self.reading.is_unversioned
+        return self.is_withdrawn or is_unread or (version == BASE_VERSION and bool(self.weights.checkpoint))
 
     @property
     def is_held(self) -> bool:
@@ -253,7 +254,7 @@ class Endpoint:
 
     def set_paused(self, is_paused: bool) -> None:
         self.reading.paused_at = (self.paused_at or time.monotonic()) if is_paused else None
-        if is_paused:
+        if is_paused and self.warm_up and not self.warm_up.done():
             self._cancel_warm_up()
         self._publish()
 

@@ -22,6 +22,11 @@ class ReplyWeights(NamedTuple):
     adapter_path: str | None
 
 
+def may_continue(begun: ReplyWeights | None, found: ReplyWeights | None) -> bool:
+    """An engine that names no version is as it started."""
+    return begun is None or begun == (found or ReplyWeights(BASE_VERSION, None))
+
+
 def revision_suffix(version: str | None, assigned: Weights) -> str:
     """Empty for an engine that is as it started."""
     suffix = "" if version in (None, BASE_VERSION) else f"+{version}"
@@ -45,18 +50,20 @@ class WeightsReading:
         self.version: str | None = None  # until the engine has said. A trainer may have set it, so it is escaped.
         self.paused_at: float | None = None
         self.unanswered_since: float | None = None
-        self._has_routes = True  # which only an engine in vLLM's development mode has
+        self.is_unversioned = False  # it is not in vLLM's development mode, or is too old to name its weights
+        self._can_pause = True
 
     async def refresh(self, connections: ConnectionPool, seconds: float) -> None:
         """With no answer, the last one stands: an engine that is loading weights gives none."""
-        if not self._has_routes:
+        if not self._can_pause:
             return
         asked_at = time.monotonic()
         try:
             async with asyncio.timeout(seconds):
                 pause = await connections.fetch(IS_PAUSED, None, seconds=seconds)
                 if pause.status == 404:
-                    self._has_routes = False
+                    self._can_pause = False
+                    self.is_unversioned = True
                     return
                 self.unanswered_since = None
                 is_paused = msgspec.json.decode(pause.body, type=_Pause).is_paused
@@ -64,7 +71,8 @@ class WeightsReading:
                     self.paused_at = self.paused_at or time.monotonic()
                 # Asked second, so that an engine which is seen to have resumed is never given its former version.
                 info = await connections.fetch(WEIGHT_INFO, None, seconds=seconds)
-            if info.status != 404:
+            self.is_unversioned = info.status == 404
+            if not self.is_unversioned:
                 version = msgspec.json.decode(info.body, type=_Info).weight_version
                 self.version = quote(version[:_LONGEST_VERSION], safe=":+/@")
         except (NoAnswerError, TimeoutError):

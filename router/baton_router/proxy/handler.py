@@ -4,6 +4,7 @@ import time
 
 from baton_core.vllm.request import error_message, lacks_route
 from baton_router.endpoints.endpoint import as_rank
+from baton_router.endpoints.weights import may_continue
 from baton_router.errors import HttpError, as_http_error, route_not_served
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError, RejectedError
@@ -141,7 +142,7 @@ class RequestHandler:
 def _keep_to_one_version(context: RequestContext, placement: Placement) -> None:
     """Until the client has been sent the reply's headers, it may start again with any weights."""
     weights = as_rank(placement.decode).endpoint.weights_for(context.request.options.model)
-    if context.is_committed and context.weights not in (None, weights):
+    if context.is_committed and not may_continue(context.weights, weights):
         version = context.record.weights_version
         message = f"This reply lost its engine, and no other has the weights that began it (version {version})."
         raise HttpError(502, "weights_version_gone", message)

@@ -4,6 +4,7 @@ import logging
 import time
 
 from baton_router.endpoints.registry import Endpoints
+from baton_router.endpoints.weights import may_continue
 from baton_router.errors import HttpError
 from baton_router.proxy.attempt import Attempt
 from baton_router.proxy.calls import AttemptError
@@ -56,11 +57,11 @@ class Recovery:
     def _start_again(self, attempt: Attempt) -> Attempt:
         """From the first token, on any revision of its model that has the weights which the client was told of."""
         context = attempt.context
-        if not (context.is_committed and context.weights):
+        if not context.is_committed:
             return _retry(attempt, None, None)
         model = context.request.options.model
         usable = self._endpoints.usable()
-        alike = [endpoint for endpoint in usable if endpoint.weights_for(model) == context.weights]
+        alike = [endpoint for endpoint in usable if may_continue(context.weights, endpoint.weights_for(model))]
         return _retry(attempt, None, alike[0].revision if 0 < len(alike) < len(usable) else None)
 
     def _check_may_retry(self, context: RequestContext, error: AttemptError) -> None:

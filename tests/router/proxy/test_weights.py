@@ -50,8 +50,10 @@ async def is_released(pool, name):
     return next(engine["weights"]["released"] for engine in engines if engine["name"] == name)
 
 
-async def test_an_engine_without_the_routes_gives_no_version():
+async def test_an_engine_without_the_routes_serves_and_gives_no_version():
     async with split_pool_of() as pool:
+        await assign(pool, "decode-0", Assignment(serial=1))
+        await pool.until_ready()
         assert HEADER not in (await pool.http.post(COMPLETIONS, json=SHORT)).headers
 
 
@@ -185,6 +187,7 @@ async def test_replies_that_have_begun_wait_out_a_pause_and_new_ones_queue(monke
         reply = await pool.stream(COMPLETIONS, body, after=1, then=pause)
         assert reply.text == (await whole).json()["choices"][0]["text"] == text_of(body)
         assert pool.metric("failovers_total") == 0
+        assert [request.path for request in pool["prefill-0"].received].count(COMPLETIONS) == 3, "it was tried out anew"
 
 
 async def test_a_stream_that_a_pause_aborts_goes_on_elsewhere_and_its_engine_is_not_blamed():
