@@ -35,7 +35,7 @@ class Node:
     def kill_container(self, pod):
         """With SIGKILL, which a container's first process cannot be sent from inside."""
         container = pod["status"]["containerStatuses"][0]["containerID"].rpartition("/")[2]
-        self._script("exec", "ctr", "--namespace", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+        self._script("kill-container", container)
 
     @contextlib.contextmanager
     def firewall(self, rule):
