@@ -18,7 +18,7 @@ from baton_operator.observe.loads import Load, Loads
 
 _CONNECT_SECONDS = 5.0
 _HEALTH_SECONDS = 10.0
-_NO_SUCH_DIRECTORY = "Repo id must be in the form"  # vLLM takes a path that it cannot find for a repository
+_NO_SUCH_DIRECTORY = "Repo id must"  # vLLM takes a path that it cannot find for a repository
 
 
 class _RefusedError(Exception):
@@ -96,7 +96,7 @@ async def _make_change(client: httpx.AsyncClient, assignment: Assignment, own_pa
 def _check(response: httpx.Response, step: str) -> None:
     if response.is_success:
         return
-    cause = " ".join(error_message(response.content).split())
+    cause = " ".join(error_message(response.content).split()).rstrip(".")
     if lacks_route(response.status_code, response.content):
         cause = f"its vLLM does not serve {response.url.path}"
     elif _NO_SUCH_DIRECTORY in cause:
