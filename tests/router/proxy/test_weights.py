@@ -45,6 +45,19 @@ def withdrawn(drain_seconds=60):
     return Assignment(serial=1, change=Change(reloads=True, drain_seconds=drain_seconds))
 
 
+async def interrupted(pool, action):
+    """A stream of LONG, whose tokens come slowly until `action` has been called with its engine's name."""
+
+    async def act(name):
+        await action(name)
+        for engine in pool.engines.values():
+            engine.slow_down(0.2)
+
+    for engine in pool.engines.values():
+        engine.slow_down(20)
+    return await pool.stream(COMPLETIONS, LONG, after=3, then=act)
+
+
 async def is_released(pool, name):
     engines = (await pool.http.get(f"{pool.admin_url}/engines")).json()["engines"]
     return next(engine["weights"]["released"] for engine in engines if engine["name"] == name)
@@ -82,10 +95,9 @@ async def test_a_stream_resumes_only_on_its_own_version(survivor):
                 await push(pool, next(other for other in pool.engines if other != name), survivor)
             await pool.kill(name)
 
-        body = LONG | {"max_tokens": 1000}
-        reply = await pool.stream(COMPLETIONS, body, after=3, then=update_the_other_and_die)
+        reply = await interrupted(pool, update_the_other_and_die)
         assert reply.headers[HEADER] == "default"
-        assert text_of(body).startswith(reply.text)
+        assert text_of(LONG).startswith(reply.text)
         assert (reply.error or {}).get("code") == (None if survivor == "default" else "weights_version_gone")
 
 
@@ -108,9 +120,8 @@ async def test_a_withdrawn_engine_is_released_once_its_stream_has_moved():
             await until(lambda: pool.router.endpoints.by_name[name].is_idle)
             assert (pool.state(name), await is_released(pool, name)) == ("updating", True)
 
-        body = LONG | {"max_tokens": 1000}
-        reply = await pool.stream(COMPLETIONS, body, after=3, then=withdraw)
-        assert (reply.text, pool.metric("migrations_total")) == (text_of(body), 1)
+        reply = await interrupted(pool, withdraw)
+        assert (reply.text, pool.metric("migrations_total")) == (text_of(LONG), 1)
 
 
 async def test_at_the_drain_timeout_a_stream_ends_with_an_error_and_a_whole_reply_starts_again():
@@ -165,10 +176,10 @@ async def test_a_handoff_that_reaches_a_paused_engine_is_taken_back(streamed):
 
 async def test_replies_that_have_begun_wait_out_a_pause_and_new_ones_queue(monkeypatch):
     monkeypatch.setattr(calls, "_ARRIVAL_SECONDS", 0.1)
-    body = LONG | {"max_tokens": 600}
-    async with split_pool_of(1, 1, engine=DEV, stall_timeout="1s") as pool:
-        whole = asyncio.create_task(pool.http.post(COMPLETIONS, json=body))
+    async with split_pool_of(1, 1, engine=DEV, stall_timeout="2s") as pool:
+        whole = asyncio.create_task(pool.http.post(COMPLETIONS, json=LONG))
         rank = pool.router.endpoints.by_name["decode-0"].first_rank
+        warm_up = rank.endpoint.warm_up
 
         async def pause(name):
             await until(lambda: pool[name].in_flight == 2)
@@ -178,21 +189,21 @@ async def test_replies_that_have_begun_wait_out_a_pause_and_new_ones_queue(monke
                 await post(pool, each, "/pause?mode=keep")
             await until(lambda: {pool.state(each) for each in pool.engines} == {"paused"})
             queued = asyncio.create_task(pool.http.post(COMPLETIONS, json=SHORT))
-            await asyncio.sleep(2)  # twice the stall timeout
+            await asyncio.sleep(3)  # past the stall timeout
             assert (pool.metric("queued_requests"), pool.state(name)) == (1, "paused")
             for each in pool.engines:
                 await post(pool, each, "/resume")
             assert (await queued).status_code == 200
 
-        reply = await pool.stream(COMPLETIONS, body, after=1, then=pause)
-        assert reply.text == (await whole).json()["choices"][0]["text"] == text_of(body)
+        reply = await interrupted(pool, pause)
+        assert reply.text == (await whole).json()["choices"][0]["text"] == text_of(LONG)
         assert pool.metric("failovers_total") == 0
-        assert [request.path for request in pool["prefill-0"].received].count(COMPLETIONS) == 3, "it was tried out anew"
+        assert rank.endpoint.warm_up is warm_up, "it was tried out anew"
 
 
 async def test_a_stream_that_a_pause_aborts_goes_on_elsewhere_and_its_engine_is_not_blamed():
     async with split_pool_of(0, 2, engine=DEV) as pool:
-        reply = await pool.stream(COMPLETIONS, LONG, after=3, then=lambda name: post(pool, name, "/pause"))
+        reply = await interrupted(pool, lambda name: post(pool, name, "/pause"))
         assert reply.text == text_of(LONG)
         assert pool.metric("failovers_total", cause="paused") == 1
         assert not any(endpoint.failed for endpoint in pool.router.endpoints)
