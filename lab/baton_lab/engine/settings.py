@@ -28,6 +28,7 @@ CURRENT_PARSERS = ContextVar("parsers", default=NO_PARSERS)
 class Settings:
     role: Role | None  # None: no KV connector
     model: str = "sim"
+    source: str = "sim"  # the model's argument, from which a reload gets its own weights back
     aliases: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     revision: str = ""  # KV cache moves only between engines that agree on it
@@ -48,7 +49,8 @@ class Settings:
     side_channel_port: int = 0  # of rank 0; with 0, each rank takes any free port
     keep_alive_seconds: float | None = None
     api_key: str | None = field(default=None, repr=False)
-    dev_mode: bool = False  # it serves /sleep and /wake_up
+    dev_mode: bool = False  # it serves /sleep, /pause and the other routes of vLLM's development mode
+    runtime_adapters: bool = False  # it serves /adapters
     tool_call_parser: str | None = None  # whatever its name, the markup is that of hermes
     reasoning_parser: str | None = None  # and that of qwen3
 
@@ -69,6 +71,7 @@ class Faults:
     transfers_from: set[int] = field(default_factory=set)  # transfers fail from the servers with these HTTP ports
     frozen_metrics: bool = False  # the page stays as it was last read
     hanging_metrics: bool = False  # a scrape gets no answer
+    busy_core: bool = False  # /is_paused gets no answer, as while vLLM loads weights
     metrics_seconds: float = 0  # that a scrape waits for its answer
     metrics_page: bytes | None = None  # served in place of the true page
     error_status: int | None = None  # every generation request gets it at once
