@@ -9,6 +9,7 @@ import pytest
 
 from baton_core.pool import names
 from baton_core.pool.pods import assignment_of, restarts
+from baton_operator.apply import loader
 from baton_operator.decide import assignments
 from tests.operator.memory_cluster import MemoryCluster, address, find_no_node, load, run_well
 
@@ -18,6 +19,23 @@ MODEL = {"name": "m", "weights": {"hostPath": "/m"}, "updatable": True}
 
 def checkpoint(version, path=None):
     return {"checkpoint": {"path": path or f"/ckpt/{version}", "version": version}}
+
+
+def is_ready(pod):
+    return pod["status"]["containerStatuses"][0].get("ready")
+
+
+def go_down(pod):
+    """Its container has died, and takes minutes to be ready again."""
+    ip = address(pod)
+    load(pod, restarts(pod) + 1)
+    pod["status"]["podIP"] = ip
+
+
+def come_back(pod):
+    count = restarts(pod)
+    run_well(pod)
+    pod["status"]["containerStatuses"][0]["restartCount"] = count
 
 
 @dataclass
@@ -37,6 +55,8 @@ class World(MemoryCluster):
         self.busy = set()  # the names of engines that still have a router's request
         self.on_reload = lambda name, path: None
         self.is_wrong = lambda process: False
+        self.state_of = lambda name, process: "ready"  # in the routers' eyes, unless it is withdrawn or wrong
+        self.stuck = set()  # the addresses of engines that never answer
         self.reloads = []
         self.most_out = 0
         self._requests = 0
@@ -57,7 +77,7 @@ class World(MemoryCluster):
 
     def serving(self):
         """The path of the weights of each engine that routers use."""
-        ready = [name for name, pod in self.pods().items() if pod["status"].get("podIP")]
+        ready = [name for name, pod in self.pods().items() if pod["status"].get("podIP") and is_ready(pod)]
         return {name: self.process(name).path for name in ready if self._view(self.pods()[name])["state"] == "ready"}
 
     def replace(self, **spec):
@@ -90,9 +110,11 @@ class World(MemoryCluster):
             return {"state": "updating", "weights": report}
         if self.is_wrong(self.process(name)):
             return {"state": "suspended", "problem": "failed rollout.check", "weights": report}
-        return {"state": "ready", "weights": report}
+        return {"state": self.state_of(name, self.process(name)), "weights": report}
 
-    def _answer(self, request):
+    async def _answer(self, request):
+        if request.url.host in self.stuck:
+            await asyncio.Event().wait()
         name = next(name for name, pod in self.pods().items() if address(pod) == request.url.host)
         self._requests += 1
         process = self.process(name)
@@ -216,6 +238,96 @@ async def test_a_bad_checkpoint_halts_with_its_cause_and_the_pool_returns_to_the
     await world.run()
     assert everywhere(world, "/ckpt/3")
     assert world.condition("Degraded")[0] == "False"
+
+
+@pytest.mark.parametrize("ratio", ["1:1", "2:2"])
+async def test_a_checkpoint_that_kills_an_engine_is_tried_on_no_other(ratio):
+    world = await started(ratio=ratio, model=MODEL | checkpoint("1"))
+
+    def die(name, path):
+        if path == "/ckpt/2":
+            go_down(world.pods()[name])
+            raise httpx.ReadError("reset")
+
+    world.on_reload = die
+    world.change(model=checkpoint("2"))
+    await world.run()
+    [(first, _)] = world.reloads
+    assert f"waiting for {first} to work again" in world.condition("WeightsLoaded")[2]
+    for _ in range(2):
+        come_back(world.pods()[first])
+        await world.run()
+    assert {name for name, _ in world.reloads} == {first}
+    assert (world.condition("WeightsLoaded")[1], everywhere(world, "/ckpt/1"), world.most_out) == (
+        "UpdateFailed",
+        True,
+        1,
+    )
+
+
+async def test_a_checkpoint_that_silences_an_engine_is_tried_on_no_other():
+    world = await started()
+    world.state_of = lambda name, process: "silent" if process.path == "/ckpt/1" else "ready"
+    world.change(model=checkpoint("1"))
+    await world.run()
+    assert (len(world.reloads), world.most_out) == (1, 1)
+
+
+async def test_an_engine_that_never_pauses_is_restarted_and_the_weights_are_not_blamed(monkeypatch):
+    world = await started()
+    before = world.uids()
+    world.stuck.add(address(world.pods()["p-decode-0"]))
+    world.change(model=checkpoint("1"))
+    monkeypatch.setattr(loader, "PAUSE_SECONDS", 0)
+    for _ in range(45):
+        await world.run(1)
+        if world.uids().get("p-decode-0") != before["p-decode-0"]:
+            world.stuck.clear()
+    assert everywhere(world, "/ckpt/1") and world.condition("WeightsLoaded")[0] == "True"
+    assert [name for name, uid in world.uids().items() if uid != before[name]] == ["p-decode-0"]
+
+
+async def test_an_engine_that_was_drained_by_hand_holds_up_nothing():
+    world = await started()
+    world.state_of = lambda name, process: "draining" if name == "p-prefill-1" else "ready"
+    world.change(model=checkpoint("1"))
+    await world.run()
+    assert world.condition("WeightsLoaded")[0] == "True"
+    assert world.process("p-prefill-1").path == "/ckpt/1"
+
+
+async def test_the_last_engine_that_is_up_keeps_serving():
+    world = await started(ratio="1:1")
+    go_down(world.pods()["p-prefill-0"])
+    world.change(model=checkpoint("1"))
+    await world.run()
+    assert world.serving() == {"p-decode-0": OWN_WEIGHTS}
+    come_back(world.pods()["p-prefill-0"])
+    await world.run()
+    assert everywhere(world, "/ckpt/1")
+
+
+async def test_one_missing_checkpoint_after_another_restarts_no_engine():
+    world = await started()
+    before = world.uids()
+    for version in "1234":
+        world.missing.add(f"/ckpt/{version}")
+        world.change(model=checkpoint(version))
+        while f"could not load version {version}" not in world.condition("WeightsLoaded")[2]:
+            await world.run(1)
+    world.change(model=checkpoint("5"))
+    await world.run()
+    assert (world.uids(), everywhere(world, "/ckpt/5")) == (before, True)
+
+
+async def test_a_version_that_only_some_engines_serve_cannot_name_another_directory():
+    world = await started()
+    world.change(model=checkpoint("2", "/a"))
+    await world.run(8)
+    world.change(model=checkpoint("2", "/b"))
+    await world.run()
+    assert "version 2 already names /a" in world.condition("WeightsLoaded")[2]
+    assert "/b" not in {path for _, path in world.reloads}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from baton.runner import Runner
 
 _POLL_SECONDS = 0.1
+_REVERT_SECONDS = 60.0
 _ANY_NAME = "baton-checks-this-spec"
 
 ModelFields = dict[str, Any]  # of `spec.model`, as a manifest has them
@@ -116,7 +117,11 @@ async def apply(control: Control, edit: Edit, timeout_seconds: float | None) -> 
         raise BatonError(f"the change was not done within {timeout_seconds:g} s, and goes on: {progress}") from None
     if state.reason == FAILED:
         earlier = (state.last_good or before.model.wanted_weights).model_dump(mode="json")
-        await _write(control, lambda now, _: earlier if _has_same_weights(now.spec, wanted) else {})
+        try:
+            async with asyncio.timeout(_REVERT_SECONDS):
+                await _write(control, lambda now, _: earlier if _has_same_weights(now.spec, wanted) else {})
+        except TimeoutError:
+            raise BatonError(f"{state.message}. The spec could not be changed back") from None
         raise BatonError(state.message)
 
 

@@ -16,6 +16,7 @@ from baton_core.vllm.request import error_message, lacks_route
 from baton_operator.decide.assignments import Engine
 from baton_operator.observe.loads import Load, Loads
 
+PAUSE_SECONDS = 180.0  # an idle engine waits for no more than its leases, or a load that was cut off
 _CONNECT_SECONDS = 5.0
 _HEALTH_SECONDS = 10.0
 _NO_SUCH_DIRECTORY = "Repo id must"  # vLLM takes a path that it cannot find for a repository
@@ -23,6 +24,10 @@ _NO_SUCH_DIRECTORY = "Repo id must"  # vLLM takes a path that it cannot find for
 
 class _RefusedError(Exception):
     """An engine answered a step with an error."""
+
+
+class _StuckError(Exception):
+    """An engine did not pause."""
 
 
 class Loader:
@@ -60,10 +65,13 @@ class Loader:
         )
         async with client:
             try:
+                await _pause(client)
                 async with asyncio.timeout(timeout_seconds):
                     await _make_change(client, engine.assignment, own_path)
             except _RefusedError as error:
                 return Load(failure=str(error)) if await _is_healthy(client) else Load(obstacle="died while it loaded")
+            except _StuckError:
+                return Load(is_stuck=True)
             except TimeoutError:
                 return Load(failure="did not finish loading within spec.engine.startupTimeout")
             except httpx.HTTPError as error:
@@ -71,12 +79,19 @@ class Loader:
         return Load()
 
 
+async def _pause(client: httpx.AsyncClient) -> None:
+    try:
+        async with asyncio.timeout(PAUSE_SECONDS):
+            _check(await client.post(vllm.PAUSE), "could not pause and clear its caches")
+    except TimeoutError:
+        raise _StuckError from None
+
+
 async def _make_change(client: httpx.AsyncClient, assignment: Assignment, own_path: str | None) -> None:
     """After a failure the engine stays paused, since a request would kill one whose weights are half loaded."""
     weights = assignment.weights
     change = assignment.change
     assert change
-    _check(await client.post(vllm.PAUSE), "could not pause and clear its caches")
     if change.reloads:
         path = weights.checkpoint.path if weights.checkpoint else own_path
         call = {"method": "reload_weights", "kwargs": {"weights_path": path}}

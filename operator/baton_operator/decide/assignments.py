@@ -13,7 +13,8 @@ from baton_operator.observe.loads import Load
 from baton_operator.observe.routers import EngineReport
 
 RETRY_SECONDS = 30.0  # before the weights that an engine has just failed to load are tried on it again
-_UNWELL = ("down", "silent", "suspended", "asleep")
+MOST_FAILED_LOADS = 3  # in a row, after which the engine is restarted
+_FAILING = ("down", "silent", "suspended", "asleep")
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,18 @@ class Engine:
     def has_passed(self) -> bool:
         """Every router uses it, and it has generated since it was loaded. `/health` would show neither."""
         ranks = self._ranks
-        in_use = all(rank.in_use or rank.state == "paused" for rank in ranks)
+        in_use = all(rank.in_use or rank.state in ("paused", "draining") for rank in ranks)
         has_generated = any(rank.generation and rank.generation.outcome in ("worked", "refused") for rank in ranks)
         return self.is_up and in_use and has_generated
 
     @property
+    def is_failing(self) -> bool:
+        return bool(self._ranks) and all(rank.state in _FAILING for rank in self._ranks)
+
+    @property
     def is_unwell(self) -> bool:
-        return bool(self._ranks) and all(rank.state in _UNWELL for rank in self._ranks)
+        """No router will test it, since it fails or has been drained by hand."""
+        return bool(self._ranks) and all(rank.state in (*_FAILING, "draining") for rank in self._ranks)
 
     @property
     def why_suspended(self) -> str | None:
@@ -91,6 +97,8 @@ def brought_up_to_date(engine: Engine, now: float) -> Assignment:
     load = engine.load
     if not (written.change and load) or load.is_running or load.obstacle:
         return written
+    if load.is_stuck:
+        return _succeed(engine, written.weights, written.change.model_copy(update={"failures": MOST_FAILED_LOADS}))
     if not load.failure:
         return _succeed(engine, written.weights, None)
     failed = {"failures": written.change.failures + 1, "cause": load.failure, "retry_at": now + RETRY_SECONDS}
@@ -105,9 +113,7 @@ def towards(engine: Engine, goal: Weights, drain_seconds: float) -> Assignment:
     adapters = {*begun.adapters, *(adapter.name for adapter in set(had.adapters) ^ set(goal.adapters))}
     if not (reloads or adapters):
         return _succeed(engine, goal, None)
-    change = Change(
-        reloads=reloads, adapters=tuple(sorted(adapters)), drain_seconds=drain_seconds, failures=begun.failures
-    )
+    change = Change(reloads=reloads, adapters=tuple(sorted(adapters)), drain_seconds=drain_seconds)
     return _succeed(engine, goal, change)
 
 

@@ -11,10 +11,9 @@ from baton_core.pool.names import ROLES
 from baton_core.pool.spec import PoolSpec
 from baton_core.pool.weights import Assignment, Weights, WeightsStatus
 from baton_operator.decide import rollout
-from baton_operator.decide.assignments import Engine, brought_up_to_date, held_back, towards
+from baton_operator.decide.assignments import MOST_FAILED_LOADS, Engine, brought_up_to_date, held_back, towards
 
 MOST_CRASHES = 2  # one may be chance
-MOST_FAILED_LOADS = 3  # in a row, after which the engine is restarted
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,18 @@ def plan(spec: PoolSpec, target: Target, engines: Sequence[Engine], status: Weig
 
     goal = status.last_good if status.failure and status.last_good else target.weights
     is_proven = goal == status.last_good or _count_passed(engines, goal) > 0
-    turn = _whose_turn(spec, target, goal, engines, is_proven=is_proven)
+    casualty = None if is_proven else _casualty(engines, goal, status)
+    turn = _whose_turn(spec, target, goal, engines, is_proven=is_proven, hold=casualty is not None)
     engines = [_reassigned(engine, goal, spec.drain_timeout, has_turn=engine.name in turn) for engine in engines]
     assign = {engine.name: engine.assignment for engine in engines if engine.assignment != written[engine.name]}
     due = [engine for engine in engines if engine.name not in assign and _is_due(engine, goal, now)]
     restart = [engine for engine in due if _needs_restart(engine, target)]
 
     awaited = _awaited(engines, goal, target.replicas)
+    if casualty:
+        awaited = (
+            f"{casualty.name} to work again, since it failed with {describe(goal)} and no engine has passed with it"
+        )
     if not awaited and _count_passed(engines, goal):
         status = status.model_copy(update={"last_good": goal, "version": goal.version})
     return Update(
@@ -97,21 +101,31 @@ def _count_crashes(target: Target, engines: Sequence[Engine], status: WeightsSta
     return status.model_copy(update={"crashes": tuple(sorted({*status.crashes, *crashed}))[:MOST_CRASHES]})
 
 
+def _casualty(engines: Sequence[Engine], weights: Weights, status: WeightsStatus) -> Engine | None:
+    """One that these weights may have killed or hung. It is to try them again before another engine is risked."""
+    for engine in engines:
+        has_had_them = engine.is_assigned(weights) or engine.process in status.crashes
+        if has_had_them and (engine.is_failing or not engine.is_up):
+            return engine
+    return None
+
+
 def _give_up_if_bad(wanted: Weights, engines: Sequence[Engine], status: WeightsStatus) -> WeightsStatus:
     """A pool that has nothing to go back to keeps trying instead."""
     if status.failure or status.last_good in (None, wanted):
         return status
     assert status.last_good
-    failure = _why_ambiguous(wanted, status.last_good)
+    served = [status.last_good, *(engine.assignment.weights for engine in engines if not engine.assignment.change)]
+    failure = next(filter(None, (_why_ambiguous(wanted, earlier) for earlier in served)), None)
     failure = failure or _why_failing(engines, wanted, is_proven=_count_passed(engines, wanted) > 0)
     if not failure and len(status.crashes) >= MOST_CRASHES:
         failure = f"engines died {len(status.crashes)} times with {describe(wanted)}, and none generated"
     return status.model_copy(update={"failure": failure})
 
 
-def _why_ambiguous(wanted: Weights, last_good: Weights) -> str | None:
+def _why_ambiguous(wanted: Weights, earlier: Weights) -> str | None:
     new = wanted.checkpoint
-    old = last_good.checkpoint
+    old = earlier.checkpoint
     if not (new and old) or new == old:
         return None
     if new.version == old.version:
@@ -135,9 +149,12 @@ def _why_failing(engines: Sequence[Engine], weights: Weights, *, is_proven: bool
 
 
 def _whose_turn(
-    spec: PoolSpec, target: Target, goal: Weights, engines: Sequence[Engine], *, is_proven: bool
+    spec: PoolSpec, target: Target, goal: Weights, engines: Sequence[Engine], *, is_proven: bool, hold: bool
 ) -> set[str]:
-    """The rollout's own order and limits. Only engines that are up count, so a missing one holds nothing up."""
+    """The rollout's own order and limits. Only engines that are up count, so a missing one holds nothing up.
+
+    `hold` withdraws no engine that serves.
+    """
     up = [engine for engine in engines if engine.is_up]
     # An unwell engine would be no test of new weights, and one that has them would never give its turn back.
     counted = [each for each in up if not each.is_unwell or (is_proven and not each.is_assigned(goal))] or up
@@ -149,11 +166,12 @@ def _whose_turn(
     goes_by_restarts = not (goal.checkpoint or target.own_path) and any(
         engine.assignment.weights.checkpoint for engine in engines
     )
+    is_last_of_several = len(counted) == 1 and target.replicas > 1
     step = rollout.plan(
         roles,
         max_unavailable=max(spec.rollout.max_unavailable, 1) if is_proven else 1,
         routers_ready=True,  # a sidecar goes on routing while its engine reloads
-        hold=goes_by_restarts and len(up) < target.replicas,
+        hold=hold or is_last_of_several or (goes_by_restarts and len(up) < target.replicas),
     )
     return {by_role[state.role][state.index].name for state in step.replace}
 

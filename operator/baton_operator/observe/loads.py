@@ -11,6 +11,7 @@ class Load:
     is_running: bool = False
     failure: str | None = None  # the engine refused it
     obstacle: str | None = None  # the engine was not reached, or went away, which says nothing of the weights
+    is_stuck: bool = False  # the engine never paused, which says nothing of them either, and takes a restart
 
 
 Loads = Mapping[tuple[str, int], Load]  # by the engine's process and the assignment's serial

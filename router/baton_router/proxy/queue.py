@@ -129,4 +129,5 @@ def _why_unavailable(rank: Rank) -> HttpError:
     endpoint = rank.endpoint
     if endpoint.health == "down" or not rank.is_current:
         return response_not_found()
-    return response_unavailable(f"engine {endpoint.info.name} is {endpoint.health}")
+    state = endpoint.state if endpoint.health == "ready" else endpoint.health
+    return response_unavailable(f"engine {endpoint.info.name} is {state}")

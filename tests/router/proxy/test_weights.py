@@ -232,3 +232,12 @@ async def test_an_updatable_engine_whose_core_is_silent_counts_as_paused_but_not
         await until(lambda: pool.state("decode-0") == "paused")
         monkeypatch.setattr(monitor, "LONGEST_LOAD_SECONDS", 0.5)
         await until(lambda: pool.state("decode-0") == "suspended")
+
+
+async def test_a_stored_response_on_a_withdrawn_engine_says_why_it_cannot_go_on():
+    async with split_pool_of(0, 2, engine=DEV) as pool:
+        first = await pool.http.post("/v1/responses", json=body_for("/v1/responses", store=True))
+        await assign(pool, first.headers["x-baton-decode"], withdrawn())
+        body = body_for("/v1/responses", previous_response_id=first.json()["id"])
+        refused = await pool.http.post("/v1/responses", json=body)
+        assert refused.status_code == 503 and "is updating" in refused.text
