@@ -9,7 +9,7 @@ from baton_core.pool.routing import RouterSettings
 from baton_core.vllm.metrics import Prefills
 from baton_lab.engine.model import EngineModel
 from baton_lab.engine.sequence import Event, Sequence
-from baton_lab.timing import StepTime, load_profile
+from baton_lab.timing import load_profile
 from baton_router.endpoints.endpoint import Endpoint
 from baton_router.endpoints.info import EndpointInfo
 from baton_router.endpoints.outliers import OutlierDetector
@@ -49,7 +49,7 @@ LOADS = {"decode": DECODE_LOADS, "prefill": PREFILL_LOADS}
 class Server:
     def __init__(self, endpoint, load, slowdown):
         profile = load_profile()
-        step = StepTime(**{term: ms * slowdown for term, ms in profile.step})
+        step = profile.step.slowed(slowdown)
         self.model = EngineModel(profile.model_copy(update={"step": step}), block_tokens=16)
         self.endpoint = endpoint
         self.load = load
