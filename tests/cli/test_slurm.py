@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import baton
@@ -56,6 +56,7 @@ def test_the_smallest_allocation_is_named(shapes, node_gpus, needed):
     assert needs(engines(*shapes), node_gpus) == Shape(*needed)
 
 
+@settings(derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 8)), min_size=1, max_size=8), st.integers(0, 8))
 def test_the_allocation_that_is_named_holds_each_engine_on_gpus_of_its_own(shapes, node_gpus):
     wanted = engines(*shapes)

@@ -52,7 +52,7 @@ def print_advice(advice: Advice, written_to: Path | None, *, as_json: bool) -> N
     console = Console(highlight=False)
     console.print(_table(plan))
     if not all(candidate.in_full for candidate in _worth_showing(plan)):
-        console.print("~ is an estimate from short runs.")
+        console.print("~ is an estimate from short runs, and may be high.")
     console.print("", Text(f"Deploy {_choice(plan)}, simulated.", style="bold"), sep="\n", soft_wrap=True)
     lines = [_verdict(advice), _cost(advice.cost), _link(plan), plan.best.deployment.layout.decode.accuracy]
     for line in filter(None, lines):
