@@ -1,4 +1,4 @@
-"""Checks on the URLs and hosts that users give."""
+"""Checks on the URLs and hosts that users give, and how a host is written in a URL."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -21,3 +21,8 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def netloc(host: str, port: int | str) -> str:
+    """As a URL has them, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -9,6 +9,7 @@ from baton.runner.engine import BATON, directory
 from baton.runner.health import is_healthy
 from baton.runner.machine import LOOPBACK
 from baton.runner.process import Process
+from baton_core.addresses import netloc
 from baton_core.keys import ClientKeys, read_client_keys
 from baton_core.pool.endpoint import SharedEndpoint
 from baton_core.pool.names import ROLES, ROUTER
@@ -53,9 +54,8 @@ def router_urls(port: int, admin_port: int) -> tuple[str, str]:
     """The router inherits our environment, whose BATON_* settings may move it."""
     host = os.environ.get("BATON_HOST") or LOOPBACK
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
-    host = f"[{host}]" if ":" in host else host
     scheme = "https" if os.environ.get("BATON_TLS_CERT_FILE") else "http"
-    return f"{scheme}://{host}:{port}", f"http://{host}:{admin_port}"
+    return f"{scheme}://{netloc(host, port)}", f"http://{netloc(host, admin_port)}"
 
 
 def ignored_fields(spec: PoolSpec) -> list[str]:

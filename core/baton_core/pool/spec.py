@@ -218,6 +218,11 @@ class RoleSpec(Schema):
         """The GPUs of one engine, over all of its pods."""
         return self.rank_gpus * self.data_parallel
 
+    @property
+    def node_gpus(self) -> int:
+        """The GPUs of one engine on each of its nodes."""
+        return self.gpus // self.nodes
+
 
 class Service(Schema):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"

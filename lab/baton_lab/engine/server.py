@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 from uvicorn.server import ServerState
 
+from baton_core.addresses import netloc
 from baton_core.pool.names import Role
 from baton_lab.engine.connection import Connection, uvicorn_config
 from baton_lab.engine.ports import Port, stop_listening
@@ -69,8 +70,7 @@ class SimulatedServer:
 
     @property
     def url(self) -> str:
-        host = self.settings.host
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return f"http://{netloc(self.settings.host, self.port)}"
 
     @property
     def alive(self) -> bool:

@@ -16,16 +16,12 @@ _ENGINE_SIZES = (1, 2, 4, 8, 16, 32)  # in GPUs
 _FEWEST_KV_TOKENS = 8192  # with less, an engine is of no use
 
 
-class DoesNotFit(InputError):
-    """The weights leave no room for a KV cache."""
-
-
 def estimate_profile(setup: Setup) -> Profile:
     """A refusal says what would work."""
     setup = _checked(setup)
     try:
         return _estimate(setup)
-    except (DoesNotFit, Untimed) as error:
+    except Untimed as error:
         raise InputError(f"{error}. {_what_would_work(setup, _ENGINE_SIZES[-1])}") from error
 
 
@@ -40,7 +36,7 @@ def estimate_profiles(setup: Setup, most_gpus: int | None = None) -> list[Profil
             break
         try:
             profiles.append(_estimate(each))
-        except (DoesNotFit, Untimed) as error:
+        except Untimed as error:
             refusals.append(error)
     if not profiles:
         raise InputError(f"{refusals[-1]}. {_what_would_work(setup, most_gpus)}")
@@ -79,7 +75,7 @@ def _checked(setup: Setup) -> Setup:
 def _estimate(setup: Setup) -> Profile:
     checkpoint = read_checkpoint(setup.model)
     parallelism = setup.parallelism
-    kernels, kv_tokens = _fitting_kernels(setup, checkpoint)
+    kernels, kv_tokens = _fitting_kernels(setup)
     measured = load_profile()
     # A hybrid model keeps a large state for each request, and vLLM does not start unless a full batch's fit.
     states_that_fit = int(kv_tokens * kernels.kv_bytes_per_token / kernels.shortest_request_bytes)
@@ -137,8 +133,9 @@ def _weights(setup: Setup) -> str:
     return setup.quantization or read_checkpoint(setup.model).quantization or "16-bit"
 
 
-def _fitting_kernels(setup: Setup, checkpoint: Checkpoint) -> tuple[Kernels, int]:
+def _fitting_kernels(setup: Setup) -> tuple[Kernels, int]:
     """And the tokens that fit in the KV cache."""
+    checkpoint = read_checkpoint(setup.model)
     parallelism = setup.parallelism
     if _weights(setup).startswith("fp8") and not setup.gpu.has_fp8:
         raise Untimed(f"{setup.gpu.name} has no FP8 arithmetic, so FP8 weights have not been timed on it")
@@ -152,7 +149,7 @@ def _fitting_kernels(setup: Setup, checkpoint: Checkpoint) -> tuple[Kernels, int
     weight_bytes, kv_bytes = kernels.gpu_bytes()
     kv_tokens = int(kv_bytes / kernels.kv_bytes_per_token)
     if kv_tokens < _FEWEST_KV_TOKENS:
-        raise DoesNotFit(
+        raise Untimed(
             f"{setup.model} does not fit on {parallelism.gpus} {setup.gpu.name}: its weights take "
             f"{weight_bytes / 2**30:,.0f} GiB of each GPU's {setup.gpu.gibibytes}, and the KV cache needs room too"
         )
@@ -196,12 +193,11 @@ def _what_would_work(setup: Setup, most_gpus: int) -> str:
 
 
 def _smallest(setup: Setup, most_gpus: int) -> Setup | None:
-    checkpoint = read_checkpoint(setup.model)
     for each in _with_each_parallelism(setup, most_gpus):
         try:
-            kernels, _ = _fitting_kernels(each, checkpoint)
+            kernels, _ = _fitting_kernels(each)
             kernels.mixed_ms(1024, 8, 1024)  # a missing table shows only when it is asked
-        except (DoesNotFit, Untimed):
+        except Untimed:
             continue
         return each
     return None

@@ -11,12 +11,13 @@ from baton_lab.timing import Profile
 
 def another_models_timings(model: str | None, profiles: Iterable[Profile]) -> list[str]:
     """A warning for each profile that names a model other than this one."""
+    if not model:
+        return []
     others = {profile.name: profile.model for profile in profiles if profile.model and profile.model != model}
     return [
         f"These timings are those of {other} (the profile {name}), not of {model}. To get that model's, give "
         "--gpu to `baton plan`, `baton simulate` or `baton profile`."
         for name, other in others.items()
-        if model
     ]
 
 

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton_core.addresses import netloc
 from baton_core.pool.names import ENGINE_PORTS, UPDATABLE_LABEL, Role
 from baton_core.pool.pods import assignment_of, restarts
 from baton_core.pool.revision import model_hash
@@ -82,7 +83,6 @@ def _engine(pods: EnginePods, role: Role, seen: Observation) -> Engine | None:
         return None
     count = restarts(leader.manifest)
     process = f"{leader.uid}/{count}"
-    host = f"[{leader.address}]" if ":" in leader.address else leader.address
     views: dict[str, Sequence[EngineReport]] = {}
     for name, report in seen.routers_with_requests.items():
         # A router from before updatable pools can confirm nothing. The rollout to such a pool replaces it.
@@ -91,7 +91,7 @@ def _engine(pods: EnginePods, role: Role, seen: Observation) -> Engine | None:
     return Engine(
         name=leader.name,
         role=role,
-        url=f"http://{host}:{ENGINE_PORTS[role]}",
+        url=f"http://{netloc(leader.address, ENGINE_PORTS[role])}",
         process=process,
         restarts=count,
         is_up=pods.ready,

@@ -187,7 +187,7 @@ def _resources(spec: PoolSpec, role: Role) -> Object:
     limits = pods.present(memory=own.memory and _plus_tier(own.memory, spec, role))
     gpu_resource = spec.gpu_resource(role)
     if gpu_resource:
-        limits[gpu_resource] = str(own.gpus // own.nodes)
+        limits[gpu_resource] = str(own.node_gpus)
     if rdma and rdma.resource:
         limits[rdma.resource] = str(rdma.count)
     # CPU has no limit: throttling the engine's busy threads shows directly in the time per token.

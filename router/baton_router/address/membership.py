@@ -14,6 +14,7 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
+from baton_core.addresses import netloc
 from baton_core.pool.endpoint import Peer, SharedEndpoint
 from baton_core.pool.routing import RouterSettings
 from baton_router.address.access import Access
@@ -106,7 +107,7 @@ class Membership:
     def _join(self, endpoint: SharedEndpoint, scheme: str) -> None:
         settings = self._settings()
         host = _LOOPBACK.get(settings.host or "", settings.host or "")
-        address = f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}"
+        address = netloc(host, settings.port)
         members = Members(endpoint.name, Peer(pool=endpoint.pool, url=f"{scheme}://{address}", admin_url=""))
         access = Access(members.own, self._keys.admits)
         self._members = members

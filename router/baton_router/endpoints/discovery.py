@@ -17,6 +17,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import httpx
 
+from baton_core.addresses import netloc
 from baton_core.errors import BatonError
 from baton_core.pool.names import (
     ENGINE_CONTAINER,
@@ -235,7 +236,3 @@ def _node_is_lost(status: dict[str, Any]) -> bool:
     ready = conditions.get("Ready", {})
     cleared: bool = ready.get("status") == "False" and ready.get("reason") != "ReadinessGatesNotReady"
     return cleared and conditions.get("ContainersReady", {}).get("status") == "True"
-
-
-def netloc(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from baton_core.addresses import netloc
 from baton_core.pool.names import POOL_LABEL, ROUTES_LABEL
-from baton_router.endpoints.discovery import ApiServer, Pod, Watch, netloc, watch_pods
+from baton_router.endpoints.discovery import ApiServer, Pod, Watch, watch_pods
 
 
 class RouterPod(NamedTuple):

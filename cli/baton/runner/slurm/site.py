@@ -157,7 +157,7 @@ class SlurmSite:
 
 def _shape(spec: PoolSpec, role: Role) -> Shape:
     own = spec.role(role)
-    return Shape(own.nodes, own.gpus // own.nodes if engine.uses_gpus(spec) else 0)
+    return Shape(own.nodes, own.node_gpus if engine.uses_gpus(spec) else 0)
 
 
 def _is_free_on(nodes: list[_Node], port: int) -> bool:
